@@ -1,0 +1,20 @@
+.PHONY: demo test test-system lint
+
+demo: venv/.installed
+	venv/bin/loftnn train gpt --nproc 3
+
+test: venv/.installed
+	venv/bin/pytest -m "not system"
+
+test-system: venv/.installed
+	venv/bin/pytest -m system
+
+lint: venv/.installed
+	venv/bin/pip install --quiet --editable '.[lint]'
+	venv/bin/ruff check .
+	venv/bin/ruff format --check .
+	venv/bin/mypy
+	venv/bin/lint-imports
+
+venv/.installed: pyproject.toml
+	./setup.sh

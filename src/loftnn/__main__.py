@@ -1,0 +1,3 @@
+from loftnn.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""`Trainer` and the three wrappers."""

@@ -1,0 +1,223 @@
+"""The pipeline wrappers, for scripts that keep their own loop and optimizer."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loftnn.api.pipeline import Pipeline
+from loftnn.api.session import Session
+from loftnn.api.wrapper import Wrapper
+from loftnn.configuration import (
+    HybridPipelineConfiguration,
+    PipelineConfiguration,
+    ProcessConfiguration,
+)
+from loftnn.errors import InputError, PlanError
+from loftnn.plan import Plan, PlanOptions, Stage, listed, shares_of, whole_number
+from loftnn.types import Device, Worker
+from loftnn.worker_utils import DeviceLike
+
+Allocation = Sequence[Mapping[Worker, int] | Mapping[int, int]]
+
+
+class _Pipelined(Wrapper):
+    def __init__(self, session: Session, config: Any, kind: type[Any]) -> None:
+        super().__init__(session)
+        if not isinstance(config, kind):
+            raise InputError(f"The configuration must be a loftnn.{kind.__name__}, not {config!r}.")
+        self._microbatches: int = config.num_microbatches
+        self._pipeline = Pipeline(
+            session,
+            config.microbatch_sample,
+            config.loss_fn,
+            config.loss_weight,
+            self._microbatches,
+        )
+
+    def forward(self, inputs: Any, targets: Any = None) -> tuple[Any, Tensor | None]:
+        """Every rank passes the same batch, and gets (outputs, the whole batch's loss).
+
+        In train mode this also runs backward, and adds to `.grad`. The outputs are this rank's
+        rows on the last stage, and None elsewhere. Evaluation without targets has no loss.
+        """
+        backward = self._session.state.model.training and torch.is_grad_enabled()
+        result = self._pipeline.run(
+            "a training step" if backward else "an evaluation",
+            inputs,
+            targets,
+            with_loss=backward or targets is not None,
+            backward=backward,
+            keep_outputs=True,
+        )
+        if result.loss is None:
+            return result.outputs, None
+        loss = torch.tensor(result.loss, dtype=result.loss_dtype, device=self._session.device)
+        return result.outputs, loss
+
+
+def _starts(split_points: Sequence[int | str] | None) -> list[int | str]:
+    points = [] if split_points is None else list(listed(split_points, "split_points"))
+    for point in points:
+        if not isinstance(point, str):
+            whole_number(point, "A split point", 0)
+    return [0] if points == [0] else [0, *points]
+
+
+class PipelineParallel(_Pipelined):
+    """One stage on each rank. Without split points, the cuts are measured and balanced."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        process_config: ProcessConfiguration,
+        pipeline_config: PipelineConfiguration,
+        device: DeviceLike = Device.cpu,
+    ) -> None:
+        session = Session(model, process_config, device)
+        with session.starting():
+            super().__init__(session, pipeline_config, PipelineConfiguration)
+            starts, ranks = _starts(pipeline_config.split_points), session.world_size
+            if len(starts) == 1 and ranks > 1:
+                options = PlanOptions(num_microbatches=self._microbatches, parallelism="pipeline")
+                plan = self._pipeline.plan(options, keep_ranks=True)
+            elif len(starts) == ranks:
+                plan = Plan(
+                    [Stage(start, [n]) for n, start in enumerate(starts)], self._microbatches
+                )
+            else:
+                raise PlanError(
+                    f"The split points {starts[1:]} make {len(starts)} stages, and the job has "
+                    f"{ranks} ranks. Give {ranks - 1} split points, or None to have them chosen."
+                )
+            self._pipeline.follow(plan)
+
+
+class HybridPipelineParallel(_Pipelined):
+    """Any stage on any number of ranks. Call `compute_plan`, and then `prepare_schedule`."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        process_config: ProcessConfiguration,
+        hybrid_pipeline_config: HybridPipelineConfiguration,
+        device: DeviceLike = Device.cpu,
+    ) -> None:
+        session = Session(model, process_config, device)
+        with session.starting():
+            super().__init__(session, hybrid_pipeline_config, HybridPipelineConfiguration)
+            self._planner = str(hybrid_pipeline_config.planner)
+            self._computed: Plan | None = None
+
+    def forward(self, inputs: Any, targets: Any = None) -> tuple[Any, Tensor | None]:
+        if not self._pipeline.has_plan:
+            self.prepare_schedule(*self.compute_plan())
+        return super().forward(inputs, targets)
+
+    def compute_plan(
+        self, use_ambp: bool = True, batch_size_limits: Sequence[int] = ()
+    ) -> tuple[list[int], list[int], list[dict[Worker, int]], list[float]]:
+        """Every rank calls this, and gets the same arguments for `prepare_schedule`.
+
+        The plan keeps rank order, and gives every rank parameters and samples.
+        """
+        limits = [
+            whole_number(limit, "A batch size limit", 1)
+            for limit in listed(batch_size_limits, "batch_size_limits")
+        ]
+        if limits and len(limits) != self._session.world_size:
+            raise PlanError(
+                f"batch_size_limits has {len(limits)} entries. Give one for each of the "
+                f"{self._session.world_size} ranks, or none."
+            )
+        options = PlanOptions(self._planner, self._microbatches)
+        plan = self._computed = self._pipeline.plan(options, keep_ranks=True, row_limits=limits)
+        prices, rows = self._pipeline.prices, self._pipeline.rows // self._microbatches
+        assert prices is not None
+        members = prices.cluster.members
+        seconds = [float(prices.seconds(rank, rows)[:, -1].sum()) for rank in range(len(members))]
+        workers = [
+            Worker(
+                rank, min(seconds) / seconds[rank], limits[rank] if limits else rows, m.memory_bytes
+            )
+            for rank, m in enumerate(members)
+        ]
+        return (
+            [int(stage.start) for stage in plan.stages[1:]],
+            [stage.ranks[0] for stage in plan.stages[1:]],
+            [
+                {workers[r]: int(n) for r, n in zip(stage.ranks, shares_of(stage), strict=True)}
+                for stage in plan.stages
+            ],
+            [1.0] * len(plan.stages),
+        )
+
+    def prepare_schedule(
+        self,
+        split_points: Sequence[int | str],
+        device_groups: Sequence[int],
+        samples_allocated: Allocation,
+        budgets: Sequence[float] | None = (),
+    ) -> None:
+        """Every rank calls this with the same arguments. Build the optimizer afterwards."""
+        starts, size = _starts(split_points), self._session.world_size
+        groups = [
+            whole_number(g, "A device group", 0) for g in listed(device_groups, "device_groups")
+        ]
+        bounds = [0, *([] if groups == [0] else groups), size]
+        if len(starts) > size:
+            raise PlanError(
+                f"The split points {starts[1:]} make {len(starts)} stages, and the job has {size} "
+                f"ranks. Give at most {size - 1} split points."
+            )
+        if len(bounds) != len(starts) + 1 or any(a >= b for a, b in itertools.pairwise(bounds)):
+            raise PlanError(
+                f"device_groups is {groups}. For {len(starts)} stages it takes {len(starts) - 1} "
+                f"rising ranks from 1 to {size - 1}: the first rank of each stage after the first."
+            )
+        allocations = listed(samples_allocated, "samples_allocated")
+        budgets = listed(budgets or [1.0] * len(starts), "budgets")
+        for name, values in (("samples_allocated", allocations), ("budgets", budgets)):
+            if len(values) != len(starts):
+                raise PlanError(
+                    f"{name} has {len(values)} entries. Give one for each of {len(starts)} stages."
+                )
+        if any(budget != 1.0 for budget in budgets):
+            raise PlanError(
+                f"The budgets are {list(budgets)}. Only 1.0 is supported: give that, or none."
+            )
+        stages = [
+            Stage(start, ranks, _shares(number, ranks, allocation))
+            for number, (start, ranks, allocation) in enumerate(
+                zip(
+                    starts,
+                    itertools.starmap(range, itertools.pairwise(bounds)),
+                    allocations,
+                    strict=True,
+                )
+            )
+        ]
+        plan = Plan(stages, self._microbatches)
+        if self._computed and list(map(_layout, self._computed.stages)) == list(
+            map(_layout, stages)
+        ):
+            plan = self._computed  # it also knows how many to keep in flight
+        self._pipeline.follow(plan)
+
+
+def _layout(stage: Stage) -> Any:
+    return stage.start, stage.ranks, stage.shares
+
+
+def _shares(stage: int, ranks: range, allocation: Any) -> list[int]:
+    by_rank = {}
+    if isinstance(allocation, Mapping):
+        by_rank = {getattr(key, "rank", key): count for key, count in allocation.items()}
+    if set(by_rank) != set(ranks) or len(by_rank) != len(allocation):
+        raise PlanError(
+            f"samples_allocated[{stage}] is {allocation!r}, but that stage has the ranks "
+            f"{list(ranks)}. Give a dict from each of those to its samples of a microbatch."
+        )
+    return [by_rank[rank] for rank in ranks]

@@ -1,0 +1,154 @@
+"""What `Trainer` and the wrappers share: a model, a job, and where the model's tensors are."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loftnn.comm.job import Job
+from loftnn.comm.packing import digest
+from loftnn.comm.transport import Call
+from loftnn.configuration import ProcessConfiguration
+from loftnn.errors import InputError
+from loftnn.graph import randomness
+from loftnn.graph.state import ModelState, uncompiled
+from loftnn.runtime.placement import Holders, fetch, settle
+from loftnn.worker_utils import DeviceLike, resolve_device
+
+_COMPILED_PREFIX = "_orig_mod."
+
+
+class Session:
+    """Every rank makes one. Rank 0's weights count until `place` says otherwise."""
+
+    def __init__(
+        self, model: nn.Module, process: ProcessConfiguration | None, device: DeviceLike | None
+    ) -> None:
+        process = ProcessConfiguration.from_env() if process is None else process
+        if not isinstance(process, ProcessConfiguration):
+            raise InputError(
+                f"process_config must be a loftnn.ProcessConfiguration, not {process!r}."
+            )
+        self.model, self.state = model, ModelState(uncompiled(model))
+        self.rank, self.world_size = process.rank, process.world_size
+        self.device = resolve_device(device, process.local_rank)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        self._job = Job(process, self.device)
+        self.transport = self._job.transport
+        names = [*self.state.parameters, *self.state.buffers]
+        self.holders: Holders = dict.fromkeys(names, (0,))
+        self.owned: Collection[str] = names
+        # A digest of state that the caller loaded, until the replicas have compared theirs.
+        self.loaded: str | None = None
+        remedy = "Build the same model on every rank."
+        with self.starting(), self.call("wrapping a model", self.state.describe(), remedy) as call:
+            if empty := [name for name in names if self.state[name].is_meta]:
+                raise InputError(
+                    f"{empty[0]!r} has no data: it is on the meta device, as the other stages' "
+                    "parameters are once LoftNN has had a model. Build the model anew, and load "
+                    "its weights."
+                )
+            self.seed: int = call.exchange(randomness.callers_seed())[0]
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Leaves the job if the rest of a constructor fails."""
+        try:
+            yield
+        except BaseException as error:
+            self.transport.report(error)
+            self.close()
+            raise
+
+    @contextlib.contextmanager
+    def call(
+        self, name: str, claims: dict[str, Any] | None = None, remedy: str = ""
+    ) -> Iterator[Call]:
+        grad_enabled = torch.is_grad_enabled()
+        with (
+            self.transport.call(name, claims, remedy) as call,
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad_enabled),
+        ):
+            yield call
+
+    def place(self, call: Call, holders: Holders) -> None:
+        """Moves each tensor to its new holders, and ends the call. Other ranks let go of it."""
+        arrived = fetch(call, self.state, self.holders, holders)
+        call.exchange()
+        self.holders = holders
+        self.owned = [name for name, ranks in holders.items() if self.rank in ranks]
+        settle(self.state, arrived, dict.fromkeys(self.owned), self.device)
+        self.transport.generation += 1
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        found = ((name, self.state[name]) for name in self.owned)
+        return ((name, tensor) for name, tensor in found if isinstance(tensor, nn.Parameter))
+
+    def state_dict(self, **options: Any) -> dict[str, Any]:
+        """This rank's part."""
+        entries = self.state.model.state_dict(**options)
+        prefix = options.get("prefix", "")
+        for name in self._foreign():
+            entries.pop(prefix + name, None)
+        return dict(entries) if "destination" not in options else entries
+
+    def load_state_dict(self, entries: Mapping[str, Any], strict: bool) -> Any:
+        """Takes this rank's part."""
+        foreign, known = self._foreign(), self.state.model.state_dict()
+        given = {name.removeprefix(_COMPILED_PREFIX): value for name, value in entries.items()}
+        given = {name: value for name, value in given.items() if name not in foreign}
+        missing = [name for name in known if name not in given and name not in foreign]
+        unexpected = [name for name in given if name not in known]
+        misshapen = [
+            f"{name} is {list(value.shape)} instead of {list(known[name].shape)}"
+            for name, value in given.items()
+            if isinstance(known.get(name), Tensor) and value.shape != known[name].shape
+        ]
+        if misshapen or (strict and (missing or unexpected)):
+            raise InputError(
+                f"The state dict does not fit rank {self.rank}'s part of the model, and nothing "
+                f"was loaded. Missing: {missing[:5]}. Unexpected: {unexpected[:5]}. Other shapes: "
+                f"{misshapen[:5]}. Give it the whole model's state, or this rank's own."
+            )
+        before = self._digest()
+        result = self.state.model.load_state_dict(given, strict=False)
+        result.missing_keys[:] = missing
+        if (after := self._digest()) != before:
+            self.loaded = after
+        return result
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """Every rank calls this, and gets a copy of the whole model's state on the CPU."""
+        entries, first_name = self.state.model.state_dict(), self.state.first_name
+        wanted = {first_name[name]: self.transport.ranks for name in entries if name in first_name}
+        with self.call("collecting the whole state") as call:
+            tensors = fetch(call, self.state, self.holders, wanted)
+            call.exchange()
+        for name in wanted:
+            tensors[name] = tensors.get(name, self.state[name]).detach().to("cpu", copy=True)
+        return {
+            name: tensors.get(first_name.get(name, ""), value) for name, value in entries.items()
+        }
+
+    def close(self) -> None:
+        self._job.leave()
+
+    def _foreign(self) -> set[str]:
+        owned = set(self.owned)
+        return {name for name, first in self.state.first_name.items() if first not in owned}
+
+    def _digest(self) -> str:
+        return str(randomness.seed_from(*(digest(self.state[name]) for name in self.owned)))
+
+
+def positive_norm(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or not value > 0:
+        raise InputError(f"{name} must be a number above 0, not {value!r}.")
+    return float(value)
+
+
+Loss = Callable[[Any, Any], Any]

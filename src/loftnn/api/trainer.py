@@ -1,0 +1,160 @@
+"""`Trainer`: it owns the optimizer, so it is free to plan."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from loftnn.api.pipeline import Pipeline
+from loftnn.api.session import Loss, Session, positive_norm
+from loftnn.configuration import ProcessConfiguration
+from loftnn.errors import InputError, PlanError
+from loftnn.graph.inputs import Batch
+from loftnn.plan import Plan, PlanOptions, Stage, one_of
+from loftnn.runtime.transaction import clip
+from loftnn.worker_utils import DeviceLike
+
+
+class Trainer:
+    """Trains `model` on all ranks of the job, with the result of one process.
+
+    Every rank makes the same calls with the same batch. `optimizer` gets this rank's
+    (name, parameter) pairs. Without a launcher it trains in one process.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: Loss,
+        optimizer: Callable[[list[tuple[str, nn.Parameter]]], Optimizer],
+        *,
+        sample: tuple[Any, Any],
+        plan: Plan | PlanOptions | None = None,
+        scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+        max_grad_norm: float | None = None,
+        loss_weight: Callable[[Any], Any] | None = None,
+        data: str = "shared",
+        device: DeviceLike | None = None,
+        process_config: ProcessConfiguration | None = None,
+    ) -> None:
+        self._session = Session(model, process_config, device)
+        with self._session.starting():
+            one_of(data, "data", ["shared"])
+            if not callable(optimizer) or not (scheduler is None or callable(scheduler)):
+                raise InputError(
+                    "optimizer and scheduler must be functions that build them, since a rank's "
+                    "parameters are known only after planning: "
+                    "lambda named: torch.optim.AdamW(named, lr=3e-4)."
+                )
+            if not isinstance(sample, (tuple, list)) or len(sample) != 2:
+                raise InputError("sample must be one batch as a pair: sample=(inputs, targets).")
+            if max_grad_norm is not None:
+                max_grad_norm = positive_norm(max_grad_norm, "max_grad_norm")
+            self._max_grad_norm = max_grad_norm
+            Batch.of_targets(sample[1], Batch.of_inputs(sample[0]).rows)
+            self._pipeline = Pipeline(self._session, sample[0], loss_fn, loss_weight)
+            self._pipeline.follow(self._choose(PlanOptions() if plan is None else plan))
+            self._optimizer = optimizer(self._named_parameters())
+            if not isinstance(self._optimizer, Optimizer):
+                raise InputError(f"optimizer returned {self._optimizer!r}, not an optimizer.")
+            self._scheduler = None if scheduler is None else scheduler(self._optimizer)
+
+    def _choose(self, plan: Plan | PlanOptions) -> Plan:
+        if isinstance(plan, Plan):
+            return plan
+        if not isinstance(plan, PlanOptions):
+            raise PlanError(
+                f"plan must be a loftnn.Plan, a loftnn.PlanOptions or None, not {plan!r}."
+            )
+        if self._session.world_size == 1:
+            return Plan([Stage(0, [0])], plan.num_microbatches or 1)
+        return self._pipeline.plan(plan)
+
+    def _named_parameters(self) -> list[tuple[str, nn.Parameter]]:
+        named = list(self._session.named_parameters())
+        if not any(parameter.requires_grad for _, parameter in named):
+            # torch's optimizers refuse an empty list, and scripts read the rate on every rank.
+            named.append(
+                ("placeholder", nn.Parameter(torch.empty(0, 0, device=self._session.device)))
+            )
+        return named
+
+    @property
+    def plan(self) -> Plan:
+        return self._pipeline.executor.plan
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._optimizer
+
+    @property
+    def steps(self) -> int:
+        return self._pipeline.training_calls
+
+    def step(self, inputs: Any, targets: Any = None) -> float:
+        """One optimizer step on the batch. Every rank gets the whole batch's loss."""
+        parameters: list[Tensor] = [parameter for _, parameter in self._session.named_parameters()]
+        for parameter in parameters:
+            parameter.grad = None
+        clipping = self._max_grad_norm is not None
+        result = self._pipeline.run(
+            "a training step", inputs, targets, with_loss=True, backward=True, with_norm=clipping
+        )
+        assert result.loss is not None
+        try:
+            if self._max_grad_norm is not None:
+                clip(parameters, result.gradient_norm, self._max_grad_norm)
+            self._optimizer.step()
+            torch.clear_autocast_cache()  # it would hold the old weights until autocast ends
+            if isinstance(self._scheduler, ReduceLROnPlateau):
+                self._scheduler.step(result.loss)
+            elif self._scheduler is not None:
+                self._scheduler.step()
+        except BaseException as error:
+            self._session.transport.report(error)  # the other ranks have stepped, so this is final
+            raise
+        return result.loss
+
+    def evaluate(self, inputs: Any, targets: Any = None) -> float:
+        """The batch's loss in eval mode, on every rank."""
+        with self._evaluating():
+            loss = self._pipeline.run("an evaluation", inputs, targets, with_loss=True).loss
+        assert loss is not None
+        return loss
+
+    def predict(self, inputs: Any) -> Any:
+        """The model's outputs in eval mode, on every rank."""
+        with self._evaluating():
+            return self._pipeline.run(
+                "a prediction", inputs, None, with_loss=False, gather=True
+            ).outputs
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the whole model's state on the CPU, on every rank. All ranks call this."""
+        return self._session.full_state_dict()
+
+    def close(self) -> None:
+        self._session.close()
+
+    def __enter__(self) -> "Trainer":
+        return self
+
+    def __exit__(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:
+        if error is not None and not isinstance(error, SystemExit):
+            self._session.transport.report(error)
+        self.close()
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        modes = {module: module.training for module in self._session.model.modules()}
+        self._session.model.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes.items():  # parents first, since train() recurses
+                if module.training != training:
+                    module.train(training)

@@ -1,0 +1,96 @@
+"""One rank of `loftnn train`."""
+
+import contextlib
+import dataclasses
+import itertools
+import math
+import sys
+
+import torch
+
+from loftnn.api.trainer import Trainer
+from loftnn.cli.display import Display, printable
+from loftnn.cli.settings import TrainSettings
+from loftnn.comm.job import Job
+from loftnn.configuration import ProcessConfiguration
+from loftnn.errors import InputError, LoftError
+from loftnn.graph.layers import layers
+from loftnn.recipes.language import LanguageRecipe
+from loftnn.recipes.recipe import Recipe
+from loftnn.recipes.weights import prepare_folder, write_weights
+from loftnn.worker_utils import resolve_device
+
+
+def run(settings: TrainSettings) -> None:
+    process = dataclasses.replace(ProcessConfiguration.from_env(), backend=settings.backend)
+    display = Display(quiet=process.rank > 0)
+    recipe = _load(settings, process)
+    size = sum(parameter.numel() for parameter in recipe.model.parameters())
+    display.say(f"Model: {settings.recipe} {settings.model}, {size:,} parameters")
+    display.say(f"Data: {recipe.summary}")
+    batches = recipe.batches()
+    sample = next(batches)
+    names = [layer.name for layer in layers(recipe.model, sample[0][:2])]
+    if process.world_size > 1:
+        display.say(f"Measuring and planning for {process.world_size} ranks")
+
+    def optimizer(named: list[tuple[str, torch.nn.Parameter]]) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(named, settings.learning_rate or recipe.learning_rate, fused=True)
+
+    def rate(step: int) -> float:
+        warm = min(1.0, (step + 1) / (0.05 * settings.steps))
+        return warm * (0.55 + 0.45 * math.cos(math.pi * step / settings.steps))
+
+    with Trainer(
+        recipe.model,
+        recipe.loss_fn,
+        optimizer,
+        sample=sample,
+        plan=settings.options,
+        scheduler=lambda built: torch.optim.lr_scheduler.LambdaLR(built, rate),
+        max_grad_norm=1.0,
+        device=settings.device,
+        process_config=process,
+    ) as trainer:
+        display.plan(trainer.plan, names, process.world_size)
+        with display.progress(settings.steps) as advance:
+            for inputs, targets in itertools.islice(
+                itertools.chain([sample], batches), settings.steps
+            ):
+                advance(trainer.step(inputs, targets), len(inputs))
+        if settings.out is not None:
+            state = trainer.state_dict()
+            if process.rank == 0:
+                metadata = {"recipe": settings.recipe, "model": settings.model, **recipe.metadata}
+                display.say(f"Wrote {write_weights(settings.out, state, metadata)}")
+        for line in recipe.validate(trainer):
+            display.say(line)
+
+
+def _load(settings: TrainSettings, process: ProcessConfiguration) -> Recipe:
+    torch.manual_seed(settings.seed)
+    try:
+        resolve_device(settings.device)
+        if settings.out is not None and process.rank == 0:
+            prepare_folder(settings.out)
+        if settings.recipe == "gpt":
+            return LanguageRecipe(settings.model, settings.data, settings.batch_size, settings.seed)
+        try:
+            from loftnn.recipes.vision import VisionRecipe
+        except ImportError as error:
+            raise InputError(
+                f"The vision recipe needs torchvision ({error}): pip install torchvision"
+            ) from None
+        return VisionRecipe(
+            settings.model, settings.data, settings.batch_size, settings.seed, settings.image_size
+        )
+    except LoftError as error:
+        if process.world_size == 1:
+            raise
+        # The other ranks would wait for this one until the timeout, so it joins to tell them.
+        sys.stderr.write(f"loftnn (rank {process.rank}): error: {printable(str(error))}\n")
+        with contextlib.suppress(LoftError):
+            job = Job(process, torch.device("cpu"))
+            job.transport.report(LoftError(f"Rank {process.rank} could not start: {error}"))
+            job.leave()
+        sys.exit(1)

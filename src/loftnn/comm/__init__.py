@@ -1,0 +1,1 @@
+"""Moving tensors and short notes between ranks."""

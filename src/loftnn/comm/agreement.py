@@ -1,0 +1,53 @@
+"""Checking that all ranks make the same call, without making any of them wait for the answer."""
+
+import math
+import threading
+from collections import defaultdict
+from typing import Any
+
+Claims = dict[str, Any]
+
+
+class Referee:
+    """On the lowest rank: compares each rank's claims about a call with its own."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._lock = threading.Lock()
+        self._own: tuple[int, Claims, str] = (0, {}, "")
+        self._early: dict[int, dict[int, Claims]] = defaultdict(dict)
+
+    def begin(self, step: int, claims: Claims, remedy: str) -> str | None:
+        """The first disagreement with the ranks that were here earlier, if there is one."""
+        with self._lock:
+            self._own = (step, claims, remedy)
+            early = sorted(self._early.pop(step, {}).items())
+            return next(filter(None, (self._compare(*entry) for entry in early)), None)
+
+    def hear(self, step: int, rank: int, claims: Claims) -> str | None:
+        with self._lock:
+            if step > self._own[0]:
+                self._early[step][rank] = claims
+            return self._compare(rank, claims) if step == self._own[0] else None
+
+    def _compare(self, rank: int, theirs: Claims) -> str | None:
+        _, own, remedy = self._own
+        for topic in {**own, **theirs}:
+            if not alike(own.get(topic), theirs.get(topic)):
+                if topic == "the call":
+                    remedy = "Every rank must make the same calls in the same order."
+                values = (own.get(topic, "none"), theirs.get(topic, "none"))
+                detail = ""
+                if not any(isinstance(value, list) for value in values):  # those are checksums
+                    detail = f": {values[0]} on rank {self._rank}, {values[1]} on rank {rank}"
+                return f"Ranks {self._rank} and {rank} differ in {topic}{detail}. {remedy}"
+        return None
+
+
+def alike(first: Any, second: Any) -> bool:
+    """Equality, but floats may differ as the arithmetic of two kinds of processor does."""
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(alike, first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-6)
+    return bool(first == second)

@@ -1,0 +1,280 @@
+"""The data connection between two ranks: a Gloo group of their own, carrying bounded frames.
+
+This file alone deals with how Gloo behaves:
+
+- A send waits for its receive, so a ring of receives is always posted.
+- A message longer than its buffer aborts the receiver, so no frame is longer than a slot.
+- A wait on a transfer under way never sees the peer die. So a frame's header travels behind its
+  bytes and only headers are waited on, and sends are acknowledged instead of waited on.
+- Nothing but a timeout wakes a waiting thread, so a link is closed by letting a receive time out.
+"""
+
+import contextlib
+import math
+import struct
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from loftnn.comm.control import Note
+
+FRAME_BYTES = 512 << 10
+_SLOTS = 16
+_BYTES_TAG, _HEADER_TAG, _UNUSED_TAG = range(3)
+_HEADER = struct.Struct("<7Q")
+_PLAIN_CODEC = 0
+_CONNECT_SECONDS = 30.0
+# An idle link waits for good. Whoever needs a message has the deadline.
+_IDLE = timedelta(days=3650)
+
+
+class Stamp(NamedTuple):
+    """Which plan and which call a message belongs to."""
+
+    generation: int
+    step: int
+
+
+@dataclass
+class _Outgoing:
+    frames: list[tuple[Tensor, Tensor]]
+    last_sequence: int
+    size_bytes: int
+    queued_at: float
+    work: list[Any] = field(default_factory=list)  # Gloo drops a send whose work is freed
+
+
+class PairStore(dist.Store):
+    """What two ranks need to build a group, carried by their control connection."""
+
+    def __init__(self, tell: Callable[[str, str], None], timeout_seconds: float) -> None:
+        super().__init__()
+        self._tell, self._timeout_seconds = tell, timeout_seconds
+        self._values: dict[str, bytes] = {}
+        self._changed = threading.Condition()
+        self._closed = False
+
+    def hear(self, key: str, text: str) -> None:
+        with self._changed:
+            self._values[key] = bytes.fromhex(text)
+            self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()
+
+    def set(self, key: str, value: Any) -> None:
+        text = bytes(value).hex()
+        self.hear(key, text)
+        self._tell(key, text)
+
+    def get(self, key: str) -> bytes:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: key in self._values or self._closed, self._timeout_seconds
+            )
+            if key not in self._values:
+                raise RuntimeError("the peer did not answer")
+            return self._values[key]
+
+    def wait(self, keys: list[str], timeout: Any = None) -> None:
+        for key in keys:
+            self.get(key)
+
+
+def gloo_pair(store: dist.Store, side: int, host: str) -> Any:
+    # These options are the only way to give one group an address; the rest is per process.
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=host)]
+    options._timeout = timedelta(seconds=_CONNECT_SECONDS)
+    options._threads = 1
+    return gloo(store, side, 2, options)
+
+
+class Link:
+    """Delivers each message once and in order, also across `reconnect`.
+
+    `tell` sends a note to the peer's end, which gets it through `hear`.
+    """
+
+    def __init__(
+        self,
+        side: int,
+        host: str,
+        timeout_seconds: float,
+        pinned: bool,
+        tell: Callable[[Note], None],
+        on_message: Callable[[Stamp, Tensor], None],
+        on_acknowledged: Callable[[], None],
+        on_broken: Callable[[str], None],
+    ) -> None:
+        self._side, self._host, self._timeout_seconds = side, host, timeout_seconds
+        self._pinned, self._tell = pinned, tell
+        self._on_message, self._on_acknowledged = on_message, on_acknowledged
+        self._on_broken = on_broken
+        self._lock = threading.RLock()
+        self._unacknowledged: deque[_Outgoing] = deque()
+        self._frames_sent = self._frames_received = 0
+        self._arriving = torch.empty(0, dtype=torch.uint8)
+        self._quickest_delivery_seconds = math.inf
+        self._epoch = -1
+        self._closed = threading.Event()
+        self._group: Any = None
+        self._store: PairStore | None = None
+        self._threads: list[threading.Thread] = []
+        self.unacknowledged_bytes = 0
+        self._connect(0)
+
+    def send(self, stamp: Stamp, message: Tensor) -> None:
+        """Never blocks. `message` must stay unchanged."""
+        total = message.numel()
+        with self._lock:
+            frames = []
+            for offset in range(0, total, FRAME_BYTES):
+                part = message[offset : offset + FRAME_BYTES]
+                fields = (*stamp, self._frames_sent, part.numel(), _PLAIN_CODEC, offset, total)
+                header = torch.frombuffer(bytearray(_HEADER.pack(*fields)), dtype=torch.uint8)
+                frames.append((part, header))
+                self._frames_sent += 1
+            outgoing = _Outgoing(frames, self._frames_sent - 1, total, time.perf_counter())
+            self._unacknowledged.append(outgoing)
+            self.unacknowledged_bytes += total
+            if self._group is not None:
+                self._post(outgoing)
+
+    def hear(self, note: Note) -> None:
+        if "acknowledged" in note:
+            self._acknowledge(note["acknowledged"])
+            return
+        with self._lock:
+            if note["epoch"] > self._epoch:
+                self._connect(note["epoch"])
+            if note["epoch"] == self._epoch and self._store is not None and "key" in note:
+                self._store.hear(note["key"], note["value"])
+
+    def reconnect(self) -> None:
+        """Builds the group anew, and sends again what was not acknowledged. One end calls this."""
+        with self._lock:
+            self._tell({"epoch": self._epoch + 1})
+            self._connect(self._epoch + 1)
+
+    def take_delivery_seconds(self) -> float:
+        """The shortest time from a send to its acknowledgement since the last call, or 0."""
+        seconds, self._quickest_delivery_seconds = self._quickest_delivery_seconds, math.inf
+        return 0.0 if math.isinf(seconds) else seconds
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            self._hang_up()
+        for thread in self._threads:
+            thread.join(1.0)
+        self._unacknowledged.clear()
+
+    def _acknowledge(self, sequence: int) -> None:
+        with self._lock:
+            while self._unacknowledged and self._unacknowledged[0].last_sequence <= sequence:
+                outgoing = self._unacknowledged.popleft()
+                self.unacknowledged_bytes -= outgoing.size_bytes
+                seconds = time.perf_counter() - outgoing.queued_at
+                self._quickest_delivery_seconds = min(self._quickest_delivery_seconds, seconds)
+        self._on_acknowledged()
+
+    def _post(self, outgoing: _Outgoing) -> None:
+        # If the group is broken, its receiving thread reports that.
+        with contextlib.suppress(RuntimeError):
+            for part, header in outgoing.frames:
+                outgoing.work.append(self._group.send([part], 1 - self._side, _BYTES_TAG))
+                outgoing.work.append(self._group.send([header], 1 - self._side, _HEADER_TAG))
+
+    def _hang_up(self) -> None:
+        if self._store is not None:
+            self._store.close()
+        if self._group is not None:
+            self._close_group(self._group)
+            self._group = None
+
+    def _close_group(self, group: Any) -> None:
+        with contextlib.suppress(RuntimeError):
+            never = group.recv([torch.empty(1)], 1 - self._side, _UNUSED_TAG)
+            never.wait(timedelta(milliseconds=1))
+
+    def _connect(self, epoch: int) -> None:
+        if self._closed.is_set():
+            return
+        self._hang_up()
+        self._epoch = epoch
+        self._store = PairStore(
+            lambda key, value: self._tell({"epoch": epoch, "key": key, "value": value}),
+            self._timeout_seconds,
+        )
+        thread = threading.Thread(
+            target=self._run, args=(epoch, self._store), name="loftnn-link", daemon=True
+        )
+        self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
+        thread.start()
+
+    def _is_current(self, epoch: int) -> bool:
+        return epoch == self._epoch and not self._closed.is_set()
+
+    def _run(self, epoch: int, store: PairStore) -> None:
+        try:
+            group = gloo_pair(store, self._side, self._host)
+            with self._lock:
+                if not self._is_current(epoch):
+                    return self._close_group(group)
+                self._group = group
+                ring = deque(self._expect(group, *_new_slot()) for _ in range(_SLOTS))
+                for outgoing in self._unacknowledged:
+                    outgoing.work.clear()
+                    self._post(outgoing)
+            while True:
+                slot, header, _, header_work = ring[0]
+                header_work.wait(_IDLE)
+                with self._lock:
+                    if not self._is_current(epoch):
+                        return None
+                    self._take(slot, header)
+                ring.popleft()
+                ring.append(self._expect(group, slot, header))
+        except Exception as error:
+            # The peer's reason (farewell, failure, new epoch) may be on the control connection.
+            self._closed.wait(2.0)
+            if self._is_current(epoch):
+                self._on_broken(str(error).rpartition("] ")[2].partition(". This is")[0])
+
+    def _expect(self, group: Any, slot: Tensor, header: Tensor) -> tuple[Tensor, Tensor, Any, Any]:
+        peer = 1 - self._side
+        bytes_work = group.recv([slot], peer, _BYTES_TAG)
+        return slot, header, bytes_work, group.recv([header], peer, _HEADER_TAG)
+
+    def _take(self, slot: Tensor, header: Tensor) -> None:
+        generation, step, sequence, length, codec, offset, total = _HEADER.unpack(
+            header.numpy().data
+        )
+        if sequence < self._frames_received:
+            return  # sent again after a reconnect
+        if sequence > self._frames_received or codec != _PLAIN_CODEC:
+            raise ValueError("a frame is missing, or comes from another version of LoftNN")
+        self._frames_received += 1
+        if offset == 0:
+            self._arriving = torch.empty(total, dtype=torch.uint8, pin_memory=self._pinned)
+        self._arriving.numpy()[offset : offset + length] = slot.numpy()[:length]
+        if offset + length == total:
+            message, self._arriving = self._arriving, torch.empty(0, dtype=torch.uint8)
+            self._on_message(Stamp(generation, step), message)
+            self._tell({"acknowledged": sequence})
+
+
+def _new_slot() -> tuple[Tensor, Tensor]:
+    return torch.empty(FRAME_BYTES, dtype=torch.uint8), torch.empty(_HEADER.size, dtype=torch.uint8)

@@ -1,0 +1,88 @@
+"""Where messages wait for their reader, and where a reader learns that none will come."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from loftnn import errors
+from loftnn.errors import LoftError, PeerLostError
+
+
+class Mailbox:
+    """Items by step, sender and tag. Those of a step that has ended are dropped."""
+
+    def __init__(self, rank: int, timeout_seconds: float) -> None:
+        self._rank, self._timeout_seconds = rank, timeout_seconds
+        self._changed = threading.Condition()
+        self._items: dict[tuple[int, int, str], Any] = {}
+        self._ended_step = 0
+        self._failures: dict[int | None, tuple[str, str]] = {}
+        self._gone: dict[int, str] = {}
+
+    def put(self, step: int, sender: int, tag: str, item: Any) -> None:
+        with self._changed:
+            if step > self._ended_step:
+                self._items[step, sender, tag] = item
+                self._changed.notify_all()
+
+    def take(self, step: int, sender: int, tag: str) -> Any:
+        key = (step, sender, tag)
+        with self._changed:
+            self.wait(step, sender, tag, lambda: key in self._items)
+            return self._items.pop(key)
+
+    def wait(self, step: int, peer: int, what: str, ready: Callable[[], bool]) -> None:
+        """Returns once `ready()` holds. Raises if the step failed or `peer` cannot deliver."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: ready() or self._is_over(step) or peer in self._gone, self._timeout_seconds
+            )
+            self.check(step)
+            if ready():
+                return
+            if peer in self._gone:
+                raise PeerLostError(
+                    f"Rank {peer} {self._gone[peer]} while rank {self._rank} still needed it "
+                    f"({what}). Every rank must make the same calls; see that rank's output."
+                )
+            raise PeerLostError(
+                f"Rank {self._rank} waited {self._timeout_seconds:g} s for rank {peer} ({what}). "
+                "Check that rank and its link, or raise TIMEOUT_SECONDS."
+            )
+
+    def check(self, step: int) -> None:
+        """Raises if the step, or the whole job, has failed."""
+        with self._changed:
+            if failure := self._failures.get(step) or self._failures.get(None):
+                kind, text = failure
+                raise getattr(errors, kind, LoftError)(text)
+            if step <= self._ended_step:
+                raise LoftError("The call has ended.")
+
+    def fail(self, step: int | None, kind: str, text: str) -> bool:
+        """Records the first failure of a step, or of the job for None. True if this is it."""
+        with self._changed:
+            if step in self._failures or (step is not None and step <= self._ended_step):
+                return False
+            self._failures[step] = (kind, text)
+            self._changed.notify_all()
+            return True
+
+    def mark_gone(self, peer: int, how: str) -> None:
+        with self._changed:
+            self._gone.setdefault(peer, how)
+            self._changed.notify_all()
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def end(self, step: int) -> None:
+        with self._changed:
+            self._ended_step = step
+            self._failures.pop(step, None)
+            self._items = {key: item for key, item in self._items.items() if key[0] > step}
+            self._changed.notify_all()
+
+    def _is_over(self, step: int) -> bool:
+        return step in self._failures or None in self._failures or step <= self._ended_step

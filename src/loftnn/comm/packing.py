@@ -1,0 +1,97 @@
+"""Many tensors as one run of bytes, and back."""
+
+import hashlib
+import json
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 64
+_LENGTH = struct.Struct("<I")
+
+
+def _aligned(count: int) -> int:
+    return -(-count // _ALIGNMENT) * _ALIGNMENT
+
+
+class Layout:
+    """Where each value lies in the bytes.
+
+    A value is a tensor, or anything that JSON can hold. A tensor keeps the order of its
+    dimensions in memory, so channels-last stays channels-last.
+    """
+
+    def __init__(self, entries: list[dict[str, Any]]) -> None:
+        self.entries = entries
+        self.size_bytes = 0
+        self._spans: dict[int, tuple[int, int, torch.dtype]] = {}
+        for index, entry in enumerate(entries):
+            if "dtype" in entry:
+                dtype = getattr(torch, entry["dtype"])
+                end = self.size_bytes + math.prod(entry["shape"]) * dtype.itemsize
+                self._spans[index] = (self.size_bytes, end, dtype)
+                self.size_bytes = _aligned(end)
+
+    @classmethod
+    def of(cls, values: Sequence[Any]) -> "Layout":
+        return cls([_describe(value) for value in values])
+
+    def views(self, data: Tensor) -> list[Any]:
+        """The values, with the tensors as views of `data`."""
+        values = [entry.get("value") for entry in self.entries]
+        for index, (start, end, dtype) in self._spans.items():
+            shape, order = self.entries[index]["shape"], self.entries[index]["order"]
+            stored = data[start:end].view(dtype).view([shape[dim] for dim in order])
+            # `.data` gives each its own version counter: a write to one is no write to the rest.
+            values[index] = stored.permute([order.index(dim) for dim in range(len(order))]).data
+        return values
+
+    def fill(self, data: Tensor, values: Sequence[Any]) -> None:
+        written = 0
+        for start, end, _ in [*self._spans.values(), (self.size_bytes, 0, None)]:
+            if start > written:
+                data[written:start] = 0  # old heap contents stay off the wire
+            written = end
+        for view, value in zip(self.views(data), values, strict=True):
+            if isinstance(value, Tensor):
+                view.copy_(value.detach())
+
+
+def _describe(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Tensor):
+        return {"value": value}
+    strides = value.stride()
+    order = list(range(value.dim()))
+    if not value.is_contiguous() and 0 not in strides:
+        order.sort(key=lambda dim: -strides[dim])
+    dtype = str(value.dtype).removeprefix("torch.")
+    return {"dtype": dtype, "shape": list(value.shape), "order": order}
+
+
+def new_message(head: dict[str, Any], body_bytes: int, pinned: bool) -> tuple[Tensor, Tensor]:
+    """A message that starts with `head` as JSON, and the view of it that takes the body."""
+    text = json.dumps(head, separators=(",", ":")).encode()
+    prefix = _LENGTH.pack(len(text)) + text
+    start = _aligned(len(prefix))
+    message = torch.empty(start + body_bytes, dtype=torch.uint8, pin_memory=pinned)
+    message.numpy().data[:start] = prefix.ljust(start)
+    return message, message[start:]
+
+
+def open_message(message: Tensor) -> tuple[dict[str, Any], Tensor]:
+    data = message.numpy().data
+    end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
+    return json.loads(bytes(data[_LENGTH.size : end])), message[_aligned(end) :]
+
+
+def digest(tensor: Tensor) -> str:
+    """Equal for tensors with the same bytes."""
+    flat = tensor.detach().resolve_conj().cpu().contiguous().view(-1)
+    if not flat.numel():
+        return ""
+    data = flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data
+    return hashlib.sha256(data).hexdigest()[:24]

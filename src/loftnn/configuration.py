@@ -1,0 +1,128 @@
+"""What the wrappers are told about the job and the pipeline."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from enum import Enum
+from typing import Any
+
+from loftnn.errors import InputError
+from loftnn.plan import listed, one_of, whole_number
+
+LAUNCH_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+DEFAULT_TIMEOUT = timedelta(minutes=30)
+_LONGEST_TIMEOUT = timedelta(days=20)  # torch's store counts milliseconds in 32 bits
+
+
+def is_available() -> bool:
+    """Whether a launcher has set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT."""
+    return all(os.environ.get(name) for name in LAUNCH_VARIABLES)
+
+
+def integer_variable(name: str) -> int:
+    text = os.environ.get(name, "")
+    try:
+        return int(text)
+    except ValueError:
+        raise InputError(f"{name} is {text!r}. Set it to a whole number.") from None
+
+
+@dataclass(frozen=True)
+class ProcessConfiguration:
+    """This process's place in the job. `timeout` bounds every wait for another rank."""
+
+    rank: int
+    local_rank: int
+    world_size: int
+    backend: str = "gloo"
+    timeout: timedelta = DEFAULT_TIMEOUT
+
+    def __post_init__(self) -> None:
+        for name in ("rank", "local_rank", "world_size"):
+            if not isinstance(getattr(self, name), int) or getattr(self, name) < 0:
+                raise InputError(f"{name} is {getattr(self, name)!r}. Give a whole number from 0.")
+        if self.rank >= self.world_size:
+            raise InputError(
+                f"The rank is {self.rank} and the world size is {self.world_size}. "
+                "Ranks count from 0 to one less than the world size."
+            )
+        if self.backend not in ("gloo", "nccl"):
+            raise InputError(f"backend must be 'gloo' or 'nccl', not {self.backend!r}.")
+        if not (
+            isinstance(self.timeout, timedelta) and timedelta(0) < self.timeout <= _LONGEST_TIMEOUT
+        ):
+            raise InputError(
+                f"timeout must be a datetime.timedelta above 0 and of at most "
+                f"{_LONGEST_TIMEOUT.days} days, not {self.timeout!r}."
+            )
+
+    @classmethod
+    def from_env(cls) -> "ProcessConfiguration":
+        """From the launcher's variables and TIMEOUT_SECONDS; a world of one without a launcher."""
+        timeout = _timeout_from_env()
+        placed = os.environ.get("RANK", "0") != "0" or os.environ.get("WORLD_SIZE", "1") != "1"
+        if not placed:
+            local_rank = integer_variable("LOCAL_RANK") if os.environ.get("LOCAL_RANK") else 0
+            return cls(0, local_rank, 1, timeout=timeout)
+        if missing := [name for name in LAUNCH_VARIABLES if not os.environ.get(name)]:
+            raise InputError(
+                f"This process is part of a job, but lacks {', '.join(missing)}. "
+                f"Set all of {', '.join(LAUNCH_VARIABLES)}, or start it with torchrun."
+            )
+        rank, local_rank, world_size = map(integer_variable, LAUNCH_VARIABLES[:3])
+        return cls(rank, local_rank, world_size, timeout=timeout)
+
+
+def _timeout_from_env() -> timedelta:
+    text = os.environ.get("TIMEOUT_SECONDS")
+    if not text:
+        return DEFAULT_TIMEOUT
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    longest = _LONGEST_TIMEOUT.total_seconds()
+    if not 0 < seconds <= longest:
+        raise InputError(
+            f"TIMEOUT_SECONDS is {text!r}. Set it to a number above 0, up to {longest:.0f}."
+        )
+    return timedelta(seconds=seconds)
+
+
+class HybridPipelinePlanningAlgorithm(str, Enum):
+    ecs = "ecs"
+
+    def __str__(self) -> str:
+        return self.value
+
+
+@dataclass
+class PipelineConfiguration:
+    """`split_points` are the first layers of the stages after the first, as numbers or names."""
+
+    split_points: Sequence[int | str] | None
+    num_microbatches: int
+    microbatch_sample: Any
+    loss_fn: Callable[[Any, Any], Any]
+    loss_weight: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        if self.split_points is not None:
+            self.split_points = list(listed(self.split_points, "split_points"))
+        whole_number(self.num_microbatches, "num_microbatches", 1)
+
+
+@dataclass
+class HybridPipelineConfiguration:
+    planner: HybridPipelinePlanningAlgorithm | str
+    num_microbatches: int
+    microbatch_sample: Any
+    loss_fn: Callable[[Any, Any], Any]
+    loss_weight: Callable[[Any], Any] | None = None
+
+    def __post_init__(self) -> None:
+        names = [planner.value for planner in HybridPipelinePlanningAlgorithm]
+        self.planner = HybridPipelinePlanningAlgorithm(one_of(self.planner, "planner", names))
+        whole_number(self.num_microbatches, "num_microbatches", 1)

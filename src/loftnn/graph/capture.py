@@ -1,0 +1,218 @@
+"""Capturing a model faithfully, and capturing it again when a batch or the model calls for that."""
+
+import functools
+import warnings
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loftnn.errors import CaptureError
+from loftnn.graph.cutting import Cutting
+from loftnn.graph.eager import SizesUnclear, Untraceable
+from loftnn.graph.graph import Graph
+from loftnn.graph.inputs import Batch, is_plain
+from loftnn.graph.sandbox import StandIns
+from loftnn.graph.sizes import shapes_of
+from loftnn.graph.state import ModelState
+from loftnn.graph.tracing import trace
+from loftnn.graph.trial import Seen, Trial, run_trial, without_saving
+from loftnn.graph.watching import has_hooks
+from loftnn.trees import Structure, flatten
+
+_KEPT_CAPTURES = 32
+_CAPTURES_BEFORE_WARNING = 12
+_TRIAL_ROWS = (3, 2)
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What splitting a batch needs to know of a model, with or without a graph."""
+
+    norm_values: float
+    output_structure: Structure
+    output_row_dims: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, trials: Sequence[Trial]) -> "Outline":
+        first, second = (trial.visits[0] for trial in (trials[0], trials[:2][-1]))
+        dims = tuple(map(_growing_dim, first.outputs, second.outputs))
+        return cls(trials[0].norm_values, first.output_structure, dims)
+
+
+def _growing_dim(first: Any, second: Any) -> int | None:
+    if not (isinstance(first, Seen) and isinstance(second, Seen)):
+        return None
+    pairs = enumerate(zip(first.shape, second.shape, strict=False))
+    return next((dim for dim, (a, b) in pairs if a != b), None)
+
+
+@dataclass(eq=False)
+class Capture:
+    graph: Graph
+    outline: Outline
+    example: Batch
+    dynamic: list[set[int]]
+    context: Hashable
+    settings: dict[nn.Module, Any]
+
+
+class Captures:
+    """The graphs of one model: for training, for evaluation, for other shapes and settings.
+
+    The rows are symbolic from the start. Another dimension becomes so when it first changes.
+    """
+
+    def __init__(self, state: ModelState, device: torch.device) -> None:
+        self.state, self.device = state, device
+        self._kept: list[Capture] = []
+        self._count = 0
+        self._restless: dict[nn.Module, str] = {}
+        self._outlines: dict[Hashable, Outline] = {}
+
+    def outline(self, batch: Batch) -> Outline:
+        """For running the model whole. This needs no graph."""
+        key = (self._context(batch), batch.rows == 1, batch.row_shapes())
+        if key not in self._outlines:
+            self._outlines[key] = Outline.of(self._trials(StandIns(self.state, self.device), batch))
+        return self._outlines[key]
+
+    def for_batch(self, batch: Batch) -> Capture:
+        """A graph that does what one process does on the whole of `batch`."""
+        context, shapes = self._context(batch), shapes_of(batch.tensors)
+        related = [capture for capture in self._kept if capture.context == context]
+        for capture in reversed(related):
+            if capture.graph.sizes.allow(shapes) and not self._changed(capture):
+                self._kept.remove(capture)
+                self._kept.append(capture)
+                return capture
+        for module in self._changed(related[-1]) if related else ():
+            if not any(True for _ in module.children()) and module is not self.state.model:
+                self._restless[module] = "its attributes change between steps"
+        capture = self._capture(batch, context, related)
+        self._kept = [*self._kept[1 - _KEPT_CAPTURES :], capture]
+        self._count += 1
+        if self._count == _CAPTURES_BEFORE_WARNING:
+            warnings.warn(
+                f"LoftNN has captured the model {self._count} times, which is slow. Numbers that "
+                "change from step to step, as arguments or as attributes of a module, cause "
+                "that: make them tensors.",
+                stacklevel=2,
+            )
+        return capture
+
+    def _context(self, batch: Batch) -> Hashable:
+        kind = self.device.type
+        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        return batch.form(), autocast, tuple(m.training for m in self.state.modules.values())
+
+    def _changed(self, capture: Capture) -> list[nn.Module]:
+        return [module for module, was in capture.settings.items() if _settings(module) != was]
+
+    def _trials(self, stand_ins: StandIns, batch: Batch) -> list[Trial]:
+        return [
+            run_trial(stand_ins, batch, rows) for rows in (_TRIAL_ROWS if batch.rows > 1 else (1,))
+        ]
+
+    def _capture(self, batch: Batch, context: Hashable, related: list[Capture]) -> Capture:
+        stand_ins = StandIns(self.state, self.device)
+        try:
+            trials = self._trials(stand_ins, batch)
+        except Exception as error:
+            raise CaptureError(
+                f"The model cannot be cut, as a trial run on {min(batch.rows, 3)} rows of the "
+                f"batch raised {type(error).__name__}: {error}\nIt must take any number of rows."
+            ) from error
+        rows_only = [{0} if batched else set() for batched in batch.batched_tensors]
+        dynamic = [set(dims) for dims in rows_only]
+        earlier = [c for c in related if c.example.row_shapes() != batch.row_shapes()]
+        for capture in earlier:
+            for dims, was, old, new in zip(
+                dynamic,
+                capture.dynamic,
+                capture.example.row_shapes(),
+                batch.row_shapes(),
+                strict=True,
+            ):
+                dims |= was | {dim for dim, size in enumerate(new) if size != old[dim]}
+        try:
+            others = [run_trial(stand_ins, c.example, trials[0].batch.rows) for c in earlier[-1:]]
+            graph = self._faithful_graph(stand_ins, batch, dynamic, trials + others)
+        except SizesUnclear:
+            graph = self._faithful_graph(stand_ins, batch, rows_only, trials)
+        eager = {inner for module in graph.whole for inner in module.modules()}
+        settings = {m: _settings(m) for m in self.state.modules.values() if m not in eager}
+        return Capture(graph, Outline.of(trials), trials[0].batch, dynamic, context, settings)
+
+    def _faithful_graph(
+        self, stand_ins: StandIns, batch: Batch, dynamic: list[set[int]], trials: list[Trial]
+    ) -> Graph:
+        """Keeps one module after another whole, until the rest can be traced."""
+        model = self.state.model
+        whole = dict(self._restless)
+        for trial in trials:
+            whole.update(trial.untraceable)
+        cause = None
+        while model not in whole:
+            try:
+                traced = trace(stand_ins, batch, dynamic, trials, whole)
+                graph = Graph(self.state, traced, trials[0], whole)
+                _verify(graph, stand_ins, trials[0])
+                return graph
+            except Untraceable as error:
+                culprit, cause = error.module or model, error.__cause__
+                # Its siblings would fail alike, at the price of one attempt each.
+                general = culprit is not model and not isinstance(culprit, nn.Sequential)
+                for module in self.state.modules.values():
+                    alike = general and type(module) is type(culprit) and module is not model
+                    if module is culprit or alike:
+                        whole.setdefault(module, str(error))
+        raise CaptureError(
+            f"{type(model).__name__}.forward cannot be captured, so the model cannot be cut: "
+            f"{whole[model]}. Move that code into a submodule, which then runs whole, or use a "
+            "plan with one stage."
+        ) from cause
+
+
+def _settings(module: nn.Module) -> Any:
+    """What a graph has baked in of a module."""
+    found: list[Any] = [has_hooks(module), *module.children()]
+    for name, value in vars(module).items():
+        if isinstance(value, Tensor):
+            found.append((name, value.shape, value.dtype))
+        elif is_plain(value) or (isinstance(value, (tuple, list)) and all(map(is_plain, value))):
+            found.append((name, repr(value)))
+    return found
+
+
+def _verify(graph: Graph, stand_ins: StandIns, trial: Trial) -> None:
+    """The net under all other checks: the graph must give the model's outputs."""
+    batch = trial.batch.resized(trial.batch.rows, stand_ins.device)
+    if not graph.sizes.allow(shapes_of(batch.tensors)):
+        return  # the trial took another branch than the whole batch does
+    differs = functools.partial(Untraceable, "its graph gives other outputs than it does itself")
+    with stand_ins.installed(), without_saving():
+        try:
+            _, computed = Cutting(graph, [0]).code(0)(batch.tensors, {})
+        except Exception as error:
+            raise Untraceable(f"its graph raises {type(error).__name__}: {error}") from error
+    got, expected = (flatten(output)[0] for output in (graph.build_output(computed), trial.output))
+    if len(got) != len(expected):
+        raise differs()
+    for ours, theirs in zip(got, expected, strict=True):
+        if isinstance(theirs, Tensor) and not _close(ours, theirs):
+            raise differs()
+
+
+def _close(ours: Any, theirs: Tensor) -> bool:
+    if not isinstance(ours, Tensor) or ours.shape != theirs.shape:
+        return False
+    if ours.requires_grad != theirs.requires_grad:
+        return False
+    if not theirs.is_floating_point() or not theirs.numel():
+        return torch.allclose(ours, theirs, equal_nan=True)
+    scale = theirs.detach().nan_to_num(0, 0, 0).abs().max().item()
+    tolerance = torch.finfo(theirs.dtype).eps ** 0.5 * scale
+    return torch.allclose(ours.to(theirs.dtype), theirs, rtol=0, atol=tolerance, equal_nan=True)

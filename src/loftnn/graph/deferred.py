@@ -1,0 +1,97 @@
+"""Backward for the inputs now, and backward for the weights later."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+WEIGHTED = {aten.linear.default, aten.addmm.default, aten.conv2d.default}
+
+_CONVOLUTION_DEFAULTS: list[Any] = [[1], [0], [1], 1]  # stride, padding, dilation, groups
+
+
+class Deferred:
+    """Give `swap` to a stage's forward. Backward then leaves the large weights' gradients here."""
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[Any, Tensor, Tensor, Tensor]] = []
+
+    def swap(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
+        transposed = operation is aten.addmm.default
+        padded: list[Any] = [*args, None]
+        bias, x, weight = padded[:3] if transposed else [padded[2], *padded[:2]]
+        convolution = operation is aten.conv2d.default
+        if (
+            kwargs
+            or not (torch.is_grad_enabled() and x.requires_grad and weight.requires_grad)
+            or not (weight.is_leaf and weight.is_floating_point() and x.layout == torch.strided)
+            or weight.dim() != (x.dim() if convolution else 2)
+            or (bias is not None and bias.dim() != 1)
+            or torch.is_autocast_enabled(x.device.type)
+            or weight._backward_hooks  # the caller's hooks must see the gradient
+            or weight._post_accumulate_grad_hooks
+        ):
+            return operation(*args, **kwargs)
+        form: Any = transposed
+        if convolution:
+            *pairs, groups = [*args[3:], *_CONVOLUTION_DEFAULTS[len(args[3:]) :]]
+            form = (*([*pair, *pair][:2] for pair in pairs), False, [0, 0], groups)
+        return _InputsOnly.apply(x, weight, bias, form, self._waiting, lambda: operation(*args))
+
+    def weights(self) -> list[Tensor]:
+        return [weight for *_, weight in self._waiting]
+
+    @torch.no_grad()
+    def run(self, done: Callable[[Tensor], None] = lambda _: None) -> None:
+        """Adds the gradients to `.grad`, and tells when each weight has got its last."""
+        remaining = Counter(map(id, self.weights()))
+        while self._waiting:
+            form, gradient, x, weight = self._waiting.pop(0)
+            if weight.grad is not None and weight.grad.is_sparse:
+                weight.grad = weight.grad.to_dense()
+            if isinstance(form, tuple):
+                mask = [False, True, False]
+                result = aten.convolution_backward(gradient, x, weight, None, *form, mask)[1]
+                if weight.grad is None:
+                    weight.grad = torch.empty_like(weight).copy_(result)
+                else:
+                    weight.grad += result
+            else:
+                left, right = (t.reshape(-1, t.shape[-1]) for t in (gradient, x))
+                left, right = (right, left) if form else (left, right)
+                if weight.grad is None:
+                    weight.grad = torch.mm(left.T, right, out=torch.empty_like(weight))
+                else:
+                    weight.grad.addmm_(left.T, right)
+            remaining[id(weight)] -= 1
+            if not remaining[id(weight)]:
+                done(weight)
+
+
+class _InputsOnly(torch.autograd.Function):
+    """`form` is a convolution's arguments, or whether a matrix is stored inputs first."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, form: Any, waiting: Any, compute: Any
+    ) -> Any:
+        ctx.save_for_backward(x, weight)
+        ctx.form, ctx.waiting, ctx.weight = form, waiting, weight
+        return compute().detach()  # not a view, so that the model may write to it
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        x, weight = ctx.saved_tensors
+        ctx.waiting.append((ctx.form, gradient, x.detach(), ctx.weight))
+        if isinstance(ctx.form, tuple):
+            mask = [True, False, False]
+            for_x = aten.convolution_backward(gradient, x, weight, None, *ctx.form, mask)[0]
+            for_bias = gradient.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
+        else:
+            for_x = gradient @ (weight.T if ctx.form else weight)
+            flat = gradient.reshape(-1, gradient.shape[-1])
+            for_bias = flat.sum(0) if ctx.needs_input_grad[2] else None
+        return for_x, None, for_bias, None, None, None

@@ -1,0 +1,115 @@
+"""A captured model: its layers, its operations, and where it can be cut."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from loftnn.graph.aliasing import Aliases
+from loftnn.graph.eager import EagerCall, SizesUnclear
+from loftnn.graph.flow import Flow, Travel
+from loftnn.graph.nodes import Kind, Lowering, Node, nodes_in
+from loftnn.graph.sizes import Sizes
+from loftnn.graph.state import ModelState
+from loftnn.graph.tracing import Trace
+from loftnn.graph.trial import Trial
+
+
+class Graph:
+    """`whole` has the modules that run eagerly, each with the reason."""
+
+    def __init__(
+        self, state: ModelState, trace: Trace, trial: Trial, whole: dict[nn.Module, str]
+    ) -> None:
+        self.state, self.whole = state, whole
+        self.layers = trace.layers or [state.model]
+        self.output_structure, self._output_leaves = trace.output_structure, trace.output_leaves
+        self.first_layers = {v.callee: v.first_layer for v in reversed(trial.visits)}
+
+        batched = trial.batch.batched_tensors
+        inputs = trace.program.graph.find_nodes(op="placeholder")[-len(batched) :]
+        self.sizes = Sizes([node.meta["val"] for node in inputs], batched)
+        if not self.sizes.follow_from_inputs:
+            raise SizesUnclear
+        lowered = Lowering(trace, self.sizes, {id(state[name]): name for name in state.parameters})
+        self.aliases = Aliases(lowered.nodes, lowered.outputs)
+        self.nodes, self.outputs = self.aliases.nodes, self.aliases.outputs
+        self.written_state = trial.written_buffers | {
+            node.target
+            for node in self.nodes
+            if node.kind is Kind.STATE and self.aliases.last_write(node) is not None
+        }
+        flow = Flow(self.aliases, self.sizes, batched, {*state.parameters, *self.written_state})
+        self.travel, self.mixes_rows_at = flow.travel, flow.mixes_rows_at
+        self._inside = {
+            call: state.within(call.visit.callee)
+            for call in trace.eager_calls
+            if isinstance(call.visit.callee, nn.Module)
+        }
+        self.users: dict[Node, set[int]] = defaultdict(set)  # the layers that read a node
+        for node in self.nodes:
+            if self.travel[node] is not Travel.LOCAL:
+                for used in node.inputs():
+                    self.users[used].add(node.layer)
+        for node in nodes_in(self.outputs):
+            self.users[node].add(len(self.layers) - 1)
+        self.blocked_cuts = self._find_blocked_cuts()
+
+    def layer_name(self, number: int) -> str:
+        return self.state.module_names[self.layers[number]]
+
+    def layer_keys(self) -> list[tuple[nn.Module, int]]:
+        """Names for the layers that hold in another capture, which may have more or fewer."""
+        calls: Counter[nn.Module] = Counter()
+        keys = []
+        for module in self.layers:
+            keys.append((module, calls[module]))
+            calls[module] += 1
+        return keys
+
+    def state_of(self, node: Node) -> set[str]:
+        """The parameters and buffers that a node is, or that its eager module holds."""
+        if node.kind is Kind.STATE:
+            return {node.target} & self.state.first_name.keys()
+        return self._inside.get(node.target, set()) if node.kind is Kind.CALL else set()
+
+    def build_output(self, computed: Sequence[Any]) -> Any:
+        values = iter(computed)
+        return self.output_structure.build(
+            next(values) if leaf is Tensor else leaf for leaf in self._output_leaves
+        )
+
+    def rigid_cuts(self) -> set[int]:
+        """The layers at which a stage can only start if it has the same pieces as earlier ones."""
+        return {
+            cut
+            for node, users in self.users.items()
+            if self.travel[node] is Travel.RIGID
+            for cut in range(node.layer + 1, max(users) + 1)
+        }
+
+    def _find_blocked_cuts(self) -> dict[int, str]:
+        blocked: dict[int, str] = {}
+        live_views: Counter[tuple[Node, int]] = Counter()
+        state_users: dict[str, set[int]] = defaultdict(set)
+        for node in self.nodes:
+            users = self.users.get(node, set())
+            for name in self.state_of(node) & self.written_state:
+                state_users[name] |= users if node.kind is Kind.STATE else {node.layer}
+            last_write = self.aliases.last_write(node)
+            if users and last_write is not None and node.kind is not Kind.STATE:
+                for cut in range(node.layer + 1, min(max(users), last_write) + 1):
+                    live_views[self.aliases.group(node), cut] += 1
+            if isinstance(node.target, EagerCall):
+                visit = node.target.visit
+                for offset in range(1, visit.end_layer - visit.first_layer):
+                    reason = self.whole.get(visit.callee, "it is a custom autograd function")  # type: ignore
+                    blocked[node.layer + offset] = f"{node.target.name} runs whole, as {reason}"
+        for (_, cut), count in live_views.items():
+            if count > 1:
+                blocked.setdefault(cut, "two views of one tensor cross, and one is written later")
+        for name, users in state_users.items():
+            for cut in range(min(users, default=0) + 1, max(users, default=0) + 1):
+                blocked.setdefault(cut, f"{name!r} changes in forward, and both sides use it")
+        return blocked

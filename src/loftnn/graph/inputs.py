@@ -1,0 +1,138 @@
+"""A batch of model inputs or targets, and its rows."""
+
+from collections import UserDict
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loftnn.errors import InputError
+from loftnn.trees import Structure, flatten
+
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether a value is a constant that can neither change nor hide a tensor."""
+    return isinstance(value, _PLAIN)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A nest of values. Those marked in `batched` have one row for each sample."""
+
+    leaves: tuple[Any, ...]
+    structure: Structure
+    batched: tuple[bool, ...]
+    rows: int
+
+    @classmethod
+    def of_inputs(cls, inputs: Any, like: "Batch | None" = None) -> "Batch":
+        """The first tensor gives the number of rows. What `like` shares among rows stays shared."""
+        leaves, structure = flatten(inputs)
+        sized = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
+        if not sized:
+            raise InputError(
+                f"The inputs are a {type(inputs).__name__} without a tensor that has rows. Pass a "
+                "tensor, a tuple of arguments or a dict of keywords, with samples on dimension 0."
+            )
+        rows = len(sized[0])
+        if not rows:
+            raise InputError("The batch is empty. Pass at least one sample.")
+        batched = [_has_rows(leaf, rows) for leaf in leaves]
+        if like is not None and like.structure == structure:
+            batched = [now and before for now, before in zip(batched, like.batched, strict=True)]
+        return cls(tuple(leaves), structure, tuple(batched), rows)
+
+    @classmethod
+    def of_targets(cls, targets: Any, rows: int) -> "Batch":
+        leaves, structure = flatten(targets)
+        batched = tuple(_has_rows(leaf, rows) for leaf in leaves)
+        if targets is not None and not any(batched):
+            found = [list(leaf.shape) for leaf in leaves if isinstance(leaf, Tensor)]
+            raise InputError(
+                f"The inputs have {rows} rows, but no target tensor has: the targets are "
+                f"{found[:4] or type(targets).__name__}. Put the samples on dimension 0 of a "
+                "tensor, and reshape inside loss_fn."
+            )
+        return cls(tuple(leaves), structure, batched, rows)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
+
+    @property
+    def batched_tensors(self) -> list[bool]:
+        pairs = zip(self.leaves, self.batched, strict=True)
+        return [batched for leaf, batched in pairs if isinstance(leaf, Tensor)]
+
+    def form(self) -> tuple[Any, ...]:
+        """All but the sizes and the contents of the tensors."""
+        leaves = tuple(
+            (leaf.dim(), leaf.dtype)
+            if isinstance(leaf, Tensor)
+            else (type(leaf), leaf if is_plain(leaf) else id(leaf))
+            for leaf in self.leaves
+        )
+        return self.structure, self.batched, leaves
+
+    def row_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """The tensors' shapes, with -1 for the rows."""
+        return tuple(
+            (-1, *tensor.shape[1:]) if batched else tuple(tensor.shape)
+            for tensor, batched in zip(self.tensors, self.batched_tensors, strict=True)
+        )
+
+    def piece(
+        self, rows: range, device: torch.device, only: Container[int] | None = None
+    ) -> "Batch":
+        """A copy of those rows, which the model is free to write to.
+
+        With `only`, the tensors at other places just have the right shape.
+        """
+        return self._select(lambda leaf: leaf[rows.start : rows.stop], len(rows), device, only)
+
+    def resized(
+        self, rows: int, device: torch.device, only: Container[int] | None = None
+    ) -> "Batch":
+        """A copy with that many rows, repeating the ones there are."""
+        return self._select(lambda leaf: leaf[torch.arange(rows) % self.rows], rows, device, only)
+
+    def with_tensors(self, tensors: list[Tensor]) -> "Batch":
+        others = iter(tensors)
+        leaves = (next(others) if isinstance(leaf, Tensor) else leaf for leaf in self.leaves)
+        return replace(self, leaves=tuple(leaves))
+
+    def nest(self) -> Any:
+        return self.structure.build(self.leaves)
+
+    def feed(self, model: Callable[..., Any]) -> Any:
+        """A tuple is the model's arguments, and a dict its keywords."""
+        nest = self.nest()
+        if isinstance(nest, (dict, UserDict)):
+            return model(**nest)
+        return model(*nest) if type(nest) is tuple else model(nest)
+
+    def _select(
+        self,
+        pick: Callable[[Tensor], Tensor],
+        rows: int,
+        device: torch.device,
+        only: Container[int] | None,
+    ) -> "Batch":
+        tensors = []
+        for place, (tensor, batched) in enumerate(
+            zip(self.tensors, self.batched_tensors, strict=True)
+        ):
+            if only is None or place in only:
+                tensors.append((pick(tensor) if batched else tensor).detach().to(device, copy=True))
+            else:
+                shape = (rows, *tensor.shape[1:]) if batched else tensor.shape
+                tensors.append(torch.empty(shape, device="meta"))
+        return replace(self.with_tensors(tensors), rows=rows)
+
+
+def _has_rows(leaf: Any, rows: int) -> bool:
+    return isinstance(leaf, Tensor) and leaf.dim() > 0 and len(leaf) == rows

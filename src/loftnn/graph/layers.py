@@ -1,0 +1,42 @@
+"""Listing a model's layers, for choosing cuts by hand."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from loftnn.graph.inputs import Batch
+from loftnn.graph.sandbox import StandIns
+from loftnn.graph.state import ModelState, uncompiled
+from loftnn.graph.trial import Seen, run_trial
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`parameters` counts numbers. The output is that for the batch given to `layers`."""
+
+    number: int
+    name: str
+    parameters: int
+    output_shapes: tuple[tuple[int, ...], ...]
+    output_bytes: int
+
+
+def layers(model: nn.Module, inputs: Any) -> list[Layer]:
+    """The model's layers in the order in which they run. The model stays as it was."""
+    state, batch = ModelState(uncompiled(model)), Batch.of_inputs(inputs)
+    found = []
+    trial = run_trial(StandIns(state, batch.tensors[0].device), batch, batch.rows)
+    for number, visit in enumerate(trial.layers):
+        outputs = [entry for entry in visit.outputs if isinstance(entry, Seen)]
+        found.append(
+            Layer(
+                number,
+                state.module_names[visit.module],
+                sum(parameter.numel() for parameter in visit.module.parameters()),
+                tuple(entry.shape for entry in outputs),
+                sum(torch.Size(entry.shape).numel() * entry.dtype.itemsize for entry in outputs),
+            )
+        )
+    return found

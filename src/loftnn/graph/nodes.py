@@ -1,0 +1,166 @@
+"""The captured graph as a flat list of operations, each in its layer."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor, fx
+
+from loftnn.graph.eager import Untraceable
+from loftnn.graph.sizes import Sizes
+from loftnn.graph.tracing import EAGER_CALL, LAYER_MARK, Trace
+
+aten = torch.ops.aten
+
+
+class Kind(Enum):
+    INPUT = auto()  # the target is its place among the input tensors
+    STATE = auto()  # its name in the model
+    CONSTANT = auto()  # its value
+    SIZE = auto()  # its expression in the input sizes
+    CALL = auto()  # the function
+
+
+# A way to enter a region of no_grad or autocast: the context manager and its arguments.
+Region = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    kind: Kind
+    target: Any
+    args: list[Any] = field(default_factory=list)
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    layer: int = 0
+    regions: tuple[Region, ...] = ()
+    shape: tuple[sympy.Expr, ...] | None = None  # None unless it is a tensor
+    dtype: torch.dtype | None = None
+    shares_storage: bool = False  # with its first argument, in the example
+
+    def inputs(self) -> Iterator["Node"]:
+        return nodes_in([self.args, list(self.kwargs.values())])
+
+
+def nodes_in(value: Any) -> Iterator[Node]:
+    if isinstance(value, Node):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from nodes_in(item)
+
+
+def map_nodes(function: Callable[[Any], Any], value: Any, kind: type = Node) -> Any:
+    if isinstance(value, dict):
+        return {key: map_nodes(function, item, kind) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [map_nodes(function, item, kind) for item in value]
+    return function(value) if isinstance(value, kind) else value
+
+
+class Lowering:
+    """Turns an exported program into `nodes` and `outputs`."""
+
+    def __init__(self, trace: Trace, sizes: Sizes, parameters: dict[int, str]) -> None:
+        self.nodes: list[Node] = []
+        self._trace, self._sizes = trace, sizes
+        self._size_nodes: dict[sympy.Expr, Node] = {}
+        self._layer = 0
+        program = trace.program
+        sources = [(Kind.STATE, name) for name in trace.state_names]
+        remaining = iter([*sources, *((Kind.INPUT, n) for n in range(len(sizes.input_shapes)))])
+        arguments = []
+        placeholders = program.graph.find_nodes(op="placeholder")
+        for spec, placeholder in zip(
+            program.graph_signature.input_specs, placeholders, strict=True
+        ):
+            if spec.target is None:
+                source: tuple[Kind, Any] = next(remaining)
+            else:
+                source = _constant_source(program.constants[spec.target], parameters)
+            arguments.append(self._add(Node(*source), placeholder))
+        self.outputs: list[Any] = self._inline(program.graph_module, arguments, ())
+
+    def _inline(self, module: fx.GraphModule, arguments: Any, regions: tuple[Region, ...]) -> Any:
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for old in module.graph.nodes:
+            args, kwargs = map_nodes(values.__getitem__, [old.args, old.kwargs], fx.Node)
+            if old.op == "output":
+                return args[0]
+            if old.op == "get_attr":
+                values[old] = operator.attrgetter(old.target)(module)
+            elif old.op != "placeholder":
+                values[old] = self._call(old, args, kwargs, regions)
+
+    def _call(self, old: fx.Node, args: Any, kwargs: Any, regions: tuple[Region, ...]) -> Any:
+        target, example = old.target, old.meta.get("val")
+        name = getattr(target, "__name__", "")
+        if target is LAYER_MARK:
+            self._layer = args[0]
+            return None
+        if name == "wrap_with_set_grad_enabled":
+            # An enabled region restores what the caller had, which is off in evaluation.
+            outer = tuple(region for region in regions if region[0] is not torch.no_grad)
+            return self._inline(
+                args[1], args[2:], outer if args[0] else (*outer, (torch.no_grad, ()))
+            )
+        if name == "wrap_with_autocast":
+            return self._inline(args[4], args[5:], (*regions, (torch.autocast, tuple(args[:4]))))
+        if name.startswith("_assert_tensor_metadata"):
+            return None
+        if target is operator.getitem and isinstance(args[0], list):
+            return args[0][args[1]]
+        if isinstance(example, torch.SymInt) and self._sizes.knows(example):
+            return self._size(example)
+        if target is EAGER_CALL:
+            target = self._trace.eager_calls[args[0]]
+            args = [args[1], args[2], self._expected_shapes(old)]
+        elif target is aten.view.default:
+            target = aten.reshape.default  # a transfer can change the strides that a view needs
+        elif name.startswith("squeeze.") and isinstance(args[0], Node) and args[0].shape:
+            target, args = aten.squeeze.dims, [args[0], _squeezed_dims(args)]
+        node = Node(Kind.CALL, target, args, kwargs, self._layer, regions)
+        first = old.all_input_nodes[0].meta.get("val") if old.all_input_nodes else None
+        if all(isinstance(t, Tensor) and t.layout == torch.strided for t in (example, first)):
+            node.shares_storage = example.untyped_storage() is first.untyped_storage()  # type: ignore
+        return self._add(node, old)
+
+    def _expected_shapes(self, old: fx.Node) -> list[Any]:
+        return [[self._size(size) for size in like.shape] for like in old.meta["val"]]
+
+    def _size(self, size: Any) -> Any:
+        expression = self._sizes.expression(size)
+        if expression.is_number:
+            return int(expression)
+        if expression not in self._size_nodes:
+            self._size_nodes[expression] = Node(Kind.SIZE, expression)
+            self.nodes.append(self._size_nodes[expression])
+        return self._size_nodes[expression]
+
+    def _add(self, node: Node, old: fx.Node) -> Node:
+        if isinstance(example := old.meta.get("val"), Tensor):
+            node.shape = tuple(map(self._sizes.expression, example.shape))
+            node.dtype = example.dtype
+        self.nodes.append(node)
+        return node
+
+
+def _constant_source(value: Any, parameters: dict[int, str]) -> tuple[Kind, Any]:
+    if id(value) in parameters:
+        return Kind.STATE, parameters[id(value)]
+    if isinstance(value, Tensor) and value.requires_grad:
+        raise Untraceable(
+            f"it uses a tensor of shape {list(value.shape)} that needs a gradient, but was no "
+            "parameter of the model when LoftNN got it"
+        )
+    return Kind.CONSTANT, value
+
+
+def _squeezed_dims(args: list[Any]) -> list[int]:
+    """Those of size 1 in the whole batch. A piece of one row must keep its rows."""
+    shape = args[0].shape
+    dims = range(len(shape)) if len(args) == 1 else args[1]
+    return [dim for dim in ([dims] if isinstance(dims, int) else dims) if shape[dim] == 1]

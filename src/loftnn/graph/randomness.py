@@ -1,0 +1,39 @@
+"""Random streams for the model that leave the caller's generators where they were."""
+
+import contextlib
+import hashlib
+import random
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+
+def seed_from(*parts: object) -> int:
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")
+
+
+def callers_seed() -> int:
+    """A seed that follows from the state of torch's generator, without advancing it."""
+    return seed_from(torch.get_rng_state().numpy().tobytes())
+
+
+@contextlib.contextmanager
+def protected(device: torch.device) -> Iterator[None]:
+    """Puts the generators of torch, Python and NumPy back afterwards."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    """Starts a stream. Call it only where the generators are `protected`."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)

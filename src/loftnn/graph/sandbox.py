@@ -1,0 +1,100 @@
+"""Running a model without its weights, and without leaving a trace on it."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loftnn.graph import randomness
+from loftnn.graph.state import ModelState
+
+
+class StandIns:
+    """Made-up parameters, which are the same on every rank, whichever weights it still holds.
+
+    They are views of a few shared pools, so that they cost about as much as the largest layer.
+    """
+
+    def __init__(self, state: ModelState, device: torch.device) -> None:
+        self.state, self.device = state, device
+        sizes: dict[tuple[torch.dtype, int], int] = {}
+        for name in state.parameters:
+            key = _pool_key(state[name])
+            sizes[key] = max(sizes.get(key, 0), state[name].numel())
+        self._pools = {key: _new_pool(*key, size).to(device) for key, size in sizes.items()}
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Stand-ins for the parameters, and copies of all other tensors."""
+        state, tensors = self.state, dict[str, Tensor]()
+        for name in state.parameters:
+            real = state[name]
+            data = self._pools[_pool_key(real)][: real.numel()].view(real.shape).data
+            tensors[name] = nn.Parameter(data, data.is_floating_point() or data.is_complex())
+        for name in state.buffers:
+            tensors[name] = state[name].detach().to(self.device, copy=True)
+        for name in state.attributes():
+            real = state[name].detach()
+            tensors[name] = (
+                torch.ones_like(real, device=self.device) if real.is_meta else real.clone()
+            )
+        return tensors
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[dict[str, Tensor]]:
+        """The model runs on the stand-ins, with gradients on and a fixed random stream."""
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.compiler.set_stance("force_eager"),
+            randomness.protected(self.device),
+        ):
+            tensors = self.tensors()
+            with substituted(self.state, tensors):
+                randomness.reseed(0, self.device)
+                yield tensors
+
+
+def _pool_key(parameter: Tensor) -> tuple[torch.dtype, int]:
+    """The dtype, and how often to halve the values so that activations keep their size."""
+    if parameter.dim() < 2:
+        return parameter.dtype, 0
+    return parameter.dtype, 1 + math.ceil(math.log(max(math.prod(parameter.shape[1:]), 1), 4))
+
+
+def _new_pool(dtype: torch.dtype, halvings: int, size: int) -> Tensor:
+    generator = torch.Generator().manual_seed(halvings)
+    pattern = torch.rand(min(size, 65537) or 1, generator=generator, dtype=torch.float32)
+    pattern = (pattern - 0.5) * 4 / 2**halvings if halvings else 0.25 + pattern / 2
+    return pattern.to(dtype).repeat(-(-size // len(pattern)))
+
+
+@contextlib.contextmanager
+def substituted(state: ModelState, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    """The modules hold `tensors` and copies of their own containers, until all is put back.
+
+    So hooks that are added, and attributes that are set, are gone afterwards.
+    """
+    others: dict[int, Any] = {id(state[name]): tensor for name, tensor in tensors.items()}
+
+    def stand_in(value: Any) -> Any:
+        if id(value) not in others and isinstance(value, (dict, list, set)):
+            twin = others[id(value)] = copy.copy(value)
+            if isinstance(twin, (dict, list)):
+                for key in list(twin) if isinstance(twin, dict) else range(len(twin)):
+                    if isinstance(twin[key], Tensor):
+                        twin[key] = stand_in(twin[key])
+        return others.get(id(value), value)
+
+    originals = {module: dict(vars(module)) for module in state.modules.values()}
+    try:
+        for module, attributes in originals.items():
+            vars(module).update({key: stand_in(value) for key, value in attributes.items()})
+        yield
+    finally:
+        for module, attributes in originals.items():
+            vars(module).clear()
+            vars(module).update(attributes)

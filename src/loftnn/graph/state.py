@@ -1,0 +1,88 @@
+"""A model's tensors by name, with tied ones counted once."""
+
+import torch
+from torch import Tensor, nn
+
+from loftnn.errors import InputError
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The model inside a `torch.compile` wrapper, or the model itself."""
+    if not isinstance(model, nn.Module):
+        raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    return dict(model.named_children()).get("_orig_mod", model)
+
+
+class ModelState:
+    """Parameters and buffers go by their first name. Values are looked up when asked for."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.modules: dict[str, nn.Module] = dict(model.named_modules())
+        self.module_names = {module: name for name, module in self.modules.items()}
+        self.first_name: dict[str, str] = {}
+        self._slots: dict[str, list[tuple[nn.Module, str]]] = {}
+        self.parameters = self._register(dict(model.named_parameters(remove_duplicate=False)))
+        self.buffers = self._register(dict(model.named_buffers(remove_duplicate=False)))
+
+    def _register(self, tensors: dict[str, Tensor]) -> list[str]:
+        firsts: dict[int, str] = {}
+        for name, tensor in tensors.items():
+            if nn.parameter.is_lazy(tensor):
+                raise InputError(
+                    f"{name} belongs to a lazy module and has no shape yet. "
+                    "Run one forward pass before you give the model to LoftNN."
+                )
+            first = self.first_name[name] = firsts.setdefault(id(tensor), name)
+            path, _, attribute = name.rpartition(".")
+            self._slots.setdefault(first, []).append((self.model.get_submodule(path), attribute))
+        return list(firsts.values())
+
+    def __getitem__(self, name: str) -> Tensor:
+        """Also takes the name of a tensor that is a plain attribute of a module."""
+        path, _, attribute = name.rpartition(".")
+        tensor: Tensor = getattr(self.modules[path], attribute)
+        return tensor
+
+    def attributes(self) -> list[str]:
+        """The names of tensors that modules keep without registering them."""
+        return [
+            f"{path}.{attribute}".removeprefix(".")
+            for path, module in self.modules.items()
+            for attribute, value in vars(module).items()
+            if isinstance(value, Tensor)
+        ]
+
+    def within(self, module: nn.Module) -> set[str]:
+        """The names of the parameters and buffers of a module and its descendants."""
+        inside = set(module.modules())
+        return {name for name, slots in self._slots.items() if any(m in inside for m, _ in slots)}
+
+    def replace(self, name: str, data: Tensor) -> None:
+        """Gives a parameter or buffer other data, on any device. A parameter stays one object."""
+        old = self[name]
+        if isinstance(old, nn.Parameter):
+            if old.is_meta == data.is_meta:
+                old.data = data
+                return
+            data = nn.Parameter(data, old.requires_grad)
+            vars(data).update(vars(old))
+            old.grad = None
+            try:
+                torch.utils.swap_tensors(old, data)
+                return
+            except RuntimeError:
+                pass  # something still refers to its data, such as an old autograd graph
+        for module, attribute in self._slots[name]:
+            setattr(module, attribute, data)
+
+    def describe(self) -> dict[str, str]:
+        """What two ranks must agree on to have the same model."""
+        facts = {}
+        for name, first in self.first_name.items():
+            tensor = self[first]
+            fact = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+            facts[repr(name)] = fact if first == name else f"tied to {first!r}"
+        for name, module in self.modules.items():
+            facts[f"module {name!r}" if name else "the model's class"] = type(module).__name__
+        return facts

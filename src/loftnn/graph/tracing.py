@@ -1,0 +1,262 @@
+"""One attempt to export a model, with marks between its layers and holes for its eager calls."""
+
+import builtins
+import contextlib
+import inspect
+import logging
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loftnn.graph.eager import (
+    EagerCall,
+    SizesUnclear,
+    Untraceable,
+    describe_call,
+    outermost_eager,
+    output_shapes,
+)
+from loftnn.graph.inputs import Batch, is_plain
+from loftnn.graph.sandbox import StandIns, substituted
+from loftnn.graph.state import ModelState
+from loftnn.graph.trial import Seen, Trial
+from loftnn.graph.watching import (
+    Function,
+    drop_hooks,
+    is_layer,
+    patched,
+    watch_functions,
+    watch_modules,
+)
+from loftnn.trees import Structure, flatten
+
+torch.library.define("loftnn::layer", "(int number) -> ()")
+torch.library.impl("loftnn::layer", "CompositeExplicitAutograd", lambda number: None)
+torch.library.define(
+    "loftnn::eager", "(int number, Tensor[] tensors, SymInt[] sizes, Tensor[] likes) -> Tensor[]"
+)
+torch.library.impl("loftnn::eager", "Autograd", torch.library.fallthrough_kernel)
+torch.library.register_fake("loftnn::layer", lambda number: None)
+torch.library.register_fake(
+    "loftnn::eager", lambda number, tensors, sizes, likes: list(map(torch.empty_like, likes))
+)
+LAYER_MARK = torch.fx.has_side_effect(torch.ops.loftnn.layer.default)
+EAGER_CALL = torch.fx.has_side_effect(torch.ops.loftnn.eager.default)
+
+
+@dataclass
+class Trace:
+    """The program takes the tensors in `state_names`, and then the input tensors."""
+
+    program: Any = None
+    state_names: list[str] = field(default_factory=list)
+    layers: list[nn.Module] = field(default_factory=list)
+    eager_calls: list[EagerCall] = field(default_factory=list)
+    output_structure: Structure = field(default_factory=Structure)
+    output_leaves: list[Any] = field(default_factory=list)  # the type Tensor where it is computed
+
+
+def trace(
+    stand_ins: StandIns,
+    batch: Batch,
+    dynamic: Sequence[set[int]],
+    trials: Sequence[Trial],
+    whole: dict[nn.Module, str],
+) -> Trace:
+    """Raises `Untraceable` with the innermost module that is at fault."""
+    tracer = _Tracer(stand_ins.state, batch, trials, whole)
+
+    class Flat(nn.Module):  # It has no parameters, so that export cannot untie or rename any.
+        def forward(self, state: list[Tensor], inputs: list[Tensor]) -> list[Any]:
+            return tracer.run(state, inputs)
+
+    with stand_ins.installed() as tensors, _quiet():
+        tracer.trace.state_names = list(tensors)
+        state = [
+            tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors.values()
+        ]
+        inputs = [torch.empty_like(tensor, device=stand_ins.device) for tensor in batch.tensors]
+        sizes = [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in dynamic]
+        try:
+            tracer.trace.program = torch.export.export(
+                Flat(), (state, inputs), dynamic_shapes=([None] * len(state), sizes), strict=False
+            )
+        except SizesUnclear:
+            if len(trials) > 2:
+                raise
+            reason = "the size of what an eager call returns does not follow from its inputs"
+            raise Untraceable(reason, tracer.running) from None
+        except Untraceable as error:
+            raise Untraceable(str(error), tracer.running) from None
+        except Exception as error:
+            raise Untraceable(_explain(error), tracer.running) from error
+    return tracer.trace
+
+
+class _Unreadable:
+    """Stands for an attribute that an eager module sets, so that traced code cannot use it."""
+
+    def __bool__(self) -> bool:
+        raise Untraceable("it reads an attribute that one of its submodules sets while it runs")
+
+
+class _Tracer:
+    def __init__(
+        self, state: ModelState, batch: Batch, trials: Sequence[Trial], whole: dict[nn.Module, str]
+    ) -> None:
+        self.trace = Trace()
+        self._state, self._batch, self._trials, self._whole = state, batch, trials, whole
+        self._eager_visits = [outermost_eager(trial, whole) for trial in trials]
+        self._stack: list[nn.Module] = []
+        self._inputs: list[Tensor] = []
+
+    @property
+    def running(self) -> nn.Module:
+        return self._stack[-1] if self._stack else self._state.model
+
+    def run(self, tensors: list[Tensor], inputs: list[Tensor]) -> list[Any]:
+        state, self._inputs = self._state, inputs
+        with (
+            substituted(state, dict(zip(self.trace.state_names, tensors, strict=True))),
+            watch_functions(lambda function, args, _: self._eager(function, args, {})),
+            _symbolic_len(state),
+        ):
+            for module in self._whole:
+                self._hollow_out(module)
+            traced = [module for module in state.modules.values() if module not in self._whole]
+            watch_modules(traced, self._enter, self._leave)
+            output = self._batch.with_tensors(inputs).feed(state.model)
+        leaves, self.trace.output_structure = flatten(output)
+        computed = []
+        for leaf in leaves:
+            if isinstance(leaf, (Tensor, torch.SymInt, torch.SymFloat)):
+                computed.append(leaf)
+                self.trace.output_leaves.append(Tensor)
+            elif is_plain(leaf) or is_cache(leaf):
+                self.trace.output_leaves.append(leaf if is_plain(leaf) else None)
+            else:
+                raise Untraceable(
+                    f"it returns a {type(leaf).__name__}, and only tensors and constants in "
+                    "tuples, lists, dicts and dataclasses can leave a stage"
+                )
+        return computed
+
+    def _hollow_out(self, module: nn.Module) -> None:
+        drop_hooks(module)
+        vars(module)["forward"] = lambda *args, **kwargs: self._eager(module, args, kwargs)
+        for inner in module.modules():
+            for name in self._trials[0].assigned.get(inner, ()):
+                vars(inner)[name] = _Unreadable()
+
+    def _enter(self, module: nn.Module, _args: Any, _kwargs: Any) -> None:
+        self._check_rows()
+        if is_layer(module) and not any(map(is_layer, self._stack)):
+            self._mark([module])
+        self._stack.append(module)
+
+    def _leave(self, module: nn.Module, _args: Any, _output: Any) -> None:
+        self._check_rows()
+        while self._stack.pop() is not module:
+            pass  # the model caught an exception
+
+    def _mark(self, layers: list[nn.Module]) -> None:
+        if layers:
+            LAYER_MARK(len(self.trace.layers))
+            self.trace.layers += layers
+
+    def _check_rows(self) -> None:
+        rows: Any = self._inputs[self._batch.batched_tensors.index(True)].shape[0]
+        if isinstance(rows, torch.SymInt) and rows.node.expr.is_number:
+            guards = getattr(rows.node.shape_env, "guards", ())
+            where = f" at {guards[-1].sloc.framework_loc}" if guards else ""
+            raise Untraceable(f"it turns the batch size into a Python number{where}")
+
+    def _eager(self, callee: nn.Module | Function, args: Any, kwargs: Any) -> Any:
+        self._check_rows()
+        number = len(self.trace.eager_calls)
+        name = repr(self._state.module_names.get(callee) or callee.__name__)  # type: ignore
+        visits = [found[number] for found in self._eager_visits if number < len(found)]
+        if len(visits) < len(self._trials) or any(visit.callee is not callee for visit in visits):
+            raise Untraceable(f"it does not call {name} in the same way on every batch")
+        call, tensors, sizes = describe_call(name, visits[0], args, kwargs)
+        seen = [
+            [*trial.batch.tensors, *(entry for entry in visit.inputs if isinstance(entry, Seen))]
+            for trial, visit in zip(self._trials, visits, strict=True)
+        ]
+        shapes = output_shapes(visits, [*self._inputs, *tensors], seen)
+        outputs = [entry for entry in visits[0].outputs if isinstance(entry, Seen)]
+        likes = [
+            torch.empty(shape, dtype=entry.dtype, device=entry.device)
+            for shape, entry in zip(shapes, outputs, strict=True)
+        ]
+        if not likes:
+            raise Untraceable(f"{name} must run eagerly, and returns no tensor")
+        layers = self._trials[0].layers[visits[0].first_layer : visits[0].end_layer]
+        self._mark([visit.module for visit in layers])
+        self.trace.eager_calls.append(call)
+        results = iter(EAGER_CALL(number, tensors, sizes, likes))
+        return visits[0].output_structure.build(
+            next(results) if isinstance(entry, Seen) else entry for entry in visits[0].outputs
+        )
+
+
+def is_cache(value: Any) -> bool:
+    """Hugging Face models return their key-value cache unless told not to. Training has no use
+    for it, and it would have to leave every stage."""
+    cache_utils = sys.modules.get("transformers.cache_utils")
+    return cache_utils is not None and isinstance(value, cache_utils.Cache)
+
+
+@contextlib.contextmanager
+def _symbolic_len(state: ModelState) -> Iterator[None]:
+    """Python's `len` must return an int, which would fix the batch size."""
+
+    def length(value: Any) -> Any:
+        return value.shape[0] if isinstance(value, Tensor) and value.dim() else builtins.len(value)
+
+    homes = {
+        sys.modules.get(inspect.unwrap(type(module).forward).__module__)
+        for module in state.modules.values()
+    }
+    with contextlib.ExitStack() as stack:
+        for home in homes:
+            if home and not home.__name__.startswith("torch.") and "len" not in vars(home):
+                stack.enter_context(patched(home, "len", length))
+        yield
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """A failed attempt is ordinary here, and torch would print the whole graph for each."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(None):
+            warnings.simplefilter("ignore")
+            with contextlib.redirect_stdout(None):
+                yield
+    finally:
+        logging.disable(level)
+
+
+def _explain(error: Exception) -> str:
+    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith((*libraries, "<"))
+        and Path(frame.filename).name != "contextlib.py"
+    ]
+    what = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    if "DataDependent" in type(error).__name__:
+        what = "Python code depends on a tensor's values"
+    if not frames:
+        return what
+    return f"{what}, at {frames[-1].filename}:{frames[-1].lineno} (`{frames[-1].line}`)"

@@ -1,0 +1,234 @@
+"""One eager run on a few rows, to number the layers and to find what a graph would lose."""
+
+import inspect
+import math
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from loftnn.graph.inputs import Batch, is_plain
+from loftnn.graph.sandbox import StandIns
+from loftnn.graph.watching import Function, has_hooks, is_layer, watch_functions, watch_modules
+from loftnn.trees import Structure, flatten
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What is kept of a tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    contiguous: bool
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """What is kept of an object that is neither a tensor nor a constant."""
+
+    type_name: str
+
+
+@dataclass(eq=False)
+class Visit:
+    """One call of a module or of a custom autograd function."""
+
+    callee: nn.Module | Function
+    caller: "Visit | None"
+    first_layer: int
+    inputs: list[Any]
+    checkpointed: bool = False
+    inside_layer: bool = False  # it is a layer, or is called by one
+    end_layer: int = 0
+    outputs: list[Any] = field(default_factory=list)
+    output_structure: Structure = field(default_factory=Structure)
+    written: list[int] = field(default_factory=list)  # among the tensor inputs
+    aliased: list[int] = field(default_factory=list)
+
+    @property
+    def module(self) -> nn.Module:
+        """The module that is called, or that calls the function."""
+        if isinstance(self.callee, nn.Module):
+            return self.callee
+        assert self.caller is not None
+        return self.caller.module
+
+
+@dataclass
+class Trial:
+    batch: Batch
+    visits: list[Visit] = field(default_factory=list)
+    layers: list[Visit] = field(default_factory=list)
+    untraceable: dict[nn.Module, str] = field(default_factory=dict)  # with the reason
+    assigned: dict[nn.Module, set[str]] = field(default_factory=dict)
+    written_buffers: set[str] = field(default_factory=set)
+    norm_values: float = math.inf  # the fewest that a BatchNorm gets for a channel from one row
+    output: Any = None
+
+
+def without_saving() -> Any:
+    """Autograd records as usual, but keeps no activation."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+
+
+def run_trial(stand_ins: StandIns, batch: Batch, rows: int) -> Trial:
+    state = stand_ins.state
+    real_buffers = {name: state[name] for name in state.buffers}
+    with stand_ins.installed():
+        observer = _Observer(Trial(batch.resized(rows, stand_ins.device)), state.module_names)
+        with watch_functions(observer.around_function), without_saving(), observer:
+            observer.trial.output = batch.resized(rows, stand_ins.device).feed(state.model)
+        observer.notice_late_changes()
+        for name, real in real_buffers.items():
+            if not torch.equal(state[name], real.to(stand_ins.device)):
+                observer.trial.written_buffers.add(name)
+    return observer.trial
+
+
+class _Observer(TorchFunctionMode):
+    def __init__(self, trial: Trial, names: dict[nn.Module, str]) -> None:
+        super().__init__()
+        self.trial, self._names = trial, names
+        self._stack: list[tuple[Visit, list[tuple[Tensor, int]], int]] = []
+        for module in filter(has_hooks, names):
+            trial.untraceable[module] = "it has a hook"
+        watch_modules(names, self._enter_module, self._leave_module)
+        self._attributes = {module: _attributes(module) for module in names}
+        self._generators = _python_generators()
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if func in (Tensor.register_hook, Tensor.retain_grad):
+            self._blame("it puts a hook on a tensor")
+        elif getattr(func, "__self__", None) is Tensor.data:
+            self._blame("it uses a tensor's .data")
+        return func(*args, **(kwargs or {}))
+
+    def around_function(self, function: Function, args: Any, run: Callable[[], Any]) -> Any:
+        self._enter(function, args)
+        output = run()
+        self._leave(output)
+        return output
+
+    def notice_late_changes(self) -> None:
+        for module in self._names:
+            if changed := self._changed(module):
+                root = self.trial.visits[0].module
+                reason = f"it sets {self._names[module]}.{min(changed)} while it runs"
+                self.trial.untraceable.setdefault(root, reason)
+
+    def _enter_module(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if changed := self._changed(module):
+            self._blame(f"it sets {self._names[module]}.{min(changed)} while it runs")
+        visit = self._enter(module, (args, kwargs))
+        if visit.checkpointed:
+            self._blame("it runs under torch.utils.checkpoint")
+        if is_layer(module) and not visit.inside_layer:
+            visit.inside_layer = True
+            self.trial.layers.append(visit)
+        if isinstance(module, BATCH_NORMS) and (module.training or module.running_mean is None):
+            shape = visit.inputs[0].shape
+            values = math.prod(shape) / (shape[1] * self.trial.batch.rows)
+            self.trial.norm_values = min(self.trial.norm_values, values)
+
+    def _leave_module(self, module: nn.Module, _args: Any, output: Any) -> None:
+        while self._stack[-1][0].callee is not module:
+            self._stack.pop()  # the model caught an exception
+        if changed := self._changed(module):
+            self.trial.assigned.setdefault(module, set()).update(changed)
+            self._blame(f"it sets its attribute {min(changed)!r} while it runs")
+        self._leave(output)
+
+    def _enter(self, callee: nn.Module | Function, arguments: Any) -> Visit:
+        self._notice_python_randomness()
+        leaves, _ = flatten(arguments)
+        caller, _, checkpoints_before = self._stack[-1] if self._stack else (None, None, None)
+        checkpoints = _open_checkpoints()
+        visit = Visit(callee, caller, len(self.trial.layers), list(map(_remember, leaves)))
+        if caller is not None:
+            visit.inside_layer = caller.inside_layer
+            visit.checkpointed = checkpoints != checkpoints_before
+        tensors = [(leaf, leaf._version) for leaf in leaves if isinstance(leaf, Tensor)]
+        self._stack.append((visit, tensors, checkpoints))
+        self.trial.visits.append(visit)
+        return visit
+
+    def _leave(self, output: Any) -> None:
+        self._notice_python_randomness()
+        visit, tensors, _ = self._stack.pop()
+        leaves, visit.output_structure = flatten(output)
+        visit.outputs = list(map(_remember, leaves))
+        visit.end_layer = len(self.trial.layers)
+        returned = {_storage(leaf) for leaf in leaves if isinstance(leaf, Tensor)}
+        for index, (tensor, version) in enumerate(tensors):
+            if tensor._version != version:
+                visit.written.append(index)
+            if _storage(tensor) in returned:
+                visit.aliased.append(index)
+
+    def _blame(self, reason: str) -> None:
+        if self._stack:
+            self.trial.untraceable.setdefault(self._stack[-1][0].module, reason)
+
+    def _changed(self, module: nn.Module) -> set[str]:
+        before = self._attributes[module]
+        now = self._attributes[module] = _attributes(module)
+        return {key for key in {**before, **now} if not _same(before.get(key), now.get(key))}
+
+    def _notice_python_randomness(self) -> None:
+        before, self._generators = self._generators, _python_generators()
+        if before != self._generators:
+            self._blame("it draws random numbers from Python or NumPy")
+
+
+def _remember(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
+        return Seen(tuple(leaf.shape), leaf.dtype, leaf.device, leaf.is_contiguous())
+    return leaf if is_plain(leaf) else Foreign(type(leaf).__name__)
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
+
+
+def _attributes(module: nn.Module) -> dict[str, list[Any]]:
+    """For each attribute, the objects that it consists of, one level deep."""
+    parts: dict[str, list[Any]] = {n: [b] for n, b in module.named_buffers(recurse=False)}
+    for name, value in vars(module).items():
+        if isinstance(value, Tensor):
+            parts[name] = [value, value._version]
+        elif isinstance(value, (dict, list, set)) and name != "_buffers":
+            parts[name] = list(value.values() if isinstance(value, dict) else value)
+        else:
+            parts[name] = [value]
+    return parts
+
+
+def _same(first: list[Any] | None, second: list[Any] | None) -> bool:
+    if first is None or second is None or len(first) != len(second):
+        return False
+    pairs = zip(first, second, strict=True)
+    return all(a is b or (is_plain(a) and is_plain(b) and a == b) for a, b in pairs)
+
+
+def _python_generators() -> Any:
+    numpy_state: Any = np.random.get_state()
+    return random.getstate(), numpy_state[1][:2].tolist(), numpy_state[2:]
+
+
+def _open_checkpoints() -> int:
+    frame, count = inspect.currentframe(), 0
+    while frame is not None:
+        count += frame.f_code.co_filename == torch.utils.checkpoint.__file__
+        frame = frame.f_back
+    return count

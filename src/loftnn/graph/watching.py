@@ -1,0 +1,102 @@
+"""Seeing a model call its modules and its custom autograd functions.
+
+torch has no public way to list a module's hooks, or to put its own first, so this file reads
+the dictionaries that hold them.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointFunction
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+Function = type[torch.autograd.Function]
+
+
+def is_layer(module: nn.Module) -> bool:
+    """A module without children, or one of torch.nn that is no container."""
+    built_in = type(module).__module__.startswith("torch.nn.")
+    return (built_in and not isinstance(module, _CONTAINERS)) or not any(
+        True for _ in module.children()
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(vars(module)[name] for name in _HOOKS)
+
+
+def drop_hooks(module: nn.Module) -> None:
+    """Only for a module inside the sandbox."""
+    for name in _HOOKS:
+        vars(module)[name].clear()
+
+
+def watch_modules(
+    modules: Iterable[nn.Module],
+    enter: Callable[[nn.Module, Any, Any], None],
+    leave: Callable[[nn.Module, Any, Any], None],
+) -> None:
+    """Calls `enter` before a module's own hooks, and `leave` after them. Only in the sandbox."""
+    for module in modules:
+        module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+        module.register_forward_hook(leave)
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    missing = object()
+    before = vars(owner).get(name, missing)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if before is missing:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def watch_functions(around: Callable[[Function, tuple[Any, ...], Callable[[], Any]], Any]) -> Any:
+    """`around(function, args, run)` takes the place of each custom function's forward.
+
+    Forward is the place, and not `apply`, because models keep aliases of `apply`.
+    """
+    thread = threading.get_ident()
+
+    def watched(function: Function) -> Any:
+        forward = function.forward
+        takes_context = function.setup_context is torch.autograd.Function.setup_context
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            if threading.get_ident() != thread:
+                return forward(*args, **kwargs)
+            return around(function, args[takes_context:], lambda: forward(*args, **kwargs))
+
+        vars(wrapper)["__wrapped__"] = forward  # `apply` reads the signature
+        return staticmethod(wrapper)
+
+    def inline(run: Callable[..., Any], _preserve: bool, *args: Any) -> Any:
+        return run(*args)
+
+    wrappers = {function: watched(function) for function in _subclasses(torch.autograd.Function)}
+    with contextlib.ExitStack() as stack:
+        for function, wrapper in wrappers.items():
+            stack.enter_context(patched(function, "forward", wrapper))
+        # Reentrant checkpointing hides the modules that it calls behind no_grad.
+        stack.enter_context(patched(CheckpointFunction, "apply", staticmethod(inline)))
+        yield
+
+
+def _subclasses(base: Function) -> Iterator[Function]:
+    for function in base.__subclasses__():
+        # torch's own exist to be traced, or serve hooks, which are dealt with apart.
+        if not function.__module__.startswith("torch."):
+            yield function
+        yield from _subclasses(function)

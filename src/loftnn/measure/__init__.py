@@ -1,0 +1,1 @@
+"""Measuring the model, the devices and the links."""

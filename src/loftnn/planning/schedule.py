@@ -1,0 +1,141 @@
+"""What each rank does in a step, as data.
+
+The order is 1F1B (Narayanan et al., PipeDream, SOSP 2019). At the end of a step, backward for
+weights waits behind backward for inputs (Qi et al., Zero Bubble Pipeline Parallelism, ICLR 2024).
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple
+
+from loftnn.plan import Plan
+from loftnn.planning.pieces import Pieces, overlaps
+
+
+class Op(Enum):
+    LEND = auto()  # send the tied tensors that the peer's stage uses
+    BORROW = auto()
+    RECEIVE = auto()
+    FORWARD = auto()
+    SEND = auto()
+    RECEIVE_GRADIENT = auto()
+    BACKWARD = auto()  # for inputs and weights at once
+    BACKWARD_INPUTS = auto()
+    BACKWARD_WEIGHTS = auto()
+    SEND_GRADIENT = auto()
+    REPAY = auto()  # send the gradients of borrowed tensors to their owner
+    COLLECT = auto()
+    REDUCE = auto()  # finish the sum over replicas that the last backward began
+
+
+# Sends never block. Each of these waits for one.
+WAITS_FOR = {
+    Op.BORROW: Op.LEND,
+    Op.RECEIVE: Op.SEND,
+    Op.RECEIVE_GRADIENT: Op.SEND_GRADIENT,
+    Op.COLLECT: Op.REPAY,
+}
+
+
+class Instruction(NamedTuple):
+    op: Op
+    microbatch: int = -1
+    rows: range = range(0)
+    peer: int = -1
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """Pairs of stages: (from, to) where values cross, and (owner, borrower) of tied tensors."""
+
+    crossings: tuple[tuple[int, int], ...] = ()
+    loans: tuple[tuple[int, int], ...] = ()
+
+
+Schedule = dict[int, list[Instruction]]
+
+
+def in_flight_for(
+    stage_seconds: Sequence[float], hop_seconds: Sequence[float], slack: float = 1.0
+) -> list[int]:
+    """Enough microbatches for each stage to keep working while one goes to the end and back.
+
+    Both arguments are for one microbatch; a hop is there and back between neighbouring stages.
+    """
+    period, count = max(*stage_seconds, 1e-9), len(stage_seconds)
+    return [
+        1 + math.ceil(slack * (count - 1 - stage + sum(hop_seconds[stage:]) / period))
+        for stage in range(count)
+    ]
+
+
+def make_schedule(
+    plan: Plan, wiring: Wiring, pieces: Pieces, in_flight: Sequence[int], backward: bool = True
+) -> Schedule:
+    """`in_flight` is for the stages that do not state theirs."""
+    wanted = (s.in_flight or default for s, default in zip(plan.stages, in_flight, strict=True))
+    # A stage that waited for more microbatches than the one before it lets out would deadlock.
+    limits = list(itertools.accumulate(wanted, min))
+    sources: dict[tuple[int, int], list[tuple[range, int]]] = defaultdict(list)
+    sinks: dict[tuple[int, int], list[tuple[range, int]]] = defaultdict(list)
+    for microbatch, stages in enumerate(pieces):
+        for source, sink in sorted(wiring.crossings):
+            for sender, receiver, rows in overlaps(stages[source], stages[sink]):
+                sinks[sender, microbatch].append((rows, receiver))
+                sources[receiver, microbatch].append((rows, sender))
+    loans = [
+        (plan.stages[owner].ranks[place % len(plan.stages[owner].ranks)], rank)
+        for owner, borrower in wiring.loans
+        for place, rank in enumerate(plan.stages[borrower].ranks)
+    ]
+
+    def instructions(stage: int, rank: int) -> Iterator[Instruction]:
+        borrowers = [borrower for owner, borrower in loans if owner == rank]
+        owners = [owner for owner, borrower in loans if borrower == rank]
+        yield from (Instruction(Op.LEND, peer=peer) for peer in borrowers)
+        yield from (Instruction(Op.BORROW, peer=peer) for peer in owners)
+        for op, microbatch in _passes(stage, len(pieces), limits[stage], backward):
+            if rows := pieces[microbatch][stage].get(rank):
+                before, after = sources[rank, microbatch], sinks[rank, microbatch]
+                if op is Op.FORWARD:
+                    yield from (Instruction(Op.RECEIVE, microbatch, *part) for part in before)
+                    yield Instruction(op, microbatch, rows)
+                    yield from (Instruction(Op.SEND, microbatch, *part) for part in after)
+                elif op is Op.BACKWARD_WEIGHTS:
+                    yield Instruction(op, microbatch, rows)
+                else:
+                    yield from (Instruction(Op.RECEIVE_GRADIENT, microbatch, *p) for p in after)
+                    yield Instruction(op, microbatch, rows)
+                    yield from (Instruction(Op.SEND_GRADIENT, microbatch, *p) for p in before)
+        if backward:
+            yield from (Instruction(Op.REPAY, peer=peer) for peer in owners)
+            yield from (Instruction(Op.COLLECT, peer=peer) for peer in borrowers)
+            if len(plan.stages[stage].ranks) > 1:
+                yield Instruction(Op.REDUCE)
+
+    return {
+        rank: list(instructions(number, rank))
+        for number, stage in enumerate(plan.stages)
+        for rank in stage.ranks
+    }
+
+
+def deferred_microbatches(stage: int) -> int:
+    """How many weight passes a stage leaves for the time in which the earlier ones drain."""
+    return stage + 1 if stage else 0
+
+
+def _passes(stage: int, count: int, in_flight: int, backward: bool) -> Iterator[tuple[Op, int]]:
+    ahead = min(in_flight, count) if backward else count
+    first_deferred = max(0, count - deferred_microbatches(stage))
+    yield from ((Op.FORWARD, microbatch) for microbatch in range(ahead))
+    if backward:
+        for microbatch in range(count):
+            yield Op.BACKWARD if microbatch < first_deferred else Op.BACKWARD_INPUTS, microbatch
+            if microbatch + ahead < count:
+                yield Op.FORWARD, microbatch + ahead
+        yield from ((Op.BACKWARD_WEIGHTS, number) for number in range(first_deferred, count))

@@ -1,0 +1,144 @@
+"""Labelled images from a folder: one subfolder for each class, or idx files."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+from torch.nn import functional
+
+from loftnn.errors import InputError
+from loftnn.recipes.files import is_visible, visible_files
+from loftnn.recipes.idx import find_idx, read_split
+
+_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
+_VALIDATION_FOLDERS = ("val", "valid", "validation", "test")
+_LARGEST_SIDE = 224
+_KEPT_IN_MEMORY_BYTES = 512 << 20
+
+
+@dataclass(frozen=True)
+class Images:
+    read: Callable[
+        [Tensor], Tensor
+    ]  # from sample numbers to [samples, channels, height, width] bytes
+    numbers: Tensor
+    labels: Tensor
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def subset(self, places: Tensor) -> "Images":
+        return replace(self, numbers=self.numbers[places], labels=self.labels[places])
+
+    def batch(self, places: Tensor) -> tuple[Tensor, Tensor]:
+        """Three channels with values from -1 to 1, and the labels."""
+        pixels = self.read(self.numbers[places]).float() / 127.5 - 1
+        return pixels.expand(-1, 3, -1, -1).contiguous(), self.labels[places]
+
+
+def read_images(folder: Path, side: int | None) -> tuple[Images, Images, list[str]]:
+    """The training set, the validation set, and the names of the classes."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is no folder. Give --data a folder of images or of idx files.")
+    sets, classes = _from_idx(folder, side) or _from_folders(folder, side)
+    if len(sets) == 1:
+        order = torch.randperm(len(sets[0]), generator=torch.Generator().manual_seed(0))
+        held_out = max(1, len(order) // 10)
+        sets = [sets[0].subset(order[held_out:]), sets[0].subset(order[:held_out])]
+    if len(classes) < 2 or len(sets[0]) < 2:
+        raise InputError(
+            f"{folder} has {len(classes)} classes and {len(sets[0])} images to train on. It needs "
+            "two or more of both: put the images of each class into a subfolder of their own."
+        )
+    return sets[0], sets[1], classes
+
+
+def _from_idx(folder: Path, side: int | None) -> tuple[list[Images], list[str]] | None:
+    if not (files := find_idx(folder)):
+        return None
+
+    def images(split: str) -> Images:
+        pixels, labels = read_split(files, split)
+
+        def read(numbers: Tensor) -> Tensor:
+            chosen = pixels[numbers]
+            return functional.interpolate(chosen, side, mode="bilinear") if side else chosen
+
+        return Images(read, torch.arange(len(labels)), labels)
+
+    sets = [images(split) for split in dict.fromkeys(("train", *(split for split, _ in files)))]
+    return sets, [str(n) for n in range(1 + max(int(found.labels.max()) for found in sets))]
+
+
+def _from_folders(folder: Path, side: int | None) -> tuple[list[Images], list[str]]:
+    inside = {child.name.lower(): child for child in folder.iterdir() if child.is_dir()}
+    roots = [folder]
+    if "train" in inside and any(child.is_dir() for child in inside["train"].iterdir()):
+        roots = [inside["train"], *(inside[name] for name in _VALIDATION_FOLDERS if name in inside)]
+    listings = [listing for listing in map(_by_class, roots) if listing][:2]
+    if not listings:
+        raise InputError(
+            f"{folder} holds neither idx files nor images in subfolders. Put the images of each "
+            "class into a subfolder of their own."
+        )
+    classes = list(listings[0])
+    if unknown := sorted(set(listings[-1]) - set(classes)):
+        raise InputError(
+            f"The validation images have the class {unknown[0]!r}, and the training images do "
+            "not. Name the class folders alike in both."
+        )
+    side = side or min(_LARGEST_SIDE, *_size(listings[0][classes[0]][0]))
+    sets = []
+    for listing in listings:
+        files = [file for found in listing.values() for file in found]
+        labels = [classes.index(name) for name, found in listing.items() for _ in found]
+        sets.append(Images(_reader(files, side), torch.arange(len(files)), torch.tensor(labels)))
+    return sets, classes
+
+
+def _by_class(root: Path) -> dict[str, list[Path]]:
+    folders = sorted(path for path in root.iterdir() if path.is_dir() and is_visible(path.name))
+    found = {
+        folder.name: [file for file in visible_files(folder) if file.suffix.lower() in _SUFFIXES]
+        for folder in folders
+    }
+    return {name: files for name, files in found.items() if files}
+
+
+def _reader(files: Sequence[Path], side: int) -> Callable[[Tensor], Tensor]:
+    def decode(numbers: Tensor) -> Tensor:
+        return torch.stack([_decode(files[number], side) for number in numbers.tolist()])
+
+    if len(files) * 3 * side * side <= _KEPT_IN_MEMORY_BYTES:
+        return decode(torch.arange(len(files))).__getitem__
+    for file in files:  # most broken files show in their header, so tell of those before training
+        _size(file)
+    return decode
+
+
+def _broken(file: Path, error: Exception) -> InputError:
+    return InputError(f"The image {file} is broken ({error}). Replace or remove it.")
+
+
+def _size(file: Path) -> tuple[int, int]:
+    try:
+        with Image.open(file) as image:
+            return image.size
+    except (OSError, Image.DecompressionBombError) as error:
+        raise _broken(file, error) from None
+
+
+def _decode(file: Path, side: int) -> Tensor:
+    try:
+        with Image.open(file) as opened:
+            image = ImageOps.exif_transpose(opened)
+            if image.mode.startswith("I"):  # 16 bits, which convert() would clip
+                image = Image.fromarray((np.array(image) >> 8).astype(np.uint8))
+            square = ImageOps.fit(image.convert("RGBA").convert("RGB"), (side, side))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise _broken(file, error) from None
+    return torch.from_numpy(np.array(square)).permute(2, 0, 1)

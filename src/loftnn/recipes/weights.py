@@ -1,0 +1,39 @@
+"""The file of trained weights that `loftnn train --out` writes."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from loftnn.errors import InputError
+
+FORMAT_VERSION = "1"
+
+
+def prepare_folder(folder: Path) -> None:
+    """Finds out before training, and not after it, whether the weights can be written."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder}: {error.strerror}. Choose another --out."
+        ) from None
+
+
+def write_weights(folder: Path, state: Mapping[str, Tensor], metadata: dict[str, str]) -> Path:
+    """A tied tensor is stored under each of its names, so that the plain model loads the file."""
+    tensors, seen = {}, set()
+    for name, tensor in state.items():
+        tensors[name] = (tensor.clone() if id(tensor) in seen else tensor).contiguous()
+        seen.add(id(tensor))
+    file, partial = folder / "model.safetensors", folder / ".model.safetensors.partial"
+    try:
+        save_file(tensors, partial, {"format": "pt", "format_version": FORMAT_VERSION, **metadata})
+        return partial.replace(file)
+    except (OSError, SafetensorError) as error:
+        partial.unlink(missing_ok=True)
+        raise InputError(f"Cannot write {file}: {error}. Free some space there.") from None

@@ -1,0 +1,30 @@
+"""Short descriptions of a batch, by which ranks can tell that they were given the same one."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loftnn.comm.packing import digest
+from loftnn.graph.inputs import Batch
+
+_SAMPLED_VALUES = 4096
+
+
+def shapes(batch: Batch) -> str:
+    return " and ".join(str(list(tensor.shape)) for tensor in batch.tensors)
+
+
+def checksums(batch: Batch) -> list[Any]:
+    return [_checksum(tensor.detach()) for tensor in batch.tensors]
+
+
+def _checksum(tensor: Tensor) -> Any:
+    if not tensor.is_floating_point() or not tensor.numel():
+        return digest(tensor)
+    # Other processors preprocess to other last bits, so floats are compared with a tolerance.
+    flat = tensor.reshape(-1)
+    sample = flat[:: math.ceil(len(flat) / _SAMPLED_VALUES) | 1].double().nan_to_num(0, 0, 0).cpu()
+    weights = torch.arange(len(sample), dtype=torch.float64).mul(0.618).frac().add(0.5)
+    return [(sample.clamp(min=0) @ weights).item(), (sample.clamp(max=0) @ weights).item()]

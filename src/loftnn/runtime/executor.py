@@ -1,0 +1,228 @@
+"""The one executor: runs a batch under any plan, on all ranks or on none."""
+
+import contextlib
+import functools
+import math
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loftnn.comm.agreement import alike
+from loftnn.comm.collectives import merge_buffers, offer_buffers
+from loftnn.comm.transport import Call
+from loftnn.errors import InputError, PlanError
+from loftnn.graph import randomness
+from loftnn.graph.capture import Capture, Captures, Outline
+from loftnn.graph.cutting import Cutting, check_cuts, resolve_starts, starts_in
+from loftnn.graph.inputs import Batch
+from loftnn.graph.trial import BATCH_NORMS
+from loftnn.plan import Plan, shares_of, stage_of
+from loftnn.planning.pieces import Pieces, cut_into_pieces, rows_for_norm
+from loftnn.planning.schedule import Instruction, Wiring, in_flight_for, make_schedule
+from loftnn.runtime import checksums, loss, outputs
+from loftnn.runtime.loans import Ledger, find_loans
+from loftnn.runtime.placement import find_owners
+from loftnn.runtime.step import Program, Step, Work
+from loftnn.runtime.transaction import BufferWatch, Transaction, squared_norm
+from loftnn.units import format_ranks
+
+
+@dataclass(frozen=True)
+class Result:
+    loss: float | None
+    loss_dtype: torch.dtype
+    gradient_norm: float  # of this call's gradients, if it was asked for
+    outputs: Any
+
+
+class Executor:
+    """Checks `plan` against the model when it is made, without talking to any rank."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        captures: Captures,
+        model: Callable[..., Any],
+        sample: Batch,
+        objective: loss.Objective,
+        rank: int,
+    ) -> None:
+        self.plan, self._captures, self._objective, self._rank = plan, captures, objective, rank
+        self._model, self._state = model, captures.state
+        self.stage = stage_of(plan, rank)
+        self._programs = weakref.WeakKeyDictionary[Capture, Program]()
+        used = [set(self._state.first_name.values())]
+        self.starts = [0]
+        if len(plan.stages) > 1 or plan.stages[0].start != 0:
+            self._base = captures.for_batch(sample)
+            self.starts = resolve_starts(self._base.graph, [stage.start for stage in plan.stages])
+            used = Cutting(self._base.graph, self.starts).state_used
+        self.owners = find_owners(self._state, used)
+        self._program(sample)
+        self.owned = [name for name, stage in self.owners.items() if stage == self.stage]
+        self._ledger = Ledger(self._state)
+        self._has_norm = any(isinstance(m, BATCH_NORMS) for m in self._state.modules.values())
+        stages = len(plan.stages)
+        self._in_flight = tuple(in_flight_for([1.0] * stages, [0.5] * (stages - 1)))
+        self._pieces = functools.lru_cache(64)(functools.partial(cut_into_pieces, plan))
+        self._instructions = functools.lru_cache(64)(self._schedule)
+        self._warned = False
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        """Those that this rank's stage owns."""
+        found = ((name, self._state[name]) for name in self.owned)
+        return {name: tensor for name, tensor in found if isinstance(tensor, nn.Parameter)}
+
+    def run(
+        self, call: Call, work: Work, seed: int, with_norm: bool = False, gather: bool = False
+    ) -> Result:
+        """Every rank calls this. If it raises, gradients and buffers are as they were.
+
+        With `gather` every rank gets all outputs, and otherwise those of its own pieces.
+        """
+        program, outline = self._program(work.inputs)
+        least_rows = rows_for_norm(outline().norm_values) if self._needs_rows(work) else 1
+        pieces = self._pieces(work.inputs.rows, least_rows)
+        wiring = Wiring(
+            tuple(program.cutting.crossings if program.cutting else ()), (*program.loans,)
+        )
+        key = (wiring, work.inputs.rows, least_rows, self._in_flight, work.backward)
+        parameters = self.parameters()
+        trainable: dict[str, Tensor] = {
+            name: tensor for name, tensor in reversed(parameters.items()) if tensor.requires_grad
+        }
+        buffers = BufferWatch(self._state, [name for name in self.owned if name not in parameters])
+        transaction = Transaction(list(parameters.values()) if work.backward else [])
+        report: dict[str, Any] = {
+            "inputs": checksums.checksums(work.inputs),
+            "losses": [],
+            "state that load_state_dict gave them": work.loaded,
+        }
+        kept: outputs.Outputs = []
+        with contextlib.ExitStack() as undo:
+            for action in (transaction.abandon, buffers.restore, self._ledger.forget):
+                undo.callback(action)
+            if self.stage is not None:
+                step = Step(
+                    call, program, pieces, work, self._objective, self._ledger, trainable, seed
+                )
+                with (
+                    randomness.protected(call.transport.device),
+                    torch.set_grad_enabled(work.backward),
+                ):
+                    step.run(self._instructions(*key))
+                self._merge_buffers(call, buffers, pieces)
+                kept = step.outputs
+                report.update(self._report(call, step, pieces, trainable, with_norm))
+            if gather:
+                kept = outputs.gather(call, kept, pieces, outline())
+            joined = kept[0][1] if kept else None
+            if len(kept) > 1:
+                joined = outputs.join(kept, outline())
+            reports = call.exchange(report)
+            value, factor = self._conclude(reports, work)
+            undo.pop_all()
+        transaction.commit(factor)
+        norms = (reports[stage.ranks[0]]["squared norm"] for stage in self.plan.stages)
+        dtype = next((r["dtype"] for r in reports if r["losses"]), "float32")
+        return Result(value, getattr(torch, dtype), math.sqrt(sum(norms)) * factor, joined)
+
+    def _needs_rows(self, work: Work) -> bool:
+        whole = self.plan.num_microbatches == 1 and all(len(s.ranks) == 1 for s in self.plan.stages)
+        return self._has_norm and not whole and work.inputs.rows > 1
+
+    def _program(self, inputs: Batch) -> tuple[Program, Callable[[], Outline]]:
+        if len(self.plan.stages) == 1:
+            return Program(self.plan, self._model, None, {}), lambda: self._captures.outline(inputs)
+        capture = self._captures.for_batch(inputs)
+        if capture not in self._programs:
+            graph = capture.graph
+            cutting = Cutting(graph, starts_in(graph, self._base.graph, self.starts))
+            check_cuts(cutting, list(map(shares_of, self.plan.stages)))
+            loans = find_loans(self.owners, cutting.state_used)
+            if written := graph.written_state & {
+                name for names in loans.values() for name in names
+            }:
+                raise PlanError(
+                    f"In this mode a stage that does not own {min(written)!r} writes to it. Put "
+                    "the model in the mode that it trains in before you give it to LoftNN."
+                )
+            if graph.mixes_rows_at is not None:
+                warnings.warn(
+                    f"The model mixes the samples of a batch after layer {graph.mixes_rows_at} "
+                    f"({graph.layer_name(graph.mixes_rows_at)}). Like BatchNorm, that code sees "
+                    "one piece of the batch at a time.",
+                    stacklevel=2,
+                )
+            self._programs[capture] = Program(self.plan, self._model, cutting, loans)
+        return self._programs[capture], lambda: capture.outline
+
+    def _schedule(
+        self, wiring: Wiring, rows: int, least_rows: int, in_flight: tuple[int, ...], backward: bool
+    ) -> list[Instruction]:
+        pieces = self._pieces(rows, least_rows)
+        return make_schedule(self.plan, wiring, pieces, in_flight, backward)[self._rank]
+
+    def _merge_buffers(self, call: Call, buffers: BufferWatch, pieces: Pieces) -> None:
+        assert self.stage is not None
+        ranks = self.plan.stages[self.stage].ranks
+        if len(ranks) > 1 and not set(self.owned).isdisjoint(self._state.buffers):
+            rows = sum(len(stages[self.stage].get(self._rank, ())) for stages in pieces)
+            changed = buffers.changed()
+            offer_buffers(call, ranks, changed, rows)
+            buffers.write(merge_buffers(call, ranks, changed, rows))
+
+    def _report(
+        self, call: Call, step: Step, pieces: Pieces, trainable: dict[str, Tensor], with_norm: bool
+    ) -> dict[str, Any]:
+        assert self.stage is not None
+        deliveries = call.transport.take_delivery_seconds()
+        neighbours = [
+            self.plan.stages[stage].ranks if 0 <= stage < len(self.plan.stages) else ()
+            for stage in (self.stage - 1, self.stage + 1)
+        ]
+        dtype = step.losses[0].value.dtype if step.losses else torch.float32
+        return {
+            "losses": loss.summarise(step.losses),
+            "dtype": str(dtype).removeprefix("torch."),
+            "squared norm": squared_norm(list(trainable.values())) if with_norm else 0.0,
+            "busy": step.busy_seconds / len(pieces),
+            "links": [
+                max((deliveries.get(r, 0.0) for r in ranks), default=0.0) for ranks in neighbours
+            ],
+            "trainable parameters": randomness.seed_from(*trainable),
+        }
+
+    def _conclude(self, reports: list[dict[str, Any]], work: Work) -> tuple[float | None, float]:
+        """The same on every rank: the loss, and the factor for the gradients."""
+        by_stage = [[reports[rank] for rank in stage.ranks] for stage in self.plan.stages]
+        for stage, found in zip(self.plan.stages, by_stage, strict=True):
+            for topic in ("trainable parameters", "state that load_state_dict gave them"):
+                if len({report[topic] for report in found}) > 1:
+                    raise InputError(
+                        f"{format_ranks(stage.ranks).capitalize()} hold one stage, but differ in "
+                        f"the {topic}. Make such a change on every rank alike."
+                    )
+        if not self._warned and not all(alike(r["inputs"], reports[0]["inputs"]) for r in reports):
+            self._warned = True
+            warnings.warn(
+                "The ranks were given different inputs, and each uses its own. For the result of "
+                "one process, seed the data loader and its augmentation alike on all ranks.",
+                stacklevel=2,
+            )
+        if work.backward:
+            busy = [max(report["busy"] for report in found) for found in by_stage]
+            back, ahead = (
+                [max(r["links"][way] for r in found) for found in by_stage] for way in (0, 1)
+            )
+            hops = [there + home for there, home in zip(ahead, back[1:], strict=False)]
+            counts = in_flight_for(busy, hops)
+            self._in_flight = tuple(min(count, self.plan.num_microbatches) for count in counts)
+        if work.targets is None:
+            return None, 1.0
+        return loss.combine([entry for report in reports for entry in report["losses"]])

@@ -1,0 +1,64 @@
+"""Joining the outputs of pieces."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loftnn.comm.transport import Call
+from loftnn.graph.capture import Outline
+from loftnn.graph.inputs import is_plain
+from loftnn.planning.pieces import Pieces
+from loftnn.trees import flatten
+
+Outputs = Sequence[tuple[range, Any]]
+
+
+def join(outputs: Outputs, outline: Outline) -> Any:
+    """In row order. A tensor without rows, such as a loss, is averaged over the rows."""
+    ordered = sorted(outputs, key=lambda output: output[0].start)
+    counts = [len(rows) for rows, _ in ordered]
+    leaves, structures = zip(*(flatten(nest) for _, nest in ordered), strict=True)
+    dims: Sequence[int | None] = outline.output_row_dims
+    if structures[0] != outline.output_structure:  # the data chose another branch than the trial
+        dims = [0 if isinstance(leaf, Tensor) and leaf.dim() else None for leaf in leaves[0]]
+    return structures[0].build(
+        _joined(parts, dim, counts) for dim, *parts in zip(dims, *leaves, strict=True)
+    )
+
+
+def _joined(parts: list[Any], dim: int | None, counts: list[int]) -> Any:
+    first = parts[0]
+    if not isinstance(first, Tensor):
+        return first if is_plain(first) else None
+    if dim is not None:
+        return torch.cat(parts, dim)
+    if first.dim() and any(part.shape != first.shape for part in parts):
+        return torch.cat(parts)
+    if not first.is_floating_point() or all(torch.equal(part, first) for part in parts):
+        return first
+    return sum(part * (count / sum(counts)) for part, count in zip(parts, counts, strict=True))
+
+
+def gather(call: Call, own: Outputs, pieces: Pieces, outline: Outline) -> Outputs:
+    """Every rank calls this, and gets the outputs of all pieces."""
+    for rows, nest in own:
+        values = [x if isinstance(x, Tensor) or is_plain(x) else None for x in flatten(nest)[0]]
+        for peer in call.transport.ranks:
+            if peer != call.rank:
+                call.send(peer, f"outputs from row {rows.start}", values)
+    return [
+        *own,
+        *(
+            (
+                rows,
+                outline.output_structure.build(
+                    call.receive(rank, f"outputs from row {rows.start}")
+                ),
+            )
+            for stages in pieces
+            for rank, rows in stages[-1].items()
+            if rank != call.rank
+        ),
+    ]

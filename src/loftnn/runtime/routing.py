@@ -1,0 +1,105 @@
+"""One piece on its way through a stage: what it receives, sends on, and gets back."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loftnn.errors import LoftError
+from loftnn.graph.deferred import Deferred
+from loftnn.graph.flow import Travel
+from loftnn.graph.graph import Graph
+from loftnn.graph.nodes import Node
+from loftnn.graph.sizes import ROWS
+
+
+def _row_dim(node: Node) -> int:
+    assert node.shape is not None
+    return node.shape.index(ROWS)
+
+
+@dataclass
+class Piece:
+    """Gradients go back to a peer exactly if something that it sent needs one."""
+
+    rows: range
+    deferred: Deferred | None = None
+    produced: dict[Node, Any] = field(default_factory=dict)
+    roots: list[Tensor] = field(default_factory=list)
+    root_gradients: list[Tensor] = field(default_factory=list)
+    sent: dict[int, list[Tensor]] = field(default_factory=dict)
+    received: dict[int, list[Tensor]] = field(default_factory=dict)
+    _parts: dict[Node, list[Any]] = field(default_factory=lambda: defaultdict(list))
+
+    def outgoing(
+        self, graph: Graph, nodes: Sequence[Node], peer: int, rows: range, first: bool
+    ) -> list[Any]:
+        """The message for `peer`, which takes `rows`. Only its first sender includes values
+        that are the same for all pieces."""
+        values = []
+        for node in nodes:
+            value, travel = self.produced[node], graph.travel[node]
+            if travel is Travel.ROWS and rows != self.rows:
+                value = value.narrow(_row_dim(node), rows.start - self.rows.start, len(rows))
+            if travel is not Travel.WHOLE or first:
+                values.append(value)
+        needs = [isinstance(value, Tensor) and value.requires_grad for value in values]
+        self.sent[peer] = [value for value, need in zip(values, needs, strict=True) if need]
+        return [needs, *values]
+
+    def incoming(
+        self, graph: Graph, nodes: Sequence[Node], peer: int, rows: range, message: list[Any]
+    ) -> None:
+        needs, *values = message
+        first = rows.start == self.rows.start
+        nodes = [node for node in nodes if graph.travel[node] is not Travel.WHOLE or first]
+        if len(nodes) != len(values) or not all(map(_fits, nodes, values)):
+            raise LoftError(
+                f"Rank {peer} sent other values over the cut than this rank expects, so the two "
+                "captured the model differently. Use the same model code, settings and "
+                "versions of torch on all ranks."
+            )
+        self.received[peer] = []
+        for node, value, need in zip(nodes, values, needs, strict=True):
+            if need:
+                self.received[peer].append(value.requires_grad_())
+            self._parts[node].append(value)
+
+    def assemble(self, graph: Graph) -> dict[Node, Any]:
+        """Each received value, joined over the ranks that sent parts of it."""
+        values = {}
+        while self._parts:
+            node, parts = self._parts.popitem()
+            value = torch.cat(parts, _row_dim(node)) if len(parts) > 1 else parts[0]
+            if isinstance(value, Tensor):
+                if value.dtype != node.dtype and not torch.is_autocast_enabled(value.device.type):
+                    value = value.to(node.dtype)  # autocast is on for the sender's device alone
+                if value.is_leaf and value.requires_grad and graph.aliases.last_write(node):
+                    value = value.clone()  # autograd refuses writes to a leaf
+            values[node] = value
+        return values
+
+    def add_gradients(self, peer: int, gradients: Sequence[Tensor | None]) -> None:
+        for root, gradient in zip(self.sent.pop(peer), gradients, strict=True):
+            if gradient is not None:
+                self.roots.append(root)
+                self.root_gradients.append(gradient)
+
+    def backward(self) -> None:
+        roots, gradients = self.roots, self.root_gradients
+        self.roots, self.root_gradients, self.produced = [], [], {}
+        if roots:
+            with torch.autocast(roots[0].device.type, enabled=False):
+                torch.autograd.backward(roots, gradients)
+
+
+def _fits(node: Node, value: Any) -> bool:
+    if node.shape is None or not isinstance(value, Tensor):
+        return node.shape is None and not isinstance(value, Tensor)
+    return len(node.shape) == value.dim() and all(
+        not size.is_number or size == actual
+        for size, actual in zip(node.shape, value.shape, strict=True)
+    )

@@ -1,0 +1,232 @@
+"""One rank's instructions for one batch, carried out."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loftnn.comm.reducer import Reduction
+from loftnn.comm.transport import Call
+from loftnn.errors import InputError
+from loftnn.graph import randomness
+from loftnn.graph.cutting import Cutting
+from loftnn.graph.deferred import Deferred
+from loftnn.graph.inputs import Batch
+from loftnn.plan import Plan, stage_of
+from loftnn.planning.pieces import Pieces
+from loftnn.planning.schedule import Instruction, Op
+from loftnn.runtime.loans import Ledger
+from loftnn.runtime.loss import Objective, PieceLoss
+from loftnn.runtime.routing import Piece
+from loftnn.trees import flatten, map_leaves
+
+_BACKWARD_PASSES = (Op.BACKWARD, Op.BACKWARD_INPUTS, Op.BACKWARD_WEIGHTS)
+
+
+@dataclass(frozen=True)
+class Work:
+    """A batch, and what to do with it. Without `targets` there is no loss."""
+
+    inputs: Batch
+    targets: Batch | None
+    backward: bool
+    keep_outputs: bool
+    loaded: str | None  # a digest of state that the caller has loaded since the last batch
+
+
+@dataclass(frozen=True)
+class Program:
+    """A plan laid onto one capture of the model. With one stage, the model runs as it is."""
+
+    plan: Plan
+    model: Callable[..., Any]
+    cutting: Cutting | None
+    loans: Mapping[tuple[int, int], list[str]]
+
+
+class Step:
+    """`trainable` is what this rank's stage owns, in the order in which backward reaches it."""
+
+    def __init__(
+        self,
+        call: Call,
+        program: Program,
+        pieces: Pieces,
+        work: Work,
+        objective: Objective,
+        ledger: Ledger,
+        trainable: Mapping[str, Tensor],
+        seed: int,
+    ) -> None:
+        self._call, self._program, self._all_pieces, self._work = call, program, pieces, work
+        self._objective, self._ledger, self._seed = objective, ledger, seed
+        self._stage = self._stage_of(call.rank)
+        self._device = call.transport.device
+        self._pieces: dict[int, Piece] = {}
+        self._deferring: set[int] = set()
+        self._last_backward: Instruction | None = None
+        self._reduction: Reduction | None = None
+        lent = {
+            n for (owner, _), names in program.loans.items() if owner == self._stage for n in names
+        }
+        self._own = [tensor for name, tensor in trainable.items() if name not in lent]
+        self._lent = [tensor for name, tensor in trainable.items() if name in lent]
+        self.losses: list[PieceLoss] = []
+        self.outputs: list[tuple[range, Any]] = []
+        self.busy_seconds = 0.0
+
+    def run(self, instructions: Sequence[Instruction]) -> None:
+        for instruction in instructions:
+            if instruction.op is Op.BACKWARD_INPUTS:
+                self._deferring.add(instruction.microbatch)
+            if instruction.op in _BACKWARD_PASSES:
+                self._last_backward = instruction
+            if instruction.op is Op.REDUCE:
+                ranks = self._program.plan.stages[self._stage].ranks
+                self._reduction = Reduction(self._call, ranks, [*self._own, *self._lent])
+        for instruction in instructions:
+            self._call.check()
+            _HANDLERS[instruction.op](self, instruction)
+
+    def _stage_of(self, rank: int) -> int:
+        stage = stage_of(self._program.plan, rank)
+        assert stage is not None
+        return stage
+
+    def _piece(self, microbatch: int) -> Piece:
+        if microbatch not in self._pieces:
+            rows = self._all_pieces[microbatch][self._stage][self._call.rank]
+            self._pieces[microbatch] = Piece(
+                rows, Deferred() if microbatch in self._deferring else None
+            )
+        return self._pieces[microbatch]
+
+    @contextlib.contextmanager
+    def _computing(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.busy_seconds += time.perf_counter() - start
+
+    def _receive(self, instruction: Instruction) -> None:
+        _, microbatch, rows, peer = instruction
+        cutting = self._program.cutting
+        assert cutting is not None
+        message = self._call.receive(peer, f"microbatch {microbatch}")
+        nodes = cutting.crossings[self._stage_of(peer), self._stage]
+        self._piece(microbatch).incoming(cutting.graph, nodes, peer, rows, message)
+
+    def _forward(self, instruction: Instruction) -> None:
+        piece, cutting = self._piece(instruction.microbatch), self._program.cutting
+        if not self._work.backward:
+            self._pieces = {instruction.microbatch: piece}
+        seed = randomness.seed_from(self._seed, instruction.microbatch, self._call.rank)
+        randomness.reseed(seed, self._device)
+        with self._computing():
+            if cutting is None:
+                outputs = self._work.inputs.piece(piece.rows, self._device).feed(
+                    self._program.model
+                )
+            else:
+                code = cutting.code(self._stage)
+                piece.produced, computed = code(
+                    self._work.inputs.piece(piece.rows, self._device, code.inputs_read).tensors,
+                    piece.assemble(cutting.graph),
+                    piece.deferred.swap if piece.deferred else None,
+                )
+                if self._stage < len(cutting.starts) - 1:
+                    return
+                outputs = cutting.graph.build_output(computed)
+            self._finish_forward(piece, outputs)
+
+    def _finish_forward(self, piece: Piece, outputs: Any) -> None:
+        work = self._work
+        if work.keep_outputs:
+            kept = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, outputs)
+            self.outputs.append((piece.rows, kept))
+        if work.targets is None:
+            return
+        targets = work.targets.piece(piece.rows, self._device)
+        loss = self._objective.of_piece(outputs, targets, work.targets)
+        self.losses.append(PieceLoss(loss.value.detach(), loss.weight, loss.expected_weight))
+        if not work.backward:
+            return
+        if not loss.scale:  # nothing counts here, and the loss is NaN
+            leaves = flatten(outputs)[0]
+            piece.roots = [x for x in leaves if isinstance(x, Tensor) and x.requires_grad]
+            piece.root_gradients = [torch.zeros_like(root) for root in piece.roots]
+        elif loss.value.requires_grad:
+            piece.roots = [loss.value]
+            piece.root_gradients = [torch.full_like(loss.value, loss.scale)]
+        else:
+            raise InputError(
+                "The loss depends on no trainable parameter. Unfreeze one, keep loss_fn "
+                "differentiable, or evaluate instead of training."
+            )
+
+    def _send(self, instruction: Instruction) -> None:
+        _, microbatch, rows, peer = instruction
+        cutting = self._program.cutting
+        assert cutting is not None
+        stage = self._stage_of(peer)
+        first = rows.start == self._all_pieces[microbatch][stage][peer].start
+        nodes = cutting.crossings[self._stage, stage]
+        message = self._pieces[microbatch].outgoing(cutting.graph, nodes, peer, rows, first)
+        self._call.send(peer, f"microbatch {microbatch}", message)
+
+    def _receive_gradient(self, instruction: Instruction) -> None:
+        _, microbatch, _, peer = instruction
+        if (piece := self._pieces[microbatch]).sent[peer]:
+            piece.add_gradients(peer, self._call.receive(peer, f"gradient {microbatch}"))
+
+    def _backward(self, instruction: Instruction) -> None:
+        with self._computing(), contextlib.ExitStack() as hooks:
+            if self._reduction and instruction is self._last_backward:
+                for parameter in self._own:
+                    hook = parameter.register_post_accumulate_grad_hook(self._reduction.ready)
+                    hooks.callback(hook.remove)
+            self._pieces[instruction.microbatch].backward()
+
+    def _backward_weights(self, instruction: Instruction) -> None:
+        deferred, reduction = self._pieces[instruction.microbatch].deferred, self._reduction
+        assert deferred is not None
+        with self._computing(), torch.autocast(self._device.type, enabled=False):
+            if reduction is None or instruction is not self._last_backward:
+                return deferred.run()
+            waiting, own = set(map(id, deferred.weights())), set(map(id, self._own))
+            for parameter in self._own:
+                if id(parameter) not in waiting:
+                    reduction.ready(parameter)
+            deferred.run(lambda weight: reduction.ready(weight) if id(weight) in own else None)
+
+    def _send_gradient(self, instruction: Instruction) -> None:
+        _, microbatch, _, peer = instruction
+        if leaves := self._pieces[microbatch].received.pop(peer):
+            self._call.send(peer, f"gradient {microbatch}", [leaf.grad for leaf in leaves])
+
+    def _loan(self, instruction: Instruction) -> None:
+        op, _, _, peer = instruction
+        pair = (self._stage, self._stage_of(peer))
+        names = self._program.loans[pair if op in (Op.LEND, Op.COLLECT) else (pair[1], pair[0])]
+        getattr(self._ledger, op.name.lower())(self._call, peer, names)
+
+    def _reduce(self, _: Instruction) -> None:
+        assert self._reduction is not None
+        self._reduction.finish()
+
+
+_HANDLERS: dict[Op, Callable[[Step, Instruction], None]] = {
+    Op.RECEIVE: Step._receive,
+    Op.FORWARD: Step._forward,
+    Op.SEND: Step._send,
+    Op.RECEIVE_GRADIENT: Step._receive_gradient,
+    Op.BACKWARD: Step._backward,
+    Op.BACKWARD_INPUTS: Step._backward,
+    Op.BACKWARD_WEIGHTS: Step._backward_weights,
+    Op.SEND_GRADIENT: Step._send_gradient,
+    Op.REDUCE: Step._reduce,
+    **dict.fromkeys((Op.LEND, Op.BORROW, Op.REPAY, Op.COLLECT), Step._loan),
+}
