@@ -112,7 +112,7 @@ class DataParallel(Wrapper):
                 offer_buffers(call, ranks, changed, 1.0)
             reduction.finish()
             if session.state.buffers:
-                self._watch.write(merge_buffers(call, ranks, changed, 1.0))
+                self._watch.write(merge_buffers(call, ranks, changed, 1.0, self._watch.before))
                 self._watch = BufferWatch(session.state, session.state.buffers)
             call.exchange()
         session.loaded = None

@@ -38,29 +38,34 @@ def offer_buffers(
 
 
 def merge_buffers(
-    call: Call, ranks: Sequence[int], changed: Mapping[str, Tensor], weight: float
+    call: Call,
+    ranks: Sequence[int],
+    changed: Mapping[str, Tensor],
+    weight: float,
+    before: Mapping[str, Tensor],
 ) -> dict[str, Tensor]:
     """One value for each buffer that any replica changed, with the same bits on all.
 
     Floats are averaged by weight. Others come from the first replica that changed them.
     """
-    offers: dict[str, list[tuple[float, Tensor]]] = {}
+    offers = []
     for peer in ranks:
         if peer == call.rank:
-            share, names, values = weight, list(changed), list(changed.values())
+            offers.append((weight, changed))
         else:
             share, names, *values = call.receive(peer, "buffers")
-        for name, value in zip(names, values, strict=True):
-            offers.setdefault(name, []).append((share, value))
-    return {name: _merged(values) for name, values in offers.items()}
-
-
-def _merged(offers: list[tuple[float, Tensor]]) -> Tensor:
-    first = offers[0][1]
-    if not first.is_floating_point() or all(torch.equal(first, value) for _, value in offers[1:]):
-        return first
-    total = sum(weight for weight, _ in offers)
-    mean = torch.zeros_like(first, dtype=torch.float64)
-    for weight, value in offers:
-        mean += value.double() * (weight / total)
-    return mean.to(first.dtype)
+            offers.append((share, dict(zip(names, values, strict=True))))
+    merged = {name: value for _, found in reversed(offers) for name, value in found.items()}
+    for name, first in merged.items():
+        parts = [(share, found.get(name, before[name])) for share, found in offers if share]
+        if (
+            first.is_floating_point()
+            and all(value.shape == first.shape for _, value in parts)
+            and not all(torch.equal(value, first) for _, value in parts)
+        ):
+            total = sum(share for share, _ in parts)
+            mean = torch.zeros_like(first, dtype=torch.float64)
+            for share, value in parts:
+                mean += value.double() * (share / total)
+            merged[name] = mean.to(first.dtype)
+    return merged

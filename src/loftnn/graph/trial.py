@@ -5,6 +5,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,8 @@ class _Observer(TorchFunctionMode):
     def __init__(self, trial: Trial, names: dict[nn.Module, str]) -> None:
         super().__init__()
         self.trial, self._names = trial, names
-        self._stack: list[tuple[Visit, list[tuple[Tensor, int]], int]] = []
+        self._stack: list[tuple[Visit, list[tuple[Tensor, int]], list[FrameType]]] = []
+        self._checkpoint: FrameType | None = None
         for module in filter(has_hooks, names):
             trial.untraceable[module] = "it has a hook"
         watch_modules(names, self._enter_module, self._leave_module)
@@ -132,7 +134,7 @@ class _Observer(TorchFunctionMode):
             self._blame(f"it sets {self._names[module]}.{min(changed)} while it runs")
         visit = self._enter(module, (args, kwargs))
         if visit.checkpointed:
-            self._blame("it runs under torch.utils.checkpoint")
+            self._notice_checkpoint(visit)
         if is_layer(module) and not visit.inside_layer:
             visit.inside_layer = True
             self.trial.layers.append(visit)
@@ -175,6 +177,14 @@ class _Observer(TorchFunctionMode):
                 visit.written.append(index)
             if _storage(tensor) in returned:
                 visit.aliased.append(index)
+
+    def _notice_checkpoint(self, visit: Visit) -> None:
+        reason = "it runs under torch.utils.checkpoint"
+        self._blame(reason)
+        # Several modules under one checkpoint save less memory under one each.
+        earlier, self._checkpoint = self._checkpoint, self._stack[-1][2][0]
+        if earlier is self._checkpoint and visit.caller and visit.caller.caller:
+            self.trial.untraceable.setdefault(visit.caller.module, reason)
 
     def _blame(self, reason: str) -> None:
         if self._stack:
@@ -226,9 +236,11 @@ def _python_generators() -> Any:
     return random.getstate(), numpy_state[1][:2].tolist(), numpy_state[2:]
 
 
-def _open_checkpoints() -> int:
-    frame, count = inspect.currentframe(), 0
+def _open_checkpoints() -> list[FrameType]:
+    """Innermost first."""
+    frame, found = inspect.currentframe(), []
     while frame is not None:
-        count += frame.f_code.co_filename == torch.utils.checkpoint.__file__
+        if frame.f_code.co_filename == torch.utils.checkpoint.__file__:
+            found.append(frame)
         frame = frame.f_back
-    return count
+    return found

@@ -143,7 +143,10 @@ class Executor:
         if capture not in self._programs:
             graph = capture.graph
             cutting = Cutting(graph, starts_in(graph, self._base.graph, self.starts))
-            check_cuts(cutting, list(map(shares_of, self.plan.stages)))
+            # One row is one piece, whatever the shares are.
+            check_cuts(
+                cutting, [shares_of(s) if inputs.rows > 1 else [1] for s in self.plan.stages]
+            )
             loans = find_loans(self.owners, cutting.state_used)
             if written := graph.written_state & {
                 name for names in loans.values() for name in names
@@ -175,7 +178,7 @@ class Executor:
             rows = sum(len(stages[self.stage].get(self._rank, ())) for stages in pieces)
             changed = buffers.changed()
             offer_buffers(call, ranks, changed, rows)
-            buffers.write(merge_buffers(call, ranks, changed, rows))
+            buffers.write(merge_buffers(call, ranks, changed, rows, buffers.before))
 
     def _report(
         self, call: Call, step: Step, pieces: Pieces, trainable: dict[str, Tensor], with_norm: bool

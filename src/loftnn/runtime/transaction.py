@@ -13,14 +13,14 @@ class BufferWatch:
 
     def __init__(self, state: ModelState, names: Sequence[str]) -> None:
         self._state = state
-        self._before = {name: state[name].detach().clone() for name in names}
+        self.before = {name: state[name].detach().clone() for name in names}
 
     def changed(self) -> dict[str, Tensor]:
-        now = {name: self._state[name] for name in self._before}
-        return {name: t for name, t in now.items() if not torch.equal(t, self._before[name])}
+        now = {name: self._state[name] for name in self.before}
+        return {name: t for name, t in now.items() if not torch.equal(t, self.before[name])}
 
     def restore(self) -> None:
-        self.write({name: self._before[name] for name in self.changed()})
+        self.write({name: self.before[name] for name in self.changed()})
 
     def write(self, values: Mapping[str, Tensor]) -> None:
         for name, value in values.items():

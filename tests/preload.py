@@ -1,0 +1,13 @@
+"""Imported once by the process that the test ranks are forked from, which saves each seconds."""
+
+import torch
+
+import models
+import reference  # noqa: F401
+from loftnn.graph.capture import Captures
+from loftnn.graph.inputs import Batch
+from loftnn.graph.state import ModelState
+
+for maker in (models.gpt2, models.llama):
+    task = models.build(maker)
+Captures(ModelState(task.model), torch.device("cpu")).for_batch(Batch.of_inputs(task.inputs))
