@@ -1,9 +1,9 @@
 """Imported once by the process that the test ranks are forked from, which saves each seconds."""
 
-import torch
-
 import models
 import reference  # noqa: F401
+import torch
+
 from loftnn.graph.capture import Captures
 from loftnn.graph.inputs import Batch
 from loftnn.graph.state import ModelState

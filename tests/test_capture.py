@@ -3,20 +3,10 @@
 import copy
 import random
 
+import models
 import pytest
 import torch
 import torchvision
-from torch import nn
-from torch.utils.checkpoint import checkpoint
-
-import loftnn
-import models
-from loftnn.errors import CaptureError
-from loftnn.graph.capture import Captures
-from loftnn.graph.cutting import Cutting, check_cuts, resolve_starts
-from loftnn.graph.inputs import Batch
-from loftnn.graph.state import ModelState
-from loftnn.trees import flatten
 from models import build
 from ranks import on_ranks
 from reference import (
@@ -28,6 +18,16 @@ from reference import (
     plan_of,
     trainer_for,
 )
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import loftnn
+from loftnn.errors import CaptureError
+from loftnn.graph.capture import Captures
+from loftnn.graph.cutting import Cutting, check_cuts, resolve_starts
+from loftnn.graph.inputs import Batch
+from loftnn.graph.state import ModelState
+from loftnn.trees import flatten
 
 ROWS = torch.linspace(-1, 1, 48, dtype=torch.float64).view(8, 6).sin()
 

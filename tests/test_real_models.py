@@ -1,14 +1,14 @@
 import copy
 import random
 
-import pytest
-import torch
-
-import loftnn
 import models
+import pytest
 import reference
+import torch
 from ranks import on_ranks
 from reference import assert_covered, assert_same_gradients, backward, prepare, wrapper_for
+
+import loftnn
 
 REPLICATED = {
     "first": [[3, 1], [1], [1]],

@@ -7,15 +7,9 @@ import math
 import warnings
 from typing import NamedTuple
 
+import models
 import pytest
 import torch
-from torch import nn
-from torch.nn import functional
-from torch.utils.data import DataLoader, Dataset
-
-import loftnn
-import models
-from loftnn.errors import InputError
 from models import Task, build
 from ranks import on_ranks
 from reference import (
@@ -31,6 +25,12 @@ from reference import (
     trainer_for,
     wrapper_for,
 )
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader, Dataset
+
+import loftnn
+from loftnn.errors import InputError
 
 
 def test_a_tied_embedding_has_one_summed_gradient_and_its_copies_never_differ():

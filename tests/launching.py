@@ -1,0 +1,35 @@
+"""Starting real commands."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from loftnn.launch.local import free_port
+
+ROOT = Path(__file__).parents[1]
+LOFTNN = [sys.executable, "-m", "loftnn"]
+
+
+def torchrun(count):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    return [*launcher, f"--master-port={free_port()}", f"--nproc_per_node={count}"]
+
+
+def run(*command, status=0, cwd=None, **variables):
+    environment = {**os.environ, "PYTHONPATH": "", "TIMEOUT_SECONDS": "120", **variables}
+    done = subprocess.run(
+        list(map(str, command)),
+        capture_output=True,
+        text=True,
+        timeout=220,
+        cwd=cwd,
+        env=environment,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def losses(output):
+    return [float(loss) for loss in re.findall(r"^(?:step \S+ +)?loss ([\d.]+)", output, re.M)]

@@ -1,0 +1,201 @@
+"""When one rank fails, every rank learns which and why."""
+
+import copy
+import os
+import signal
+import time
+
+import models
+import pytest
+import torch
+import torch.distributed as dist
+from models import build
+from ranks import on_ranks
+from reference import (
+    assert_covered,
+    assert_same_gradients,
+    backward,
+    plan_of,
+    prepare,
+    trainer_for,
+    wrapper_for,
+)
+
+import loftnn
+from loftnn.comm.link import Link
+from loftnn.errors import InputError, RankFailedError
+
+
+def test_a_loss_that_raises_on_one_rank_fails_the_step_everywhere_without_a_trace():
+    @on_ranks(4)
+    def results(rank):
+        def run(failing):
+            task, calls = build(models.mlp, 16, dropout=0.3), []
+            task.model.insert(1, torch.nn.BatchNorm1d(8).double())
+            loss_fn = task.loss_fn
+
+            def flaky(outputs, targets):
+                calls.append(1)
+                if failing and rank == 3 and len(calls) == 4:
+                    raise KeyError("no such label")
+                return loss_fn(outputs, targets)
+
+            task.loss_fn = flaky
+            net = wrapper_for(task, [3, 5], [[1], [1], [1, 1]], 2)
+            net(task.inputs, task.targets)
+            if failing:
+                expected = KeyError if rank == 3 else RankFailedError
+                text = "no such label" if rank == 3 else "Rank 3 failed with KeyError: 'no such"
+                with pytest.raises(expected, match=text):
+                    net(task.inputs, task.targets)
+            net(task.inputs, task.targets)
+            return net.state_dict(), [parameter.grad for parameter in net.parameters()]
+
+        torch.testing.assert_close(run(failing=True), run(failing=False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("victim", [0, 1, 3])
+def test_a_rank_killed_in_mid_transfer_ends_the_others_and_is_named(victim):
+    @on_ranks(4, dying=[victim])
+    def ends(rank):
+        layers = [torch.nn.Linear(6, 6), *(torch.nn.Tanh() for _ in range(3))]
+        inputs = torch.randn(4, 500_000, 6)
+        task = models.Task(
+            torch.nn.Sequential(*layers), inputs, inputs[:, 0], lambda o, _: o.mean()
+        )
+        trainer = trainer_for(task, plan_of([1, 2, 3], [[1]] * 4, 2))
+        if rank == victim:
+            take = Link._take
+
+            def die_after_a_frame(*args):
+                take(*args)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+            Link._take = die_after_a_frame
+        with pytest.raises(loftnn.PeerLostError, match=f"Rank {victim} died"):
+            trainer.step(task.inputs, task.targets)
+        with pytest.raises(loftnn.PeerLostError, match=f"Rank {victim} died"):
+            trainer.step(task.inputs, task.targets)
+
+
+def test_a_forked_worker_does_not_hide_the_death_of_its_rank():
+    @on_ranks(2, dying=[1], TIMEOUT_SECONDS="30")
+    def _(rank):
+        task = build(models.mlp)
+        trainer = trainer_for(task, plan_of([], [[1, 1]], 1))
+        pids = [None, None]
+        if rank == 1 and not (worker := os.fork()):
+            time.sleep(60)
+            os._exit(0)
+        dist.all_gather_object(pids, worker if rank == 1 else None)
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            with pytest.raises(loftnn.PeerLostError, match="Rank 1 died"):
+                trainer.evaluate(task.inputs, task.targets)
+        finally:
+            os.kill(pids[1], signal.SIGKILL)
+
+
+def test_ctrl_c_on_one_rank_ends_the_others():
+    @on_ranks(3)
+    def _(rank):
+        task = build(models.mlp)
+        if rank == 0:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            task.model[0].weight.register_hook(lambda _: os.kill(os.getpid(), signal.SIGINT))
+        trainer = trainer_for(task, plan_of([2, 4], [[1]] * 3, 2))
+        expected = KeyboardInterrupt if rank == 0 else loftnn.PeerLostError
+        with pytest.raises(expected, match="Rank 0 was interrupted" if rank else None):
+            trainer.step(task.inputs, task.targets)
+
+
+def test_a_rank_that_leaves_early_is_named():
+    @on_ranks(3)
+    def _(rank):
+        task = build(models.mlp)
+        trainer = trainer_for(task, plan_of([2, 4], [[1]] * 3, 2))
+        trainer.step(task.inputs, task.targets)
+        if rank != 1:
+            with pytest.raises(loftnn.PeerLostError, match="Rank 1 left while rank . still needed"):
+                trainer.step(task.inputs, task.targets)
+
+
+@pytest.mark.parametrize("absent", [0, 2])
+def test_a_rank_that_never_arrives_is_named(absent):
+    @on_ranks(3, absent=[absent], TIMEOUT_SECONDS="2")
+    def _(rank):
+        with pytest.raises(loftnn.PeerLostError, match=f"Rank {absent} (of 3 )?did not arrive"):
+            trainer_for(build(models.mlp), None)
+
+
+def test_a_bad_plan_is_an_error_on_every_rank_before_any_transfer():
+    @on_ranks(3)
+    def results(rank):
+        task, sends, send = build(models.gpt), [], Link.send
+        twin = copy.deepcopy(task.model)
+        config = loftnn.HybridPipelineConfiguration("ecs", 2, task.inputs[:4], task.loss_fn)
+        net = loftnn.HybridPipelineParallel(
+            task.model, loftnn.ProcessConfiguration.from_env(), config
+        )
+        Link.send = lambda *args: sends.append(1) or send(*args)
+        one_each = [{0: 4}, {1: 4}, {2: 4}]
+        for arguments, message in [
+            (([5, 25], [1, 2], one_each), "no layer 25.*from 1 to 24"),
+            (([9, 5], [1, 2], one_each), "layer 9, layer 5.*rising split points from 1 to 24"),
+            (([-1, 5], [1, 2], one_each), "whole number of 0 or more, not -1"),
+            ((["block.1", 20], [1, 2], one_each), "no module 'block.1'. Did you mean 'blocks.1'"),
+            (([1, 2, 3], [1, 2, 3], one_each), "4 stages.*3 ranks. Give at most 2"),
+            (([5], [3], one_each[:2]), "rising ranks from 1 to 2"),
+            (([5], [2], one_each[:2]), r"that stage has the ranks \[0, 1\]"),
+            (([5], [2], [{0: 4, 1: 0}, {2: 4}]), "Rank 1 has a share of 0.*leave it out"),
+            (([5, 9], [1, 2], one_each, [1.0]), "budgets has 1 entries"),
+        ]:
+            with pytest.raises(loftnn.PlanError, match=message):
+                net.prepare_schedule(*arguments)
+        with pytest.raises(InputError, match="differ in the plan"):
+            prepare(net, [5 + rank], [[1, 1], [1]])
+        assert not sends
+        prepare(net, [5], [[1, 1], [1]])
+        net(task.inputs, task.targets)
+        backward(task, twin)
+        return assert_same_gradients(net.named_parameters(), twin)
+
+    assert_covered(results)
+
+
+def test_bad_batches_and_losses_say_what_would_work():
+    @on_ranks(2)
+    def _(rank):
+        task = build(models.mlp)
+        losses = [task.loss_fn]
+        task.loss_fn = lambda outputs, targets: losses[-1](outputs, targets)
+        trainer = trainer_for(task, plan_of([2], [[1], [1]], 2))
+        for inputs, targets, message in [
+            (task.inputs.numpy(), task.targets, "ndarray without a tensor"),
+            (task.inputs[:0], task.targets[:0], "batch is empty"),
+            (task.inputs, task.targets[:5], "8 rows, but no target tensor has"),
+            (task.inputs.clone().requires_grad_(), task.targets, "requires a gradient"),
+            (task.inputs[:, :5], task.targets, "trial run.*cannot be multiplied"),
+        ]:
+            with pytest.raises(loftnn.LoftError, match=message):
+                trainer.step(inputs, targets)
+        for loss_fn, message in [
+            (lambda o, _: o.mean(1), r"returned shape \[4\]"),
+            (lambda o, _: o.mean().detach(), "no trainable parameter"),
+            (lambda o, _: o.mean() + task.model[0].weight.sum(), "another stage holds"),
+        ]:
+            losses.append(loss_fn)
+            with pytest.raises(InputError, match=message):
+                trainer.step(task.inputs, task.targets)
+        assert trainer.steps == 0
+        trainer.close()
+        with pytest.raises(loftnn.LoftError, match="closed"):
+            trainer.step(task.inputs, task.targets)
+
+
+def test_a_plan_for_more_ranks_than_there_are_is_refused():
+    @on_ranks(2)
+    def _(rank):
+        with pytest.raises(loftnn.PlanError, match="uses rank 2.*ranks 0 to 1"):
+            trainer_for(build(models.mlp), plan_of([2, 4], [[1]] * 3, 2))

@@ -1,0 +1,95 @@
+import itertools
+from collections import Counter
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from loftnn import Plan, Stage
+from loftnn.planning.pieces import cut_into_pieces, split
+from loftnn.planning.schedule import WAITS_FOR, Op, Wiring, in_flight_for, make_schedule
+
+
+@st.composite
+def steps(draw):
+    sizes = draw(st.lists(st.integers(1, 4), min_size=1, max_size=5))
+    ranks = iter(draw(st.permutations(range(sum(sizes)))))
+    stages = [
+        Stage(
+            number,
+            list(itertools.islice(ranks, size)),
+            draw(st.lists(st.integers(1, 9), min_size=size, max_size=size)),
+            in_flight=draw(st.none() | st.integers(1, 8)),
+        )
+        for number, size in enumerate(sizes)
+    ]
+    plan = Plan(stages, draw(st.integers(1, 9)))
+    pairs = list(itertools.permutations(range(len(sizes)), 2))
+    crossings = tuple(pair for pair in pairs if pair[0] < pair[1] and draw(st.booleans()))
+    wiring = Wiring(crossings, tuple(pair for pair in pairs if draw(st.booleans())))
+    rows = draw(st.integers(1, 40))
+    pieces = cut_into_pieces(plan, rows, draw(st.integers(1, 3)))
+    in_flight = [draw(st.integers(1, 8)) for _ in sizes]
+    return plan, wiring, rows, make_schedule(plan, wiring, pieces, in_flight, draw(st.booleans()))
+
+
+@settings(max_examples=400)
+@given(steps())
+def test_no_schedule_deadlocks_and_every_message_is_read_once(step):
+    plan, _, _, schedule = step
+    queues, mail = {rank: list(reversed(todo)) for rank, todo in schedule.items()}, set()
+    group = {rank: stage.ranks for stage in plan.stages for rank in stage.ranks}
+
+    def advance(rank):
+        op, microbatch, rows, peer = queues[rank][-1]
+        if op in WAITS_FOR:
+            if (key := (WAITS_FOR[op], microbatch, rows, peer, rank)) not in mail:
+                return False
+            mail.remove(key)
+        elif op in WAITS_FOR.values():
+            assert (op, microbatch, rows, rank, peer) not in mail
+            mail.add((op, microbatch, rows, rank, peer))
+        elif op is Op.REDUCE and any(len(queues[other]) > 1 for other in group[rank]):
+            return False
+        return queues[rank].pop()
+
+    while any(queues.values()):
+        assert any(advance(rank) for rank in queues if queues[rank]), "deadlock"
+    assert not mail
+
+
+@settings(max_examples=200)
+@given(steps())
+def test_each_stage_passes_each_row_once_and_keeps_to_its_number_in_flight(step):
+    plan, wiring, rows, schedule = step
+    trains = any(
+        i.op in (Op.BACKWARD, Op.BACKWARD_INPUTS) for todo in schedule.values() for i in todo
+    )
+    for number, stage in enumerate(plan.stages):
+        todo = [instruction for rank in stage.ranks for instruction in schedule[rank]]
+
+        def covered(*ops, todo=todo):
+            return Counter(row for i in todo if i.op in ops for row in i.rows)
+
+        sources = sum(sink == number for _, sink in wiring.crossings)
+        assert covered(Op.FORWARD) == Counter(range(rows))
+        assert covered(Op.RECEIVE) == Counter(list(range(rows)) * sources)
+        for half in (Op.BACKWARD_INPUTS, Op.BACKWARD_WEIGHTS):
+            assert covered(Op.BACKWARD, half) == Counter(range(rows * trains))
+        if trains and stage.in_flight:
+            change = {Op.FORWARD: 1, Op.BACKWARD: -1, Op.BACKWARD_INPUTS: -1}
+            for rank in stage.ranks:
+                held = itertools.accumulate(change.get(i.op, 0) for i in schedule[rank])
+                assert max(held, default=0) <= stage.in_flight
+
+
+@given(st.integers(1, 200), st.lists(st.integers(1, 50), min_size=1, max_size=6), st.integers(1, 4))
+def test_rows_are_split_by_share_into_parts_that_can_be_used(rows, shares, least):
+    counts = split(rows, shares, least)
+    assert sum(counts) == rows and all(n == 0 or n >= min(least, rows) for n in counts)
+    exact = [rows * share / sum(shares) for share in shares]
+    assert all(abs(n - part) < 1 for n, part in zip(split(rows, shares), exact, strict=True))
+
+
+def test_a_slow_link_puts_more_in_flight():
+    assert in_flight_for([1, 1, 1], [0, 0]) == [3, 2, 1]
+    assert in_flight_for([1, 1, 1], [4, 0]) == [7, 2, 1]
