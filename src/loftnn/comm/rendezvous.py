@@ -72,9 +72,7 @@ def open_store(process: ProcessConfiguration) -> dist.Store:
                 f"default process group, but rank {process.rank} of {process.world_size} in the "
                 "process configuration. Make them agree."
             )
-        world = dist.group.WORLD
-        assert world is not None
-        return world.get_group_store()
+        return dist.distributed_c10d._get_default_store()  # torch 2.8 has no public way
     if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
         raise InputError(
             f"A world of {process.world_size} needs MASTER_ADDR and MASTER_PORT: the address of "
