@@ -171,7 +171,29 @@ def with_hook(register, hook):
     return layer
 
 
+def defines_a_function(module, x):
+    class Negated(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x + 1)
+        backward = staticmethod(lambda ctx, gradient: -gradient)
+
+    return Negated.apply(x)
+
+
+def infers(module, x):
+    with torch.inference_mode():
+        shift = x * 2
+    return x + shift.clone()
+
+
+def with_a_generator():
+    module = Body(lambda m, x: x * m.generator.random())
+    module.generator = random.Random(0)
+    return module
+
+
 WHOLE = {
+    "a function defined in forward": lambda: Body(defines_a_function),
+    "inference mode": lambda: Body(infers),
     "a data-dependent branch": lambda: Body(lambda m, x: x * 2 if x.sum() > 0 else x * 3),
     "Python state": lambda: Body(counts),
     "a reassigned buffer": lambda: Body(reassigns),
@@ -191,6 +213,30 @@ def test_a_submodule_that_a_graph_would_get_wrong_runs_whole(name):
     graph = assert_every_cut_is_faithful(model)
     assert list(graph.whole) == [model.b]
     assert set(graph.blocked_cuts) == ({2} if isinstance(model.b, Body) else set())
+
+
+def test_a_module_with_a_generator_of_its_own_runs_whole():
+    model = Three(plain, with_a_generator())
+    assert list(capture(model).whole) == [model.b]
+
+
+def test_a_hook_can_use_a_parameter_of_another_stage():
+    @on_ranks(2)
+    def results(rank):
+        def hooked():
+            task = build(models.mlp)
+            task.model[4].register_forward_hook(lambda m, i, out: out @ task.model[2].weight)
+            return task
+
+        task, twin = hooked(), hooked().model
+        return check_step(task, trainer_for(task, plan_of([3], [[1], [1]], 2)), twin)
+
+    assert_covered(results)
+
+
+@pytest.mark.parametrize("mix", [lambda h: h.roll(1, 0), lambda h: h / h.shape[0]])
+def test_code_that_couples_the_rows_is_noticed(mix):
+    assert capture(Three(lambda m, x: m.c(mix(m.b(m.a(x)))))).mixes_rows_at == 1
 
 
 def writes_through_a_view(model, x):

@@ -110,6 +110,20 @@ def test_ctrl_c_on_one_rank_ends_the_others():
             trainer.step(task.inputs, task.targets)
 
 
+def test_a_rank_whose_backward_raises_exits_while_a_sum_is_under_way():
+    @on_ranks(2, dying=[1], TIMEOUT_SECONDS="600")
+    def _(rank):
+        model = torch.nn.Sequential(torch.nn.Linear(2, 1100), torch.nn.Linear(1100, 1100))
+        net = loftnn.DataParallel(model, loftnn.ProcessConfiguration.from_env())
+        if rank == 1:
+            model[0].weight.register_hook(lambda _: 1 / 0)
+            with pytest.raises(ZeroDivisionError):
+                net(torch.ones(2)).sum().backward()
+        else:
+            with pytest.raises(RuntimeError, match="peer"):
+                dist.barrier()
+
+
 def test_a_rank_that_leaves_early_is_named():
     @on_ranks(3)
     def _(rank):
@@ -176,7 +190,7 @@ def test_bad_batches_and_losses_say_what_would_work():
             (task.inputs[:0], task.targets[:0], "batch is empty"),
             (task.inputs, task.targets[:5], "8 rows, but no target tensor has"),
             (task.inputs.clone().requires_grad_(), task.targets, "requires a gradient"),
-            (task.inputs[:, :5], task.targets, "trial run.*cannot be multiplied"),
+            (task.inputs[:, :5], task.targets, "cannot be multiplied.*\n.*takes these inputs"),
         ]:
             with pytest.raises(loftnn.LoftError, match=message):
                 trainer.step(inputs, targets)

@@ -123,8 +123,32 @@ CLASS_WEIGHTS = torch.arange(1.0, 51.0, dtype=torch.float64)
             lambda o, y: functional.cross_entropy(o, y, reduction="sum") / (y >= 0).sum(),
             lambda y: (y >= 0).sum(),
         ),
+        (
+            lambda o, y: (
+                functional.cross_entropy(o, y).mean() + 0.3 * functional.cross_entropy(2 * o, y)
+            ),
+            None,
+        ),
+        (lambda o, y: (o[:, 0].square() * (y >= 0)).sum() / (y >= 0).sum(), None),
+        (lambda o, y: o[:, 0][y >= 0].square().mean(), None),
+        (lambda o, y: functional.mse_loss(o, 0 * o, reduction="sum") + 0.5 * o.sin().sum(), None),
+        (lambda o, y: functional.cross_entropy(o, y, reduction="sum").div_(len(y)), None),
+        (lambda o, y: functional.cross_entropy(o, y, reduction="sum") / 3, None),
     ],
-    ids=["ignored", "class weights", "sum", "scaled function", "nll", "loss_weight"],
+    ids=[
+        "ignored",
+        "class weights",
+        "sum",
+        "scaled function",
+        "nll",
+        "loss_weight",
+        "two heads",
+        "mask",
+        "selection",
+        "two sums",
+        "in place",
+        "by the whole batch",
+    ],
 )
 def test_the_loss_is_the_mean_over_the_targets_that_count(loss, loss_weight):
     @on_ranks(3)
@@ -139,8 +163,13 @@ def test_the_loss_is_the_mean_over_the_targets_that_count(loss, loss_weight):
 
 @pytest.mark.parametrize(
     "loss",
-    [lambda o, y: functional.cross_entropy(o, y) + o.mean(), lambda o, y: o.square().sum()],
-    ids=["ignored targets", "sum"],
+    [
+        lambda o, y: functional.cross_entropy(o, y) + o.mean(),
+        lambda o, y: o.square().mean().sqrt(),
+        lambda o, y: o.mean(0).sum(),
+        lambda o, y: o.sum() / 7,
+    ],
+    ids=["two counts", "root", "pooled", "unknown divisor"],
 )
 def test_a_loss_that_cannot_be_weighed_gives_a_warning(loss):
     @on_ranks(1)
@@ -149,6 +178,66 @@ def test_a_loss_that_cannot_be_weighed_gives_a_warning(loss):
         task.targets[0] = -100
         with pytest.warns(UserWarning, match="pass loss_weight"):
             trainer_for(task, plan_of([], [[1]], 2)).step(task.inputs, task.targets)
+
+
+@pytest.mark.parametrize(("starts", "shares"), [([9], [[1], [1, 1]]), ([], [[1, 1, 1]])])
+def test_a_loss_that_the_model_computes_is_weighed_too(starts, shares):
+    @on_ranks(3)
+    def results(rank):
+        task = build(models.gpt2, 6)
+        task.targets[0, 2:] = task.targets[1, 7:] = task.targets[2] = -100
+        task.inputs["labels"], task.loss_fn = task.targets, lambda outputs, _: outputs.loss
+        twin, trainer = copy.deepcopy(task.model), trainer_for(task, plan_of(starts, shares, 2))
+        return check_step(task, trainer, twin, rtol=1e-5, atol=1e-6)  # its loss is float32
+
+    assert_covered(results)
+
+
+def test_parameters_of_the_loss_get_their_gradient_or_are_refused():
+    @on_ranks(2)
+    def _(rank):
+        def task_and_temperature():
+            task, heat = build(models.mlp), nn.Parameter(torch.ones((), dtype=torch.float64))
+            task.targets[:3] = -100
+            task.loss_fn = lambda outputs, targets: functional.cross_entropy(
+                outputs * heat, targets
+            )
+            return task, heat
+
+        (task, heat), (plain, expected) = task_and_temperature(), task_and_temperature()
+        trainer_for(task, plan_of([2], [[1], [1]], 2)).step(task.inputs, task.targets)
+        backward(plain, plain.model)
+        torch.testing.assert_close(heat.grad, expected.grad if rank else None)
+        with pytest.raises(InputError, match="Move them into the model"):
+            trainer_for(plain, plan_of([], [[1, 1]], 1)).step(plain.inputs, plain.targets)
+
+
+def test_replicas_that_would_drift_are_an_error():
+    @on_ranks(2)
+    def _(rank):
+        task = build(models.gpt)
+        task.model.tokens.max_norm = 0.01
+        with pytest.raises(InputError, match="parameters that forward writes to"):
+            trainer_for(task, plan_of([], [[1, 1]], 1)).step(task.inputs, task.targets)
+
+
+class Placed(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.place = nn.Parameter(torch.ones(8))
+
+    def forward(self, x):
+        return super().forward(x) + self.place.unsqueeze(0)
+
+
+def test_a_deferred_gradient_is_not_changed_by_the_next_microbatch():
+    @on_ranks(2)
+    def results(rank):
+        task = build(models.mlp, 2)
+        task.model[4] = Placed().double()
+        return check_training(task, plan_of([2], [[1], [1]], 2))
+
+    assert_covered(results)
 
 
 class Shift(nn.Module):

@@ -104,6 +104,8 @@ def test_state_dicts_are_each_ranks_part_and_together_the_whole():
         net.load_state_dict(net.state_dict())
         torch.testing.assert_close(net.full_state_dict(), other.state_dict(), rtol=0, atol=0)
         assert net(task.inputs, task.targets)[1].item() == pytest.approx(backward(task, other))
+        with pytest.warns(UserWarning, match="lacks the weights"):
+            task.model.state_dict()
         with pytest.raises(InputError, match="Missing: .'"):
             net.load_state_dict({})
         if rank == 1:

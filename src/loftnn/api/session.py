@@ -1,6 +1,7 @@
 """What `Trainer` and the wrappers share: a model, a job, and where the model's tensors are."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ from loftnn.runtime.placement import Holders, fetch, settle
 from loftnn.worker_utils import DeviceLike, resolve_device
 
 _COMPILED_PREFIX = "_orig_mod."
+_PARTIAL = "This state dict lacks the weights that other ranks hold"
 
 
 class Session:
@@ -43,6 +45,7 @@ class Session:
         self.owned: Collection[str] = names
         # A digest of state that the caller loaded, until the replicas have compared theirs.
         self.loaded: str | None = None
+        self._warning: Any = None
         remedy = "Build the same model on every rank."
         with self.starting(), self.call("wrapping a model", self.state.describe(), remedy) as call:
             if empty := [name for name in names if self.state[name].is_meta]:
@@ -83,6 +86,8 @@ class Session:
         self.owned = [name for name, ranks in holders.items() if self.rank in ranks]
         settle(self.state, arrived, dict.fromkeys(self.owned), self.device)
         self.transport.generation += 1
+        if len(self.owned) < len(holders) and self._warning is None:
+            self._warning = self.state.model.register_state_dict_post_hook(_warn_of_gaps)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         found = ((name, self.state[name]) for name in self.owned)
@@ -90,7 +95,7 @@ class Session:
 
     def state_dict(self, **options: Any) -> dict[str, Any]:
         """This rank's part."""
-        entries = self.state.model.state_dict(**options)
+        entries = self._entries(**options)
         prefix = options.get("prefix", "")
         for name in self._foreign():
             entries.pop(prefix + name, None)
@@ -98,7 +103,7 @@ class Session:
 
     def load_state_dict(self, entries: Mapping[str, Any], strict: bool) -> Any:
         """Takes this rank's part."""
-        foreign, known = self._foreign(), self.state.model.state_dict()
+        foreign, known = self._foreign(), self._entries()
         given = {name.removeprefix(_COMPILED_PREFIX): value for name, value in entries.items()}
         given = {name: value for name, value in given.items() if name not in foreign}
         missing = [name for name in known if name not in given and name not in foreign]
@@ -123,7 +128,7 @@ class Session:
 
     def full_state_dict(self) -> dict[str, Any]:
         """Every rank calls this, and gets a copy of the whole model's state on the CPU."""
-        entries, first_name = self.state.model.state_dict(), self.state.first_name
+        entries, first_name = self._entries(), self.state.first_name
         wanted = {first_name[name]: self.transport.ranks for name in entries if name in first_name}
         with self.call("collecting the whole state") as call:
             tensors = fetch(call, self.state, self.holders, wanted)
@@ -137,12 +142,27 @@ class Session:
     def close(self) -> None:
         self._job.leave()
 
+    def _entries(self, **options: Any) -> dict[str, Any]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _PARTIAL)
+            entries: dict[str, Any] = self.state.model.state_dict(**options)
+        return entries
+
     def _foreign(self) -> set[str]:
         owned = set(self.owned)
         return {name for name, first in self.state.first_name.items() if first not in owned}
 
     def _digest(self) -> str:
         return str(randomness.seed_from(*(digest(self.state[name]) for name in self.owned)))
+
+
+def _warn_of_gaps(_model: nn.Module, entries: dict[str, Any], *_: Any) -> None:
+    if any(isinstance(value, Tensor) and value.is_meta for value in entries.values()):
+        warnings.warn(
+            f"{_PARTIAL}. To save the model, call trainer.state_dict() or net.full_state_dict() "
+            "on every rank.",
+            stacklevel=3,
+        )
 
 
 def positive_norm(value: Any, name: str) -> float:

@@ -58,9 +58,15 @@ class Trainer:
             Batch.of_targets(sample[1], Batch.of_inputs(sample[0]).rows)
             self._pipeline = Pipeline(self._session, sample[0], loss_fn, loss_weight)
             self._pipeline.follow(self._choose(PlanOptions() if plan is None else plan))
-            self._optimizer = optimizer(self._named_parameters())
+            self._optimizer = optimizer(list(named := self._named_parameters()))
             if not isinstance(self._optimizer, Optimizer):
                 raise InputError(f"optimizer returned {self._optimizer!r}, not an optimizer.")
+            stepped = {p for group in self._optimizer.param_groups for p in group["params"]}
+            if stepped and stepped.isdisjoint([*model.parameters(), *(p for _, p in named)]):
+                raise InputError(
+                    "The optimizer has none of the model's parameters. Build it from the "
+                    "(name, parameter) pairs that it is given."
+                )
             self._scheduler = None if scheduler is None else scheduler(self._optimizer)
 
     def _choose(self, plan: Plan | PlanOptions) -> Plan:
@@ -98,7 +104,8 @@ class Trainer:
     def step(self, inputs: Any, targets: Any = None) -> float:
         """One optimizer step on the batch. Every rank gets the whole batch's loss."""
         parameters: list[Tensor] = [parameter for _, parameter in self._session.named_parameters()]
-        for parameter in parameters:
+        self._optimizer.zero_grad()
+        for parameter in parameters:  # the optimizer may leave some out
             parameter.grad = None
         clipping = self._max_grad_norm is not None
         result = self._pipeline.run(

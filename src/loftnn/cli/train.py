@@ -57,7 +57,9 @@ def run(settings: TrainSettings) -> None:
             for inputs, targets in itertools.islice(
                 itertools.chain([sample], batches), settings.steps
             ):
-                advance(trainer.step(inputs, targets), len(inputs))
+                advance(loss := trainer.step(inputs, targets), len(inputs))
+                if not math.isfinite(loss):
+                    raise LoftError(f"The loss is {loss} at step {trainer.steps}. Lower --lr.")
         if settings.out is not None:
             state = trainer.state_dict()
             if process.rank == 0:

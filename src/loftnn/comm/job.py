@@ -1,5 +1,6 @@
 """Joining the job that a launcher started, and leaving it."""
 
+import functools
 import multiprocessing.util
 import os
 import sys
@@ -39,7 +40,12 @@ class Job:
             backend = "cpu:gloo,cuda:nccl" if nccl_ranks == process.world_size else "gloo"
             _start_default_group(backend, meeting, process, interface)
             self._own_group = dist.group.WORLD
-        self.transport = Transport(meeting, host, device, nccl_pair if on_nccl else None)
+        self.transport = Transport(
+            meeting,
+            host,
+            device,
+            functools.partial(nccl_pair, process.timeout) if on_nccl else None,
+        )
         # Unlike atexit, this also runs when a multiprocessing child ends, and not in a fork.
         self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
 
@@ -59,7 +65,7 @@ class Job:
 def _start_default_group(
     backend: str, meeting: Meeting, process: ProcessConfiguration, interface: str | None
 ) -> None:
-    name = "GLOO_SOCKET_IFNAME"
+    name, excepthook = "GLOO_SOCKET_IFNAME", sys.excepthook
     borrowed = interface is not None and name not in os.environ
     if borrowed:
         os.environ[name] = str(interface)
@@ -72,5 +78,6 @@ def _start_default_group(
             timeout=process.timeout,
         )
     finally:
+        sys.excepthook = excepthook  # torch would add a prefix to it for each group
         if borrowed:
             del os.environ[name]

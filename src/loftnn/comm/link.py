@@ -86,6 +86,9 @@ class PairStore(dist.Store):
                 raise RuntimeError("the peer did not answer")
             return self._values[key]
 
+    def check(self, keys: list[str]) -> bool:
+        return all(key in self._values for key in keys)
+
     def wait(self, keys: list[str], timeout: Any = None) -> None:
         for key in keys:
             self.get(key)

@@ -37,9 +37,9 @@ class Mailbox:
             self._changed.wait_for(
                 lambda: ready() or self._is_over(step) or peer in self._gone, self._timeout_seconds
             )
+            if ready() and step not in self._failures:
+                return  # a rank that is a call ahead may have ended the job, but not this call
             self.check(step)
-            if ready():
-                return
             if peer in self._gone:
                 raise PeerLostError(
                     f"Rank {peer} {self._gone[peer]} while rank {self._rank} still needed it "

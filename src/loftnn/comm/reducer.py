@@ -1,14 +1,17 @@
 """Summing gradients over replicas, in buckets, while backward still runs."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from loftnn.comm.collectives import all_reduce
 from loftnn.comm.transport import Call
+from loftnn.comm.workers import Workers
 from loftnn.errors import LoftError
 
 BUCKET_BYTES = 4 << 20
@@ -47,7 +50,7 @@ class Reduction:
         self._buckets = _into_buckets(parameters)
         self._ready: set[int] = set()
         self._started: list[Future[Tensor]] = []
-        self._pool = ThreadPoolExecutor(_CONCURRENT_BUCKETS, "loftnn-reduce")
+        self._pool = Workers(_CONCURRENT_BUCKETS, "loftnn-reduce")
 
     def ready(self, parameter: Tensor) -> None:
         """Tells that this rank will add no more to the parameter's gradient."""
@@ -61,7 +64,7 @@ class Reduction:
         """Waits for the sums, and puts them into `.grad`."""
         for bucket in self._buckets[len(self._started) :]:
             self._start(bucket)
-        self._pool.shutdown(wait=False)
+        self._pool.close()
         for bucket, summing in zip(self._buckets, self._started, strict=True):
             views, flags = _views(summing.result(), bucket)
             for parameter, view, (dense, sparse) in zip(
@@ -93,11 +96,15 @@ class Reduction:
                 kinds.append((0, 1) if gradient.is_sparse else (1, 0))
         flags.copy_(torch.tensor(kinds))
         tag = f"gradient bucket {len(self._started)}"
-        self._started.append(self._pool.submit(self._sum, tag, flat))
+        stream = torch.cuda.current_stream(flat.device) if flat.is_cuda else None
+        self._started.append(self._pool.submit(_sum, self._call, self._ranks, tag, flat, stream))
 
-    def _sum(self, tag: str, flat: Tensor) -> Tensor:
-        all_reduce(self._call, self._ranks, tag, flat)
-        return flat
+
+def _sum(call: Call, ranks: Sequence[int], tag: str, flat: Tensor, stream: Any) -> Tensor:
+    # On the stream that filled the bucket, and not on this thread's.
+    with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+        all_reduce(call, ranks, tag, flat)
+    return flat
 
 
 def _views(flat: Tensor, bucket: _Bucket) -> tuple[list[Tensor], Tensor]:

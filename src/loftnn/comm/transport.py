@@ -45,7 +45,7 @@ class Transport:
         self._referee = Referee(self.rank)
         self._lock = threading.RLock()
         self._links: dict[int, Link] = {}
-        self._lanes: dict[tuple[int, int], tuple[Lane, PairStore]] = {}
+        self._lanes: dict[int, tuple[Lane, PairStore]] = {}
         self._lane_ranks: set[int] = set()
         self._closed = False
         self._control: Control | None = None
@@ -165,19 +165,25 @@ class Transport:
         with self._lock:
             return {peer: link.take_delivery_seconds() for peer, link in self._links.items()}
 
-    def lane(self, peer: int, side: int) -> Lane | None:
-        return self._lane_and_store(peer, side)[0] if peer in self._lane_ranks else None
+    def lane(self, peer: int) -> Lane | None:
+        return self._lane_and_store(peer)[0] if peer in self._lane_ranks else None
 
-    def _lane_and_store(self, peer: int, side: int) -> tuple[Lane, PairStore]:
+    def _lane_and_store(self, peer: int) -> tuple[Lane, PairStore]:
         def tell(key: str, value: str) -> None:
-            self.tell(peer, {"kind": "lane", "side": 1 - side, "key": key, "value": value})
+            self.tell(peer, {"kind": "lane", "key": key, "value": value})
 
         assert self._build_lane is not None
         with self._lock:
-            if (peer, side) not in self._lanes:
+            if peer not in self._lanes:
                 store = PairStore(tell, self._timeout_seconds)
-                self._lanes[peer, side] = Lane(self._build_lane, store, side, self.device), store
-            return self._lanes[peer, side]
+                lane = Lane(self._build_lane, store, int(self.rank > peer), self.device)
+                self._lanes[peer] = lane, store
+            return self._lanes[peer]
+
+    def after_lane(self, transfer: "Future[Tensor]") -> None:
+        if error := transfer.exception():
+            self.report(error)
+        self.mailbox.wake()
 
     def _fail(self, step: int | None, kind: str, text: str) -> None:
         if self.mailbox.fail(step, kind, text) and self._control is not None:
@@ -191,6 +197,12 @@ class Transport:
             self._fail(None, "PeerLostError", text)
 
     def _on_note(self, peer: int, note: Note) -> None:
+        try:
+            self._act_on(peer, note)
+        except Exception as error:  # on the control thread, where nobody else would see it
+            self.report(error)
+
+    def _act_on(self, peer: int, note: Note) -> None:
         kind = note["kind"]
         if kind == "item":
             self.mailbox.put(note["step"], peer, note["tag"], note["item"])
@@ -201,7 +213,7 @@ class Transport:
         elif kind == "failure":
             self._fail(note["step"], note["error"], note["text"])
         elif kind == "lane":
-            self._lane_and_store(peer, note["side"])[1].hear(note["key"], note["value"])
+            self._lane_and_store(peer)[1].hear(note["key"], note["value"])
         else:
             with contextlib.suppress(LoftError):  # closed in the meantime
                 self.link(peer).hear(note)
@@ -210,9 +222,9 @@ class Transport:
         head, body = open_message(message)
         layout = Layout(head["layout"])
         arriving: Tensor | Future[Tensor] = body
-        if layout.size_bytes and (lane := self.lane(peer, side=1)):
+        if layout.size_bytes and (lane := self.lane(peer)):
             arriving = lane.receive(layout.size_bytes)
-            arriving.add_done_callback(lambda _: self.mailbox.wake())
+            arriving.add_done_callback(self.after_lane)
         if stamp.generation >= self.generation:
             self.mailbox.put(stamp.step, peer, head["tag"], (layout, arriving))
 
@@ -232,7 +244,7 @@ class Call:
     def send(self, peer: int, tag: str, values: Sequence[Any]) -> None:
         """Copies tensors and JSON values into one message. Never waits for the peer."""
         layout, device = Layout.of(values), self.transport.device
-        lane = self.transport.lane(peer, side=0) if layout.size_bytes else None
+        lane = self.transport.lane(peer) if layout.size_bytes else None
         head = {"tag": tag, "layout": layout.entries}
         message, body = new_message(head, 0 if lane else layout.size_bytes, device.type == "cuda")
         if lane:
@@ -240,7 +252,7 @@ class Call:
         layout.fill(body, values)
         self.transport.link(peer).send(self._stamp, message)
         if lane:
-            lane.send(body)
+            lane.send(body).add_done_callback(self.transport.after_lane)
 
     def receive(self, peer: int, tag: str) -> list[Any]:
         """The values that `peer` sent under `tag`, with the tensors on this rank's device."""
@@ -248,6 +260,8 @@ class Call:
         if isinstance(body, Future):
             self._mailbox.wait(self._stamp.step, peer, tag, body.done)
             body = body.result()
+            if body.is_cuda:  # another thread allocated it, on its own stream
+                body.record_stream(torch.cuda.current_stream(body.device))
         values: list[Any] = layout.views(body.to(self.transport.device, non_blocking=True))
         return values
 

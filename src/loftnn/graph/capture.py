@@ -18,7 +18,14 @@ from loftnn.graph.sandbox import StandIns
 from loftnn.graph.sizes import shapes_of
 from loftnn.graph.state import ModelState
 from loftnn.graph.tracing import trace
-from loftnn.graph.trial import Seen, Trial, run_trial, without_saving
+from loftnn.graph.trial import (
+    BATCH_NORMS,
+    Seen,
+    Trial,
+    reached_by_backward,
+    run_trial,
+    without_saving,
+)
 from loftnn.graph.watching import has_hooks
 from loftnn.trees import Structure, flatten
 
@@ -34,12 +41,14 @@ class Outline:
     norm_values: float
     output_structure: Structure
     output_row_dims: tuple[int | None, ...]
+    has_scalars: bool  # among the outputs; such as a loss
 
     @classmethod
     def of(cls, trials: Sequence[Trial]) -> "Outline":
         first, second = (trial.visits[0] for trial in (trials[0], trials[:2][-1]))
         dims = tuple(map(_growing_dim, first.outputs, second.outputs))
-        return cls(trials[0].norm_values, first.output_structure, dims)
+        scalars = any(isinstance(entry, Seen) and not entry.shape for entry in first.outputs)
+        return cls(trials[0].norm_values, first.output_structure, dims, scalars)
 
 
 def _growing_dim(first: Any, second: Any) -> int | None:
@@ -74,8 +83,11 @@ class Captures:
 
     def outline(self, batch: Batch) -> Outline:
         """For running the model whole. This needs no graph."""
-        key = (self._context(batch), batch.rows == 1, batch.row_shapes())
+        has_norm = any(isinstance(module, BATCH_NORMS) for module in self.state.modules.values())
+        key = (self._context(batch), batch.rows == 1, has_norm and batch.row_shapes())
         if key not in self._outlines:
+            if len(self._outlines) >= _KEPT_CAPTURES:
+                del self._outlines[next(iter(self._outlines))]
             self._outlines[key] = Outline.of(self._trials(StandIns(self.state, self.device), batch))
         return self._outlines[key]
 
@@ -122,8 +134,9 @@ class Captures:
             trials = self._trials(stand_ins, batch)
         except Exception as error:
             raise CaptureError(
-                f"The model cannot be cut, as a trial run on {min(batch.rows, 3)} rows of the "
-                f"batch raised {type(error).__name__}: {error}\nIt must take any number of rows."
+                f"The model raised {type(error).__name__}: {error}\nThat was in a trial run on "
+                f"{min(batch.rows, 3)} rows of the batch. Check that the model takes these inputs; "
+                "to be cut, it must also take any number of rows."
             ) from error
         rows_only = [{0} if batched else set() for batched in batch.batched_tensors]
         dynamic = [set(dims) for dims in rows_only]
@@ -193,7 +206,7 @@ def _verify(graph: Graph, stand_ins: StandIns, trial: Trial) -> None:
     if not graph.sizes.allow(shapes_of(batch.tensors)):
         return  # the trial took another branch than the whole batch does
     differs = functools.partial(Untraceable, "its graph gives other outputs than it does itself")
-    with stand_ins.installed(), without_saving():
+    with stand_ins.installed() as tensors, without_saving():
         try:
             _, computed = Cutting(graph, [0]).code(0)(batch.tensors, {})
         except Exception as error:
@@ -201,6 +214,8 @@ def _verify(graph: Graph, stand_ins: StandIns, trial: Trial) -> None:
     got, expected = (flatten(output)[0] for output in (graph.build_output(computed), trial.output))
     if len(got) != len(expected):
         raise differs()
+    if reached_by_backward(got, tensors) != trial.reached:
+        raise Untraceable("its graph would run another backward pass than it does itself")
     for ours, theirs in zip(got, expected, strict=True):
         if isinstance(theirs, Tensor) and not _close(ours, theirs):
             raise differs()

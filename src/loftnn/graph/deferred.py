@@ -85,7 +85,8 @@ class _InputsOnly(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         x, weight = ctx.saved_tensors
-        ctx.waiting.append((ctx.form, gradient, x.detach(), ctx.weight))
+        # A copy, since autograd may hand the same memory to a parameter as its .grad.
+        ctx.waiting.append((ctx.form, gradient.clone(), x.detach(), ctx.weight))
         if isinstance(ctx.form, tuple):
             mask = [True, False, False]
             for_x = aten.convolution_backward(gradient, x, weight, None, *ctx.form, mask)[0]

@@ -18,6 +18,13 @@ class Travel(Enum):
 
 
 _LOOKUPS = ("index", "index_select", "gather", "embedding", "index_put", "index_put_")
+_ALONG_A_DIMENSION = {
+    "roll": 2,
+    "flip": 1,
+    "cumsum": 1,
+    "softmax": 1,
+    "log_softmax": 1,
+}  # its place
 _SIZE_ARITHMETIC = ("_operator", "math", "builtins")
 
 
@@ -31,6 +38,16 @@ def _read_for_values(node: Node) -> list[Node]:
     if name.startswith("new_") or name.endswith("_like"):
         return inputs[1:]
     return inputs[:1] if name.endswith("_as") else inputs
+
+
+def _couples_rows(node: Node) -> bool:
+    """Whether a row of the result depends on other rows, or on how many there are."""
+    name, shape = _operation(node), node.shape or ()
+    if name in ("mul", "div"):
+        return any(used.kind is Kind.SIZE and used.target.has(ROWS) for used in node.inputs())
+    dims = node.args[_ALONG_A_DIMENSION[name] :][:1] if name in _ALONG_A_DIMENSION else []
+    dims = dims[0] if dims and isinstance(dims[0], list) else dims
+    return any(shape[dim] == ROWS for dim in dims)
 
 
 def _is_pure(node: Node) -> bool:
@@ -81,7 +98,11 @@ class Flow:
                 numbered.add(node)
             if node in from_data and node.shape is not None and not with_rows and not ragged:
                 pooled.add(node)
-            elif with_rows and self.mixes_rows_at is None and not pooled.isdisjoint(read):
+            elif (
+                with_rows
+                and self.mixes_rows_at is None
+                and (not pooled.isdisjoint(read) or (node in from_data and _couples_rows(node)))
+            ):
                 self.mixes_rows_at = node.layer
 
             if (

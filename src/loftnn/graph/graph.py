@@ -43,7 +43,7 @@ class Graph:
         flow = Flow(self.aliases, self.sizes, batched, {*state.parameters, *self.written_state})
         self.travel, self.mixes_rows_at = flow.travel, flow.mixes_rows_at
         self._inside = {
-            call: state.within(call.visit.callee)
+            call: state.within(call.visit.callee) | (call.visit.touched & state.first_name.keys())
             for call in trace.eager_calls
             if isinstance(call.visit.callee, nn.Module)
         }

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+
 
 def seed_from(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")

@@ -87,6 +87,8 @@ def substituted(state: ModelState, tensors: Mapping[str, Tensor]) -> Iterator[No
                 for key in list(twin) if isinstance(twin, dict) else range(len(twin)):
                     if isinstance(twin[key], Tensor):
                         twin[key] = stand_in(twin[key])
+        elif id(value) not in others and isinstance(value, randomness.GENERATORS):
+            others[id(value)] = copy.deepcopy(value)
         return others.get(id(value), value)
 
     originals = {module: dict(vars(module)) for module in state.modules.values()}

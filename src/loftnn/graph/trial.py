@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from loftnn.graph.inputs import Batch, is_plain
+from loftnn.graph.randomness import GENERATORS
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.watching import Function, has_hooks, is_layer, watch_functions, watch_modules
 from loftnn.trees import Structure, flatten
@@ -54,6 +55,7 @@ class Visit:
     output_structure: Structure = field(default_factory=Structure)
     written: list[int] = field(default_factory=list)  # among the tensor inputs
     aliased: list[int] = field(default_factory=list)
+    touched: set[str] = field(default_factory=set)  # parameters and buffers, its own or not
 
     @property
     def module(self) -> nn.Module:
@@ -74,6 +76,7 @@ class Trial:
     written_buffers: set[str] = field(default_factory=set)
     norm_values: float = math.inf  # the fewest that a BatchNorm gets for a channel from one row
     output: Any = None
+    reached: set[str] = field(default_factory=set)
 
 
 def without_saving() -> Any:
@@ -81,14 +84,38 @@ def without_saving() -> Any:
     return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
 
 
+def reached_by_backward(outputs: Sequence[Any], tensors: dict[str, Tensor]) -> set[str]:
+    """The names of the parameters, and of the custom functions, that backward would get to."""
+    names = {id(tensor): name for name, tensor in tensors.items()}
+    pending: list[Any] = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn]
+    seen, reached = set(pending), set()
+    while pending:
+        node = pending.pop()
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            reached.add(type(node).__name__)
+        elif id(getattr(node, "variable", None)) in names:
+            reached.add(names[id(node.variable)])
+        following = {later for later, _ in node.next_functions if later is not None} - seen
+        seen |= following
+        pending += following
+    return reached
+
+
 def run_trial(stand_ins: StandIns, batch: Batch, rows: int) -> Trial:
     state = stand_ins.state
     real_buffers = {name: state[name] for name in state.buffers}
-    with stand_ins.installed():
-        observer = _Observer(Trial(batch.resized(rows, stand_ins.device)), state.module_names)
-        with watch_functions(observer.around_function), without_saving(), observer:
+    with stand_ins.installed() as tensors:
+        observer = _Observer(
+            Trial(batch.resized(rows, stand_ins.device)), state.module_names, tensors
+        )
+        with (
+            watch_functions(observer.around_function, observer.on_new_function),
+            without_saving(),
+            observer,
+        ):
             observer.trial.output = batch.resized(rows, stand_ins.device).feed(state.model)
         observer.notice_late_changes()
+        observer.trial.reached = reached_by_backward(flatten(observer.trial.output)[0], tensors)
         for name, real in real_buffers.items():
             if not torch.equal(state[name], real.to(stand_ins.device)):
                 observer.trial.written_buffers.add(name)
@@ -96,13 +123,19 @@ def run_trial(stand_ins: StandIns, batch: Batch, rows: int) -> Trial:
 
 
 class _Observer(TorchFunctionMode):
-    def __init__(self, trial: Trial, names: dict[nn.Module, str]) -> None:
+    def __init__(
+        self, trial: Trial, names: dict[nn.Module, str], tensors: dict[str, Tensor]
+    ) -> None:
         super().__init__()
         self.trial, self._names = trial, names
         self._stack: list[tuple[Visit, list[tuple[Tensor, int]], list[FrameType]]] = []
         self._checkpoint: FrameType | None = None
         for module in filter(has_hooks, names):
             trial.untraceable[module] = "it has a hook"
+        for module in names:
+            if any(isinstance(value, GENERATORS) for value in vars(module).values()):
+                trial.untraceable[module] = "it has a random generator of its own"
+        self._tensor_names = {id(tensor): name for name, tensor in tensors.items()}
         watch_modules(names, self._enter_module, self._leave_module)
         self._attributes = {module: _attributes(module) for module in names}
         self._generators = _python_generators()
@@ -114,7 +147,18 @@ class _Observer(TorchFunctionMode):
             self._blame("it puts a hook on a tensor")
         elif getattr(func, "__self__", None) is Tensor.data:
             self._blame("it uses a tensor's .data")
-        return func(*args, **(kwargs or {}))
+        elif torch.is_inference_mode_enabled():
+            self._blame("it uses torch.inference_mode")
+        result = func(*args, **(kwargs or {}))
+        if isinstance(result, (Tensor, tuple)):
+            used = map(self._tensor_names.get, map(id, flatten((args, kwargs))[0]))
+            for name in filter(None, used):
+                for visit, _, _ in self._stack:
+                    visit.touched.add(name)
+        return result
+
+    def on_new_function(self) -> None:
+        self._blame("it defines an autograd function while it runs")
 
     def around_function(self, function: Function, args: Any, run: Callable[[], Any]) -> Any:
         self._enter(function, args)
@@ -160,7 +204,7 @@ class _Observer(TorchFunctionMode):
         if caller is not None:
             visit.inside_layer = caller.inside_layer
             visit.checkpointed = checkpoints != checkpoints_before
-        tensors = [(leaf, leaf._version) for leaf in leaves if isinstance(leaf, Tensor)]
+        tensors = [(leaf, _version(leaf)) for leaf in leaves if isinstance(leaf, Tensor)]
         self._stack.append((visit, tensors, checkpoints))
         self.trial.visits.append(visit)
         return visit
@@ -173,7 +217,7 @@ class _Observer(TorchFunctionMode):
         visit.end_layer = len(self.trial.layers)
         returned = {_storage(leaf) for leaf in leaves if isinstance(leaf, Tensor)}
         for index, (tensor, version) in enumerate(tensors):
-            if tensor._version != version:
+            if _version(tensor) != version:
                 visit.written.append(index)
             if _storage(tensor) in returned:
                 visit.aliased.append(index)
@@ -207,6 +251,10 @@ def _remember(leaf: Any) -> Any:
     return leaf if is_plain(leaf) else Foreign(type(leaf).__name__)
 
 
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
 def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else id(tensor)
 
@@ -216,7 +264,7 @@ def _attributes(module: nn.Module) -> dict[str, list[Any]]:
     parts: dict[str, list[Any]] = {n: [b] for n, b in module.named_buffers(recurse=False)}
     for name, value in vars(module).items():
         if isinstance(value, Tensor):
-            parts[name] = [value, value._version]
+            parts[name] = [value, _version(value)]
         elif isinstance(value, (dict, list, set)) and name != "_buffers":
             parts[name] = list(value.values() if isinstance(value, dict) else value)
         else:

@@ -63,10 +63,14 @@ def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def watch_functions(around: Callable[[Function, tuple[Any, ...], Callable[[], Any]], Any]) -> Any:
+def watch_functions(
+    around: Callable[[Function, tuple[Any, ...], Callable[[], Any]], Any],
+    on_new: Callable[[], None] = lambda: None,
+) -> Any:
     """`around(function, args, run)` takes the place of each custom function's forward.
 
-    Forward is the place, and not `apply`, because models keep aliases of `apply`.
+    Forward is the place, and not `apply`, because models keep aliases of `apply`. A function
+    that is defined in the meantime is not watched, and calls `on_new`.
     """
     thread = threading.get_ident()
 
@@ -89,6 +93,8 @@ def watch_functions(around: Callable[[Function, tuple[Any, ...], Callable[[], An
     with contextlib.ExitStack() as stack:
         for function, wrapper in wrappers.items():
             stack.enter_context(patched(function, "forward", wrapper))
+        defined = classmethod(lambda _, **__: on_new())
+        stack.enter_context(patched(torch.autograd.Function, "__init_subclass__", defined))
         # Reentrant checkpointing hides the modules that it calls behind no_grad.
         stack.enter_context(patched(CheckpointFunction, "apply", staticmethod(inline)))
         yield

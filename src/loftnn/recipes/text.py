@@ -36,7 +36,9 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check --data.") from None
     if not texts:
-        raise InputError(f"{path} holds no text. Give a text file, or a folder with some.")
+        raise InputError(
+            f"{path} holds no text. Give an unpacked text file, or a folder with some."
+        )
     return "".join(text.rstrip("\n") + "\n" for text in texts)
 
 

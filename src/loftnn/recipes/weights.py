@@ -18,6 +18,8 @@ def prepare_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
+        if (folder / "model.safetensors").is_dir():
+            raise IsADirectoryError(0, "model.safetensors is a folder there")
     except OSError as error:
         raise InputError(
             f"Cannot write to {folder}: {error.strerror}. Choose another --out."

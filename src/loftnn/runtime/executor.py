@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from loftnn.comm.agreement import alike
 from loftnn.comm.collectives import merge_buffers, offer_buffers
+from loftnn.comm.packing import digest
 from loftnn.comm.transport import Call
 from loftnn.errors import InputError, PlanError
 from loftnn.graph import randomness
@@ -30,6 +31,17 @@ from loftnn.runtime.placement import find_owners
 from loftnn.runtime.step import Program, Step, Work
 from loftnn.runtime.transaction import BufferWatch, Transaction, squared_norm
 from loftnn.units import format_ranks
+
+_TRAINABLE = "trainable parameters"
+_LOADED = "state that load_state_dict gave them"
+_WRITTEN = "parameters that forward writes to, as Embedding(max_norm=) does"
+# What the replicas of a stage must agree on.
+_REMEDIES = {
+    _TRAINABLE: "Freeze the same on every rank.",
+    _LOADED: "Load it on every rank.",
+    _WRITTEN: "Give that stage a single rank.",
+}
+_MOST_IN_FLIGHT_FOR_EACH_STAGE = 4  # where no planner has checked the memory
 
 
 @dataclass(frozen=True)
@@ -86,7 +98,9 @@ class Executor:
         With `gather` every rank gets all outputs, and otherwise those of its own pieces.
         """
         program, outline = self._program(work.inputs)
-        least_rows = rows_for_norm(outline().norm_values) if self._needs_rows(work) else 1
+        least_rows = (
+            rows_for_norm(outline().norm_values) if self._has_norm and self._is_split(work) else 1
+        )
         pieces = self._pieces(work.inputs.rows, least_rows)
         wiring = Wiring(
             tuple(program.cutting.crossings if program.cutting else ()), (*program.loans,)
@@ -101,15 +115,27 @@ class Executor:
         report: dict[str, Any] = {
             "inputs": checksums.checksums(work.inputs),
             "losses": [],
-            "state that load_state_dict gave them": work.loaded,
+            _LOADED: work.loaded,
         }
         kept: outputs.Outputs = []
         with contextlib.ExitStack() as undo:
             for action in (transaction.abandon, buffers.restore, self._ledger.forget):
                 undo.callback(action)
             if self.stage is not None:
+                on_leaf = functools.partial(self._adopt, transaction if work.backward else None)
+                inside = self._is_split(work) and work.targets is not None and outline().has_scalars
+                versions = {name: tensor._version for name, tensor in parameters.items()}
                 step = Step(
-                    call, program, pieces, work, self._objective, self._ledger, trainable, seed
+                    call,
+                    program,
+                    pieces,
+                    work,
+                    self._objective,
+                    self._ledger,
+                    trainable,
+                    seed,
+                    on_leaf,
+                    inside,
                 )
                 with (
                     randomness.protected(call.transport.device),
@@ -118,6 +144,8 @@ class Executor:
                     step.run(self._instructions(*key))
                 self._merge_buffers(call, buffers, pieces)
                 kept = step.outputs
+                written = [t for name, t in parameters.items() if t._version != versions[name]]
+                report[_WRITTEN] = " ".join(map(digest, written if self._is_replicated else ()))
                 report.update(self._report(call, step, pieces, trainable, with_norm))
             if gather:
                 kept = outputs.gather(call, kept, pieces, outline())
@@ -132,9 +160,27 @@ class Executor:
         dtype = next((r["dtype"] for r in reports if r["losses"]), "float32")
         return Result(value, getattr(torch, dtype), math.sqrt(sum(norms)) * factor, joined)
 
-    def _needs_rows(self, work: Work) -> bool:
+    @property
+    def _is_replicated(self) -> bool:
+        return self.stage is not None and len(self.plan.stages[self.stage].ranks) > 1
+
+    def _adopt(self, transaction: Transaction | None, parameter: Tensor) -> None:
+        """A parameter that the loss uses need not be the model's."""
+        if transaction and parameter not in self._model_parameters:
+            if self._is_replicated:
+                raise InputError(
+                    "loss_fn has trainable parameters of its own, which the replicas of the last "
+                    "stage would not keep equal. Move them into the model."
+                )
+            transaction.include(parameter)
+
+    @functools.cached_property
+    def _model_parameters(self) -> set[Tensor]:
+        return {self._state[name] for name in self._state.parameters}
+
+    def _is_split(self, work: Work) -> bool:
         whole = self.plan.num_microbatches == 1 and all(len(s.ranks) == 1 for s in self.plan.stages)
-        return self._has_norm and not whole and work.inputs.rows > 1
+        return not whole and work.inputs.rows > 1
 
     def _program(self, inputs: Batch) -> tuple[Program, Callable[[], Outline]]:
         if len(self.plan.stages) == 1:
@@ -194,22 +240,25 @@ class Executor:
             "losses": loss.summarise(step.losses),
             "dtype": str(dtype).removeprefix("torch."),
             "squared norm": squared_norm(list(trainable.values())) if with_norm else 0.0,
-            "busy": step.busy_seconds / len(pieces),
+            # A GPU runs behind the clock of the host, so it tells no time.
+            "busy": math.inf
+            if call.transport.device.type == "cuda"
+            else step.busy_seconds / len(pieces),
             "links": [
                 max((deliveries.get(r, 0.0) for r in ranks), default=0.0) for ranks in neighbours
             ],
-            "trainable parameters": randomness.seed_from(*trainable),
+            _TRAINABLE: randomness.seed_from(*trainable),
         }
 
     def _conclude(self, reports: list[dict[str, Any]], work: Work) -> tuple[float | None, float]:
         """The same on every rank: the loss, and the factor for the gradients."""
         by_stage = [[reports[rank] for rank in stage.ranks] for stage in self.plan.stages]
         for stage, found in zip(self.plan.stages, by_stage, strict=True):
-            for topic in ("trainable parameters", "state that load_state_dict gave them"):
+            for topic in _REMEDIES:
                 if len({report[topic] for report in found}) > 1:
                     raise InputError(
                         f"{format_ranks(stage.ranks).capitalize()} hold one stage, but differ in "
-                        f"the {topic}. Make such a change on every rank alike."
+                        f"the {topic}. {_REMEDIES[topic]}"
                     )
         if not self._warned and not all(alike(r["inputs"], reports[0]["inputs"]) for r in reports):
             self._warned = True
@@ -218,14 +267,16 @@ class Executor:
                 "one process, seed the data loader and its augmentation alike on all ranks.",
                 stacklevel=2,
             )
-        if work.backward:
-            busy = [max(report["busy"] for report in found) for found in by_stage]
+        busy = [max(report["busy"] for report in found) for found in by_stage]
+        if work.backward and math.isfinite(sum(busy)):
             back, ahead = (
                 [max(r["links"][way] for r in found) for found in by_stage] for way in (0, 1)
             )
             hops = [there + home for there, home in zip(ahead, back[1:], strict=False)]
             counts = in_flight_for(busy, hops)
-            self._in_flight = tuple(min(count, self.plan.num_microbatches) for count in counts)
+            self._in_flight = tuple(
+                min(n, _MOST_IN_FLIGHT_FOR_EACH_STAGE * len(busy)) for n in counts
+            )
         if work.targets is None:
             return None, 1.0
         return loss.combine([entry for report in reports for entry in report["losses"]])

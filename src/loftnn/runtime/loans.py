@@ -27,18 +27,19 @@ class Ledger:
 
     def __init__(self, state: ModelState) -> None:
         self._state = state
-        self._lent: dict[tuple[int, str], str] = {}
+        self._lent: dict[tuple[int, str], str | None] = {}
 
     def forget(self) -> None:
         """After a failed call, nobody knows what arrived."""
         self._lent.clear()
 
-    def lend(self, call: Call, peer: int, names: Sequence[str]) -> None:
+    def lend(self, call: Call, peer: int, names: Sequence[str], training: bool) -> None:
         values = []
         for name in names:
             tensor = self._state[name]
-            before, self._lent[peer, name] = self._lent.get((peer, name)), digest(tensor)
-            values += [tensor.requires_grad, None if before == self._lent[peer, name] else tensor]
+            now = None if training and tensor.requires_grad else digest(tensor)  # it keeps changing
+            before, self._lent[peer, name] = self._lent.get((peer, name)), now
+            values += [tensor.requires_grad, None if now and now == before else tensor]
         call.send(peer, "tied weights", values)
 
     def borrow(self, call: Call, peer: int, names: Sequence[str]) -> None:

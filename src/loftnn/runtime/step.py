@@ -21,6 +21,7 @@ from loftnn.planning.pieces import Pieces
 from loftnn.planning.schedule import Instruction, Op
 from loftnn.runtime.loans import Ledger
 from loftnn.runtime.loss import Objective, PieceLoss
+from loftnn.runtime.reductions import Watcher
 from loftnn.runtime.routing import Piece
 from loftnn.trees import flatten, map_leaves
 
@@ -49,7 +50,11 @@ class Program:
 
 
 class Step:
-    """`trainable` is what this rank's stage owns, in the order in which backward reaches it."""
+    """`trainable` is what this rank's stage owns, in the order in which backward reaches it.
+
+    `on_leaf` hears of the parameters that the loss uses. With `loss_inside`, the model may
+    compute the loss itself.
+    """
 
     def __init__(
         self,
@@ -61,11 +66,13 @@ class Step:
         ledger: Ledger,
         trainable: Mapping[str, Tensor],
         seed: int,
+        on_leaf: Callable[[Tensor], None],
+        loss_inside: bool,
     ) -> None:
         self._call, self._program, self._all_pieces, self._work = call, program, pieces, work
         self._objective, self._ledger, self._seed = objective, ledger, seed
         self._stage = self._stage_of(call.rank)
-        self._device = call.transport.device
+        self._device, self._on_leaf, self._loss_inside = call.transport.device, on_leaf, loss_inside
         self._pieces: dict[int, Piece] = {}
         self._deferring: set[int] = set()
         self._last_backward: Instruction | None = None
@@ -125,7 +132,9 @@ class Step:
             self._pieces = {instruction.microbatch: piece}
         seed = randomness.seed_from(self._seed, instruction.microbatch, self._call.rank)
         randomness.reseed(seed, self._device)
-        with self._computing():
+        watcher = Watcher(len(piece.rows), self._work.inputs.rows, self._on_leaf)
+        watched = self._loss_inside and self._stage == len(self._program.plan.stages) - 1
+        with self._computing(), watcher if watched else contextlib.nullcontext():
             if cutting is None:
                 outputs = self._work.inputs.piece(piece.rows, self._device).feed(
                     self._program.model
@@ -140,9 +149,10 @@ class Step:
                 if self._stage < len(cutting.starts) - 1:
                     return
                 outputs = cutting.graph.build_output(computed)
-            self._finish_forward(piece, outputs)
+        with self._computing():
+            self._finish_forward(piece, outputs, watcher)
 
-    def _finish_forward(self, piece: Piece, outputs: Any) -> None:
+    def _finish_forward(self, piece: Piece, outputs: Any, watcher: Watcher) -> None:
         work = self._work
         if work.keep_outputs:
             kept = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, outputs)
@@ -150,13 +160,15 @@ class Step:
         if work.targets is None:
             return
         targets = work.targets.piece(piece.rows, self._device)
-        loss = self._objective.of_piece(outputs, targets, work.targets)
+        loss = self._objective.of_piece(outputs, targets, work.targets, watcher)
         self.losses.append(PieceLoss(loss.value.detach(), loss.weight, loss.expected_weight))
         if not work.backward:
             return
         if not loss.scale:  # nothing counts here, and the loss is NaN
             leaves = flatten(outputs)[0]
-            piece.roots = [x for x in leaves if isinstance(x, Tensor) and x.requires_grad]
+            piece.roots = [
+                x for x in leaves if isinstance(x, Tensor) and x.requires_grad and x.dim()
+            ]
             piece.root_gradients = [torch.zeros_like(root) for root in piece.roots]
         elif loss.value.requires_grad:
             piece.roots = [loss.value]
@@ -211,6 +223,8 @@ class Step:
         op, _, _, peer = instruction
         pair = (self._stage, self._stage_of(peer))
         names = self._program.loans[pair if op in (Op.LEND, Op.COLLECT) else (pair[1], pair[0])]
+        if op is Op.LEND:
+            return self._ledger.lend(self._call, peer, names, self._work.backward)
         getattr(self._ledger, op.name.lower())(self._call, peer, names)
 
     def _reduce(self, _: Instruction) -> None:

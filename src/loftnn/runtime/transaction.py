@@ -34,17 +34,21 @@ class Transaction:
     """Sets the earlier gradients aside, so that `.grad` holds this step's alone."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._earlier = [(parameter, parameter.grad) for parameter in parameters]
+        self._earlier: dict[Tensor, Tensor | None] = {}
         for parameter in parameters:
-            parameter.grad = None
+            self.include(parameter)
+
+    def include(self, parameter: Tensor) -> None:
+        if parameter not in self._earlier:
+            self._earlier[parameter], parameter.grad = parameter.grad, None
 
     def abandon(self) -> None:
-        for parameter, earlier in self._earlier:
+        for parameter, earlier in self._earlier.items():
             parameter.grad = earlier
 
     @torch.no_grad()
     def commit(self, factor: float) -> None:
-        for parameter, earlier in self._earlier:
+        for parameter, earlier in self._earlier.items():
             new = parameter.grad
             if new is not None and factor != 1.0:
                 new.mul_(factor)

@@ -1,0 +1,160 @@
+"""Telling how a loss reduces over samples, by watching the torch calls that compute it."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+_BY_CLASS = ("cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd")
+_REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}  # as a captured graph has them
+_KEEPING = {"neg", "float", "double", "to", "type_as", "clone", "contiguous", "mean", "sum", "view"}
+_KEEPING |= {"reshape", "squeeze", "unsqueeze", "alias", "getitem"}
+_GUARDS = ("clamp", "clamp_min", "clip", "add")  # that keep a count away from zero
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """A sum over samples, or a mean: over `count` items, or else over the samples alike."""
+
+    is_sum: bool = False
+    count: float | None = None
+    uneven: bool = False  # the count is not in proportion to the samples
+    doubt: str | None = None  # why no weight gives the whole batch's loss for sure
+
+
+class Watcher(TorchFunctionMode):
+    """For a piece of `rows` out of `whole_rows`. `on_leaf` hears of each trainable leaf in use."""
+
+    def __init__(self, rows: int, whole_rows: int, on_leaf: Callable[[Tensor], None]) -> None:
+        super().__init__()
+        self._rows, self._whole_rows, self._on_leaf = rows, whole_rows, on_leaf
+        self._reduced = WeakIdKeyDictionary()
+        self._without_samples = WeakIdKeyDictionary()  # computed from parameters alone
+        self._pooled = WeakIdKeyDictionary()  # its elements depend on the size of the piece
+        self._sizes: set[int] = {rows}
+
+    def of(self, loss: Tensor) -> Reduced:
+        found: Reduced = self._reduced.get(loss, Reduced())
+        return found
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        if not (isinstance(result, Tensor) and tensors):
+            return result
+        for tensor in tensors:
+            if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+                self._on_leaf(tensor)
+        name = getattr(func, "__name__", "").partition(".")[0].strip("_")
+        name = {"itruediv": "div", "truediv": "div", "true_divide": "div", "idiv": "div"}.get(
+            name, name
+        )
+        name = name[1:] if name in ("iadd", "isub", "imul", "radd", "rsub", "rmul") else name
+        if all(isinstance(x, nn.Parameter) or x in self._without_samples for x in tensors):
+            self._without_samples[result] = True
+        elif any(x in self._reduced for x in tensors) and result.numel() == 1:
+            self._reduced[result] = self._arithmetic(name, args)
+        elif result.dim() == 0 and any(x.dim() for x in tensors):
+            self._reduced[result] = self._reduction(name, func, args, kwargs, tensors)
+        elif self._pools(name, args, kwargs, tensors):
+            self._pooled[result] = True
+        return result
+
+    def _pools(self, name: str, args: Sequence[Any], kwargs: Any, tensors: list[Tensor]) -> bool:
+        second = args[1] if len(args) > 1 else kwargs.get("dim")
+        numbers = second if isinstance(second, (tuple, list)) else [second]
+        numbers = [number for number in numbers if isinstance(number, (int, float))]
+        return (
+            any(x in self._pooled or x in self._reduced for x in tensors)
+            or (name == "mean" and 0 in numbers)
+            or (name == "div" and self._rows in numbers and self._rows > 2)
+        )
+
+    def _reduction(
+        self, name: str, func: Any, args: Sequence[Any], kwargs: Any, tensors: list[Tensor]
+    ) -> Reduced:
+        for tensor in tensors:
+            self._sizes |= {tensor.numel(), *tensor.shape[:1]}
+        given = _arguments(func, args, kwargs)
+        reduction = _REDUCTIONS.get(given.get("reduction"), given.get("reduction"))  # type: ignore[arg-type]
+        if name == "sum" or reduction == "sum":
+            if name == "sum" and tensors[0] in self._pooled:
+                return Reduced(doubt="sums values that depend on the size of the batch")
+            return Reduced(is_sum=True)
+        if name in _BY_CLASS and not given["target"].is_floating_point():
+            target, weights = given["target"], given["weight"]
+            kept = target[target != given["ignore_index"]]
+            count = len(kept) if weights is None else weights[kept.long()].sum().item()
+            return Reduced(count=count, uneven=count != target.numel())
+        if name == "mean" or reduction:
+            size = tensors[0].numel()  # after a mask, it is no multiple of the rows
+            return Reduced(count=size, uneven=bool(size % self._rows) or not size)
+        return Reduced(doubt=f"ends in {name}, which is no mean over samples")
+
+    def _arithmetic(self, name: str, args: Sequence[Any]) -> Reduced:
+        first, second = (*(self._operand(x) for x in args[:2]), None)[:2]
+        only = first or second or Reduced()
+        if name in _KEEPING or only.doubt:
+            return only
+        if name == "div" and first and first.is_sum:
+            return self._divided_sum(args[1], second)
+        if first and second and name in ("add", "sub"):
+            return _added(first, second)
+        if not (first and second):
+            if name == "mul" or (name == "div" and first):
+                return only
+            is_count = only.is_sum and not any(getattr(x, "requires_grad", False) for x in args)
+            if (name in ("add", "sub") and not only.is_sum) or (name in _GUARDS and is_count):
+                return only
+        return Reduced(doubt=f"applies {name} to a value that is already reduced over samples")
+
+    def _operand(self, value: Any) -> Reduced | None:
+        """None for a constant."""
+        if not isinstance(value, Tensor) or isinstance(value, nn.Parameter):
+            return None
+        if value in self._reduced:
+            return self.of(value)
+        return Reduced() if value.requires_grad and value not in self._without_samples else None
+
+    def _divided_sum(self, divisor: Any, reduced: Reduced | None) -> Reduced:
+        number = float(divisor.detach() if isinstance(divisor, Tensor) else divisor)
+        if reduced and reduced.is_sum and not divisor.requires_grad:
+            return Reduced(count=number, uneven=True)  # a mean over a mask
+        of_piece, of_batch = number in self._sizes, number == self._whole_rows
+        if not reduced and of_piece != of_batch:
+            return Reduced(count=number) if of_piece else Reduced(is_sum=True)
+        return Reduced(doubt=f"divides a sum by {number:g}, which may or may not count samples")
+
+
+def _added(first: Reduced, second: Reduced) -> Reduced:
+    if first.is_sum != second.is_sum:
+        return Reduced(doubt="adds a sum over samples to a mean")
+    if first.count == second.count or second.doubt:
+        return replace(second, uneven=first.uneven or second.uneven)
+    if first.uneven or second.uneven:
+        return Reduced(doubt="adds means over different numbers of items")
+    return Reduced()
+
+
+@functools.cache
+def _parameters(func: Any) -> dict[str, Any]:
+    """Names and defaults."""
+    if schema := getattr(func, "_schema", None):
+        return {argument.name: argument.default_value for argument in schema.arguments}
+    try:
+        return {name: p.default for name, p in inspect.signature(func).parameters.items()}
+    except (TypeError, ValueError):
+        return {}
+
+
+def _arguments(func: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
+    defaults = _parameters(func)
+    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}
