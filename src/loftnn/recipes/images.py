@@ -51,7 +51,7 @@ def read_images(folder: Path, side: int | None) -> tuple[Images, Images, list[st
         sets = [sets[0].subset(order[held_out:]), sets[0].subset(order[:held_out])]
     if len(classes) < 2 or len(sets[0]) < 2:
         raise InputError(
-            f"{folder} has too little to train on (classes: {len(classes)}, images: {len(sets[0])}). "
+            f"{folder} is too small (classes: {len(classes)}, images: {len(sets[0])}). "
             "It needs two or more of both: put the images of each class into their own subfolder."
         )
     return sets[0], sets[1], classes
