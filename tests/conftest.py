@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+_cache = tempfile.TemporaryDirectory(prefix="loftnn-cache-")
+os.environ["LOFTNN_CACHE_DIR"] = _cache.name
 
 
 def _lacks_gpus(item):

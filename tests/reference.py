@@ -24,11 +24,11 @@ def backward(task, model, inputs=None, targets=None):
     return loss.item()
 
 
-def plan_of(starts, shares, microbatches):
+def plan_of(starts, shares, microbatches, budget=1.0):
     """Ranks in order, with one list of shares for each stage."""
     ranks = iter(range(100))
     stages = [
-        loftnn.Stage(start, [next(ranks) for _ in stage], stage)
+        loftnn.Stage(start, [next(ranks) for _ in stage], stage, budget)
         for start, stage in zip([0, *starts], shares, strict=True)
     ]
     return loftnn.Plan(stages, microbatches)

@@ -2,30 +2,56 @@
 
 import numpy as np
 
-from loftnn.cluster import Cluster, Member
-from loftnn.planning.costs import Crossing, ModelCosts, Prices, Timings
+from loftnn.cluster import Member, unshared
+from loftnn.planning.costs import Crossing, Footprints, ModelCosts, Timings
+from loftnn.planning.prices import Capacity, Prices
 
 
-def chain(seconds, cut_bytes, parameter_bytes, norm_values=np.inf):
-    """Blocks in a row. Each of the three passes takes `seconds` for one row."""
-    count = len(seconds)
-    return ModelCosts(
-        starts=list(range(count)),
-        rigid=[False] * count,
-        parameter_bytes=parameter_bytes,
-        trainable_bytes=parameter_bytes,
+def chain(seconds, cut_bytes, parameter_bytes, norm_values=np.inf, saved_bytes=0.0, overhead=0.0):
+    """Blocks in a row. Each pass takes `seconds` for each row, and for `overhead` more rows."""
+    count, weights = len(seconds), np.array(parameter_bytes, dtype=float)
+    sizes = Footprints(
+        parameters=weights,
+        trainable=weights,
+        largest_trainable=weights,
+        saved=np.stack([np.broadcast_to(saved_bytes, count), np.zeros(count)]),
+        working=np.zeros((2, count)),
+        output_per_row=0.0,
         values=[Crossing(n, [n + 1], size, 0, True) for n, size in enumerate(cut_bytes)],
         ties=[],
-        norm_values=norm_values,
-        timings={"cpu": Timings([1], np.array([[seconds] * 3], dtype=float), 0.0)},
+        recomputable=[True] * count,
+    )
+    table = np.array([[seconds] * 3], dtype=float) * (np.array([1, 1000]) + overhead)[:, None, None]
+    names = [f"layer{n}" for n in range(count)]
+    timings = {"cpu": Timings([1, 1000], table, 0.0)}
+    return ModelCosts(names, list(range(count)), [False] * count, norm_values, sizes, 2.0, timings)
+
+
+def prices(costs, speeds, rates=np.inf, delay=0.0, memory=np.inf, data=()):
+    shape = (len(speeds), len(speeds))
+    members = [Member(f"device-{n}", speed, data=n in data) for n, speed in enumerate(speeds)]
+    delays = np.where(np.eye(len(speeds)), 0.0, delay)
+    cluster = unshared(members, np.broadcast_to(rates, shape).astype(float), delays)
+    limits = np.broadcast_to(memory, len(speeds))
+    return Prices(
+        costs, cluster, [Capacity("cpu", *pair) for pair in zip(speeds, limits, strict=True)]
     )
 
 
-def cluster(speeds, rates=np.inf, delay=0.0):
-    shape = (len(speeds), len(speeds))
-    members = tuple(Member(f"device-{n}", "cpu", speed) for n, speed in enumerate(speeds))
-    return Cluster(members, np.broadcast_to(rates, shape).astype(float), np.full(shape, delay))
-
-
-def prices(costs, *args, **options):
-    return Prices(costs, cluster(*args, **options))
+def random_prices(seed, devices, blocks, tight=False):
+    draw = np.random.default_rng(seed)
+    costs = chain(
+        draw.uniform(1e-3, 1e-2, blocks),
+        10 ** draw.uniform(3, 5.5, blocks - 1),
+        10 ** draw.uniform(4, 6.5, blocks),
+        saved_bytes=10 ** draw.uniform(6, 7, blocks),
+        overhead=draw.uniform(0, 1),
+    )
+    return prices(
+        costs,
+        draw.choice([0.3, 0.5, 1.0], devices),
+        rates=10 ** draw.uniform(6, 9, (devices, devices)),
+        delay=draw.choice([0, 0.02]),
+        memory=draw.uniform(1e7, 8e7, devices) if tight else np.inf,
+        data=[0] if draw.random() < 0.2 else (),
+    )

@@ -164,6 +164,7 @@ def test_a_bad_plan_is_an_error_on_every_rank_before_any_transfer():
             (([5], [2], one_each[:2]), r"that stage has the ranks \[0, 1\]"),
             (([5], [2], [{0: 4, 1: 0}, {2: 4}]), "Rank 1 has a share of 0.*leave it out"),
             (([5, 9], [1, 2], one_each, [1.0]), "budgets has 1 entries"),
+            (([5, 9], [1, 2], one_each, [1.0, 2, 0]), "budget of 2.*from 0 to 1"),
         ]:
             with pytest.raises(loftnn.PlanError, match=message):
                 net.prepare_schedule(*arguments)

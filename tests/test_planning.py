@@ -1,12 +1,17 @@
+import itertools
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from synthetic import chain, prices
+from synthetic import chain, prices, random_prices
 
 from loftnn import Plan, PlanError, PlanOptions, Stage
-from loftnn.planning.estimate import Problem
-from loftnn.planning.search import find_plan
+from loftnn.planning import exact
+from loftnn.planning.estimate import Estimator
+from loftnn.planning.explain import explained_plan
+from loftnn.planning.prices import Problem
 from loftnn.planning.simulator import Simulator
 
 TWO_STAGES = [Stage(0, [0]), Stage(1, [1])]
@@ -20,8 +25,9 @@ def test_the_simulator_agrees_with_pencil_and_paper():
     costs = chain([1, 1], [100], [1000, 1000])
     assert simulate(Plan([Stage(0, [0])]), prices(costs, [0.5]), 4) == pytest.approx(48, abs=0.01)
     # Forward, 1 s on the link and 2 s of delay, forward and inputs, back again, and backward.
+    # The exchange that ends the step takes one more delay.
     slow = prices(costs, [1, 1], rates=100, delay=2)
-    assert simulate(Plan(TWO_STAGES), slow, 1) == pytest.approx(1 + 3 + 2 + 3 + 2, abs=0.01)
+    assert simulate(Plan(TWO_STAGES), slow, 1) == pytest.approx(1 + 3 + 2 + 3 + 2 + 2, abs=0.01)
     # The last stage is busy from the first forward on. Its deferred weights hide the drain.
     assert simulate(Plan(TWO_STAGES, 8), prices(costs, [1, 1]), 8) == pytest.approx(25, abs=0.01)
     data = Plan([Stage(0, [0, 1])])
@@ -33,17 +39,22 @@ def test_enough_in_flight_hides_a_long_link():
     assert simulate(plan, priced, 32) < 0.5 * simulate(plan, priced, 32, in_flight=[2, 1])
 
 
-def plan_for(priced, rows=48, parallelism="hybrid", **options):
-    return find_plan(Problem(priced, rows, **options), PlanOptions(parallelism=parallelism))
+@pytest.fixture(params=["exact", "ecs"])
+def plan_for(request):
+    def plan(priced, rows=48, own_loop=False, row_limits=(), **options):
+        chosen = PlanOptions(request.param, **options)
+        return explained_plan(Problem(priced, rows, chosen, own_loop, row_limits))
+
+    return plan
 
 
-def test_fast_links_get_replicas_with_shares_by_speed():
+def test_fast_links_get_replicas_with_shares_by_speed(plan_for):
     plan = plan_for(prices(chain([0.01] * 6, [1e4] * 5, [1e5] * 6), [1, 3], rates=1e10))
     (stage,) = plan.stages
     assert dict(zip(stage.ranks, stage.shares, strict=True)) == {0: 12, 1: 36}
 
 
-def test_a_slow_link_gets_the_cut_where_little_crosses_and_replicas_stay_on_one_side():
+def test_a_slow_link_gets_the_cut_where_little_crosses_and_replicas_stay_on_one_side(plan_for):
     costs = chain([0.01] * 8, [1e6, 1e6, 1e6, 1e6, 1e3, 1e6, 1e6], [1e7] * 8)
     site = np.array([0, 1, 0, 1])
     plan = plan_for(prices(costs, [1] * 4, rates=np.where(site[:, None] == site, 1e9, 1e6)))
@@ -51,37 +62,142 @@ def test_a_slow_link_gets_the_cut_where_little_crosses_and_replicas_stay_on_one_
     assert sorted(sorted(stage.ranks) for stage in plan.stages) == [[0, 2], [1, 3]]
 
 
-def test_a_device_that_would_slow_the_run_is_left_out():
+def test_a_device_that_would_slow_the_run_is_left_out(plan_for):
     plan = plan_for(prices(chain([0.01] * 4, [1e6] * 3, [1e7] * 4), [0.2, 1], rates=1e5))
     assert [stage.ranks for stage in plan.stages] == [(1,)]
+    assert "Left out: rank 0 (speed 0.2, link 800 kbit/s); with it" in plan.explanation
 
 
-def test_batch_norm_gets_pieces_that_it_can_learn_from():
+def test_batch_norm_gets_pieces_that_it_can_learn_from(plan_for):
     costs = chain([0.01] * 6, [1e3] * 5, [1e8] * 6, norm_values=2)
     plan = plan_for(prices(costs, [1, 1, 1], rates=1e7))
     assert len(plan.stages) == 3 and min(min(stage.shares) for stage in plan.stages) >= 8
 
 
-def test_more_ranks_than_stages_with_parameters_is_refused_with_the_numbers():
+def test_more_ranks_than_stages_with_parameters_is_refused_with_the_numbers(plan_for):
     priced = prices(chain([1] * 4, [1] * 3, [8, 0, 8, 0]), [1, 1, 1])
     with pytest.raises(PlanError, match="3 ranks.*at most 2 stages with parameters"):
-        plan_for(priced, parallelism="pipeline", keep_ranks=True)
+        plan_for(priced, parallelism="pipeline", own_loop=True)
 
 
-@settings(max_examples=25)
-@given(st.integers(0, 10**6), st.integers(1, 5), st.booleans())
-def test_plans_are_valid_and_no_slower_than_the_plain_choices(seed, count, keep_ranks):
-    draw = np.random.default_rng(seed)
-    costs = chain(
-        draw.uniform(1e-3, 1e-2, 9), 10 ** draw.uniform(3, 6, 8), 10 ** draw.uniform(4, 7, 9)
+def test_the_first_stage_stays_with_the_data_and_the_order_is_explained(plan_for):
+    costs = chain([0.01] * 6, [1e3] * 5, [1e7] * 6)
+    plan = plan_for(prices(costs, [1, 1, 0.3], rates=1e6, data=[2]))
+    assert plan.stages[0].ranks == (2,) and len(plan.stages) == 3
+    for words in ("stays with the data", "reordered", "Bottleneck: computing", "One device takes"):
+        assert words in plan.explanation
+
+
+def test_limits_on_rows_are_kept(plan_for):
+    priced = prices(chain([0.01] * 6, [1e4] * 5, [1e5] * 6), [1, 3], rates=1e10)
+    (stage,) = plan_for(priced, own_loop=True, row_limits=[48, 30], num_microbatches=1).stages
+    assert stage.shares == (18, 30)
+
+
+def test_pairs_on_a_shared_link_take_turns():
+    priced = prices(chain([0.001] * 2, [1e6], [8, 8]), [1] * 4, rates=1e6)
+    plan = Plan([Stage(0, [0, 1]), Stage(1, [2, 3])], 4)
+    alone = simulate(plan, priced, 8)
+    priced.cluster.media[:] = 0
+    assert (alone, simulate(plan, priced, 8)) == pytest.approx((5, 16), abs=0.1)
+
+
+HUNGRY = chain([0.01] * 24, [1e5] * 23, [1e5] * 24, saved_bytes=1e6)
+
+
+def test_memory_is_met_by_microbatches_if_it_can_be_and_else_by_the_least_recomputation(plan_for):
+    def plan(memory, **options):
+        found = plan_for(prices(HUNGRY, [1], memory=memory), **options)
+        assert found.predicted_peak_bytes[0] <= memory
+        return found
+
+    assert plan(3e8).stages[0].budget == 1 and plan(3e8).num_microbatches >= 6
+    tight, looser = (plan(memory, num_microbatches=1) for memory in (4e8, 8e8))
+    assert 0 < tight.stages[0].budget < looser.stages[0].budget < 1
+    assert looser.predicted_peak_bytes[0] > 0.85 * 8e8
+    assert looser.predicted_step_seconds < tight.predicted_step_seconds
+
+
+def test_the_search_moves_the_cut_to_spare_a_small_device_recomputation(plan_for):
+    def cut(memory):
+        priced = prices(HUNGRY, [1, 1], memory=[memory, np.inf])
+        return (
+            plan_for(priced, own_loop=True, parallelism="pipeline", num_microbatches=4)
+            .stages[1]
+            .start
+        )
+
+    assert cut(1.5e8) < cut(np.inf)
+
+
+def test_when_nothing_fits_the_error_says_what_is_short_and_what_would_help(plan_for):
+    message = r"stage 0 needs [\d.]+ GiB.*device-0.*has 381 MiB.*\nAllow rec.*use 4 microbatches"
+    with pytest.raises(PlanError, match=message):
+        plan_for(prices(HUNGRY, [1], memory=4e8), num_microbatches=1, use_ambp=False)
+    with pytest.raises(PlanError, match="even with recomputation.*\nGive each device .* more"):
+        plan_for(prices(HUNGRY, [1, 1], memory=4e6))
+
+
+def test_exact_refuses_a_large_cluster_and_points_to_ecs():
+    with pytest.raises(PlanError, match="up to 10 devices.*there are 11 devices.*'ecs'"):
+        exact.check_size(11)
+
+
+def compositions(total, parts):
+    for marks in itertools.combinations(range(1, total), parts - 1):
+        yield [b - a for a, b in itertools.pairwise((0, *marks, total))]
+
+
+def every_plan(problem, estimator):
+    ranks, blocks = list(problem.ranks), problem.prices.blocks
+    sizes = range(1, len(ranks) + 1)
+    orders = (
+        [ranks]
+        if problem.own_loop
+        else [o for n in sizes for o in itertools.permutations(ranks, n)]
     )
-    priced = prices(
-        costs, draw.uniform(0.2, 1, count), rates=10 ** draw.uniform(6, 9, (count, count))
-    )
-    plan = plan_for(priced, keep_ranks=keep_ranks)
-    assert plan.predicted_step_seconds == pytest.approx(simulate(plan, priced, 48))
-    if keep_ranks:
-        assert [rank for stage in plan.stages for rank in stage.ranks] == list(range(count))
-    for plain in ("data", "pipeline") if keep_ranks else ("none", "data", "pipeline"):
-        other = plan_for(priced, parallelism=plain, keep_ranks=keep_ranks)
-        assert plan.predicted_step_seconds <= 1.1 * other.predicted_step_seconds
+    for order, stages in itertools.product(orders, sizes):
+        for widths, lengths in itertools.product(
+            compositions(len(order), stages), compositions(blocks, stages)
+        ):
+            groups = np.split(order, np.cumsum(widths)[:-1])
+            for shares in itertools.product(*(compositions(estimator.rows, n) for n in widths)):
+                starts = np.cumsum([0, *lengths])
+                yield Plan(list(map(Stage, starts, groups, shares)), estimator.microbatches)
+
+
+def test_exact_equals_brute_force_over_cuts_groups_orders_and_shares():
+    solvable = 0
+    for seed in range(240):
+        draw = np.random.default_rng(seed)
+        own_loop, rows = bool(seed % 2), int(draw.integers(2, 5))
+        priced = random_prices(
+            seed, draw.integers(2, 4 + own_loop), draw.integers(2, 6), seed % 3 == 0
+        )
+        microbatches = int(draw.integers(1, 7))
+        problem = Problem(priced, rows * microbatches, own_loop=own_loop)
+        estimator = Estimator(problem, microbatches, 1, len(problem.ranks))
+        best = min(map(estimator.price, every_plan(problem, estimator)), default=math.inf)
+        found = exact.plan_exact(problem, [estimator], hints=[])
+        assert (estimator.price(found[0]) if found else math.inf) == pytest.approx(best), seed
+        solvable += bool(found)
+    assert solvable >= 200
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 10**6), st.integers(1, 5), st.booleans(), st.booleans())
+def test_plans_fit_and_ecs_is_near_exact(seed, count, own_loop, tight):
+    priced, seconds = random_prices(seed, count, 9, tight), []
+    for planner in ("exact", "ecs"):
+        try:
+            plan = explained_plan(Problem(priced, 48, PlanOptions(planner), own_loop))
+        except PlanError as error:
+            assert tight and "No plan fits in memory" in str(error)
+            return
+        assert plan.predicted_step_seconds == pytest.approx(simulate(plan, priced, 48))
+        limits = [capacity.limit_bytes for capacity in priced.capacities]
+        assert all(plan.predicted_peak_bytes[rank] <= limits[rank] for rank in range(count))
+        if own_loop:
+            assert [rank for stage in plan.stages for rank in stage.ranks] == list(range(count))
+        seconds.append(plan.predicted_step_seconds)
+    assert seconds[1] <= 1.15 * seconds[0]

@@ -4,6 +4,7 @@ import importlib
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
+from loftnn.cluster import Cluster
 from loftnn.configuration import (
     HybridPipelineConfiguration,
     PipelineConfiguration,
@@ -16,11 +17,13 @@ from loftnn.plan import Plan, PlanOptions, Stage
 if TYPE_CHECKING:
     from loftnn.api.data_parallel import DataParallel
     from loftnn.api.pipeline_parallel import HybridPipelineParallel, PipelineParallel
+    from loftnn.api.planner import make_plan
     from loftnn.api.trainer import Trainer
     from loftnn.graph.layers import layers
 
 __version__ = version("loftnn")
 __all__ = [
+    "Cluster",
     "DataParallel",
     "HybridPipelineConfiguration",
     "HybridPipelineParallel",
@@ -36,6 +39,7 @@ __all__ = [
     "Trainer",
     "is_available",
     "layers",
+    "make_plan",
 ]
 
 # These import torch, which takes seconds that `loftnn --help` and the launcher can do without.
@@ -45,6 +49,7 @@ _HOMES = {
     "PipelineParallel": "loftnn.api.pipeline_parallel",
     "Trainer": "loftnn.api.trainer",
     "layers": "loftnn.graph.layers",
+    "make_plan": "loftnn.api.planner",
 }
 _SUBMODULES = ("types", "worker_utils")
 

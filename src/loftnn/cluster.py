@@ -1,27 +1,172 @@
-"""Devices and the links between them, as numbers."""
+"""Devices and the links between them, and the file that describes them."""
 
+import itertools
+import json
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from loftnn import schemas
+from loftnn.errors import InputError
+from loftnn.files import PathLike, read_settings
+from loftnn.units import format_rate
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
 Array = NDArray[np.float64]
+
+MOST_DEVICES = 4096
+OWN_MEDIUM = -1
 
 
 @dataclass(frozen=True)
 class Member:
-    """One rank's device. A layer takes it the time measured for its `kind`, over `speed`."""
+    """One rank's device. It has a `speed` against one core of this machine, or `gflops`."""
 
     name: str
-    kind: str
-    speed: float = 1.0
+    speed: float | None = None
+    gflops: float | None = None
     memory_bytes: int | None = None
+    site: str | None = None
+    data: bool = False
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Cluster:
-    """Members by rank. Both arrays are indexed [sender, receiver]."""
+    """Members by rank. The arrays are indexed [sender, receiver].
+
+    Pairs with the same number in `media` take turns on one link.
+    """
 
     members: tuple[Member, ...]
     bytes_per_second: Array
     delay_seconds: Array
+    media: NDArray[np.int32]
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Cluster":
+        text = read_settings(path)
+        try:
+            data = tomllib.loads(text)
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(_not_toml(path, text, str(error))) from None
+        file = schemas.validated(schemas.ClusterFile, data, path, schemas.CLUSTER_FORMAT)
+        try:
+            return _from_file(file)
+        except ValueError as error:
+            raise InputError(f"{path}, {error}.") from None
+
+    def __repr__(self) -> str:
+        return f"Cluster({', '.join(member.name for member in self.members)})"
+
+
+def unshared(members: Sequence[Member], rates: Array, delays: Array) -> Cluster:
+    return Cluster(tuple(members), rates, delays, np.full(rates.shape, OWN_MEDIUM, dtype=np.int32))
+
+
+def _not_toml(path: PathLike, text: str, error: str) -> str:
+    number = error.partition("(at line ")[2].partition(",")[0]
+    line = f": {text.split(chr(10))[int(number) - 1].strip()[:100]}" if number.isdecimal() else ""
+    return (
+        f"{path} is not valid TOML. {error}{line}\nWrite names and quantities in straight quotes "
+        '(rate = "100 Mbit/s"), numbers with a point, and true in lower case.'
+    )
+
+
+def _from_file(file: schemas.ClusterFile) -> Cluster:
+    if sum(table.count for table in file.device) > MOST_DEVICES:
+        raise ValueError(f"count: a cluster has at most {MOST_DEVICES} devices")
+    members: list[Member] = []
+    # What a link can name, and how closely: a link between devices overrules one between sites.
+    places: dict[str, tuple[list[int], int]] = {}
+    for number, table in enumerate(file.device, 1):
+        ranks = list(range(len(members), len(members) + table.count))
+        names = (
+            [f"{table.name}-{n}" for n in range(table.count)] if table.count > 1 else [table.name]
+        )
+        entries = {
+            table.name: (ranks, 1),
+            **{n: ([r], 2) for n, r in zip(names, ranks, strict=True)},
+        }
+        for name, entry in entries.items():
+            if places.setdefault(name.casefold(), entry) is not entry:
+                raise ValueError(f"device {number}, name: {name!r} is there twice. Rename one")
+        fields = (table.speed, table.gflops, table.memory, table.site, table.data)
+        members += [Member(name, *fields) for name in names]
+    sites: dict[str, list[int]] = {}
+    for rank, member in enumerate(members):
+        if member.site:
+            sites.setdefault(member.site.casefold(), []).append(rank)
+    for site, ranks in sites.items():
+        if places.setdefault(site, (ranks, 0))[0] != ranks:
+            raise ValueError(f"site: {site!r} is also the name of a device. Rename one")
+
+    shape, default = (len(members), len(members)), file.default_link
+    cluster = unshared(
+        members, np.full(shape, default.rate or np.inf), np.full(shape, default.delay)
+    )
+    closeness = np.full(shape, -1, dtype=np.int8)
+    for number, link in enumerate(file.link, 1):
+        for name in link.between:
+            if name.casefold() not in places:
+                raise ValueError(
+                    f"link {number}, between: {name!r} is no device or site. "
+                    f"Choose among {', '.join(itertools.islice(places, 12))}"
+                )
+        (first, near), (second, far) = (places[name.casefold()] for name in link.between)
+        _lay_link(cluster, closeness, near + far, first, second, link, number)
+    np.fill_diagonal(cluster.bytes_per_second, np.inf)
+    np.fill_diagonal(cluster.delay_seconds, 0.0)
+    return cluster
+
+
+def _lay_link(
+    cluster: Cluster,
+    closeness: NDArray[np.int8],
+    level: int,
+    first: list[int],
+    second: list[int],
+    link: schemas.LinkTable,
+    number: int,
+) -> None:
+    inside = first == second
+    if inside and (len(first) == 1 or link.rate[0] != link.rate[1]):
+        problem = "between: a device has no link to itself" if len(first) == 1 else "rate: give one"
+        raise ValueError(f"link {number}, {problem}. A link inside a site joins all its devices")
+    senders, receivers = (axis.ravel() for axis in np.meshgrid(first, second))
+    if (closeness[senders, receivers][senders != receivers] == level).any():
+        raise ValueError(
+            f"link {number}, between: an earlier link joins the same devices. Keep one"
+        )
+    wins = closeness[senders, receivers] < level
+    there = senders[wins], receivers[wins]
+    for way, pairs in enumerate((there, there[::-1])):
+        closeness[pairs] = level
+        cluster.bytes_per_second[pairs] = link.rate[way]
+        cluster.delay_seconds[pairs] = link.delay
+        # Between two places each direction is a medium. Inside one, all share a single one.
+        cluster.media[pairs] = 2 * number + (0 if inside else way) if link.shared else OWN_MEDIUM
+
+
+def as_toml(cluster: Cluster) -> str:
+    """Of a measured cluster, whose members have gflops and memory."""
+    lines = [f"format_version = {schemas.CLUSTER_FORMAT}"]
+    for member in cluster.members:
+        lines += ["", "[[device]]", f"name = {json.dumps(member.name, ensure_ascii=False)}"]
+        lines += [
+            f"gflops = {member.gflops:.4g}",
+            f'memory = "{(member.memory_bytes or 0) >> 20} MiB"',
+        ]
+    for a, b in itertools.combinations(range(len(cluster.members)), 2):
+        names = [cluster.members[rank].name for rank in (a, b)]
+        rates = [format_rate(cluster.bytes_per_second[pair]) for pair in ((a, b), (b, a))]
+        delay = (cluster.delay_seconds[a, b] + cluster.delay_seconds[b, a]) / 2
+        lines += ["", "[[link]]", f"between = {json.dumps(names, ensure_ascii=False)}"]
+        lines += [f"rate = {json.dumps(rates)}", f'delay = "{1000 * delay:.3g} ms"']
+    return "\n".join(lines) + "\n"

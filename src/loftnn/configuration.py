@@ -92,6 +92,7 @@ def _timeout_from_env() -> timedelta:
 
 
 class HybridPipelinePlanningAlgorithm(str, Enum):
+    exact = "exact"
     ecs = "ecs"
 
     def __str__(self) -> str:

@@ -1,15 +1,20 @@
 """A plan: which ranks run which layers, on how many microbatches."""
 
+import json
 import math
 import numbers
 import operator
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, get_args
 
-from loftnn.errors import PlanError
+from loftnn import schemas
+from loftnn.cluster import Cluster
+from loftnn.errors import InputError, PlanError
+from loftnn.files import PathLike, read_settings, write_text
+from loftnn.units import parse_bytes
 
-Planner = Literal["auto", "ecs"]
+Planner = Literal["auto", "exact", "ecs"]
 Parallelism = Literal["none", "data", "pipeline", "hybrid"]
 
 
@@ -36,14 +41,18 @@ def one_of(value: Any, name: str, choices: Sequence[str]) -> str:
 class Stage:
     """The layers from `start` (a layer number or a module name) up to the next stage.
 
-    Each of `ranks` holds a replica and takes its relative share of every microbatch. `in_flight`
-    is the most microbatches that are between forward and backward; None follows the link times.
+    Each of `ranks` holds a replica and takes its relative share of every microbatch. `budget` is
+    the fraction of activations that is kept; the rest is recomputed in backward. `in_flight` is
+    the most microbatches between forward and backward, and `deferred` the number whose weight
+    gradients wait until the end of the step. None leaves either to the executor.
     """
 
     start: int | str
     ranks: Sequence[int]
     shares: Sequence[float] | None = None
+    budget: float = 1.0
     in_flight: int | None = field(default=None, kw_only=True)
+    deferred: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.start, str):
@@ -63,19 +72,35 @@ class Stage:
                     f"Rank {rank} has a share of {share!r}. A share is a number above 0; "
                     "to give a rank nothing, leave it out of the stage."
                 )
-        if self.in_flight is not None:
-            object.__setattr__(self, "in_flight", whole_number(self.in_flight, "in_flight", 1))
+        if not (isinstance(self.budget, numbers.Real) and 0 <= float(self.budget) <= 1):
+            raise PlanError(
+                f"The stage that starts at {self.start!r} has a budget of {self.budget!r}. Give "
+                "the fraction of activations to keep, from 0 to 1."
+            )
+        for name, least in (("in_flight", 1), ("deferred", 0)):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(getattr(self, name), name, least))
+        shares = tuple(int(share) if share == int(share) else float(share) for share in shares)
+        object.__setattr__(self, "budget", float(self.budget))
         object.__setattr__(self, "ranks", ranks)
         object.__setattr__(self, "shares", shares)
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Stages in order, and the number of microbatches that a batch is split into."""
+    """Stages in order, and the number of microbatches that a batch is split into.
+
+    A planner adds its predictions, its `explanation`, and a fingerprint of the `model`.
+    """
 
     stages: Sequence[Stage]
     num_microbatches: int = 1
     predicted_step_seconds: float | None = field(default=None, kw_only=True, compare=False)
+    predicted_peak_bytes: Mapping[int, int] | None = field(
+        default=None, kw_only=True, compare=False
+    )
+    model: str | None = field(default=None, kw_only=True, compare=False, repr=False)
+    explanation: str | None = field(default=None, kw_only=True, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         stages = listed(self.stages, "stages")
@@ -94,6 +119,32 @@ class Plan:
         count = whole_number(self.num_microbatches, "num_microbatches", 1)
         object.__setattr__(self, "num_microbatches", count)
 
+    def save(self, path: PathLike) -> None:
+        write_text(path, json.dumps(to_json(self), indent=2) + "\n")
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Plan":
+        try:
+            return from_json(json.loads(read_settings(path)), path)
+        except (json.JSONDecodeError, RecursionError) as error:
+            raise PlanError(
+                f"{path} is not a saved plan: {error}. Write it with Plan.save."
+            ) from None
+        except InputError as error:
+            raise PlanError(str(error)) from None
+
+
+def to_json(plan: Plan) -> dict[str, Any]:
+    explanation = (plan.explanation or "").splitlines()
+    return {"format_version": schemas.PLAN_FORMAT, **asdict(plan), "explanation": explanation}
+
+
+def from_json(data: Any, source: PathLike) -> Plan:
+    fields = schemas.validated(schemas.PlanFile, data, source, schemas.PLAN_FORMAT).model_dump()
+    del fields["format_version"]
+    fields["stages"] = [Stage(**stage) for stage in fields["stages"]]
+    return Plan(**{**fields, "explanation": "\n".join(fields["explanation"]) or None})
+
 
 def shares_of(stage: Stage) -> Sequence[float]:
     assert stage.shares is not None  # filled in when the stage was made
@@ -105,20 +156,44 @@ def stage_of(plan: Plan, rank: int) -> int | None:
     return next((n for n, stage in enumerate(plan.stages) if rank in stage.ranks), None)
 
 
+def memory_limit_bytes(limit: Any, name: str) -> int | None:
+    if limit is None:
+        return None
+    if isinstance(limit, str) and limit.strip().isdecimal():
+        limit = int(limit)
+    if isinstance(limit, numbers.Real) and not isinstance(limit, bool):
+        if not 1 << 20 <= float(limit) < math.inf:
+            raise PlanError(f'{name} is {limit} bytes. Give at least 1 MiB, such as "2 GiB".')
+        return int(float(limit))
+    try:
+        return parse_bytes(limit)
+    except ValueError as error:
+        raise PlanError(f"{name}: {error}.") from None
+
+
 @dataclass(frozen=True)
 class PlanOptions:
     """How to search for a plan.
 
-    `parallelism` narrows the search: "none" is rank 0 alone, "data" is one stage on all ranks,
-    and "pipeline" is one stage for each rank.
+    `memory_limit` is this rank's, in bytes or such as "2 GiB". A `cluster` takes the place of
+    measuring speeds and links. `parallelism` narrows the search: "none" is one device alone,
+    "data" is one stage on all ranks, and "pipeline" is one stage for each rank.
     """
 
     planner: str = "auto"
     num_microbatches: int | None = None
+    memory_limit: int | str | None = None
+    cluster: Cluster | None = None
+    use_ambp: bool = True
     parallelism: str = field(default="hybrid", kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "planner", one_of(self.planner, "planner", get_args(Planner)))
         one_of(self.parallelism, "parallelism", get_args(Parallelism))
+        memory_limit_bytes(self.memory_limit, "memory_limit")
         if self.num_microbatches is not None:
             whole_number(self.num_microbatches, "num_microbatches", 1)
+        if not (self.cluster is None or isinstance(self.cluster, Cluster)):
+            raise PlanError(f"cluster must come from loftnn.Cluster.load, and is {self.cluster!r}.")
+        if not isinstance(self.use_ambp, bool):
+            raise PlanError(f"use_ambp must be True or False, not {self.use_ambp!r}.")

@@ -1,21 +1,89 @@
-"""Quantities as text."""
+"""Quantities from text, and as text."""
 
+import math
+import re
 from collections.abc import Iterable
+
+_QUANTITY = re.compile(r"\s*\+?((?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(.*?)\s*", re.I)
+_PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4, "kilo": 1, "mega": 2, "giga": 3, "tera": 4}
+_PREFIX = r"(kilo|mega|giga|tera|[kmgt]?)(i?)\s*"
+_SIZE = re.compile(_PREFIX + r"(b|bytes?|)", re.I)
+_RATE = re.compile(_PREFIX + r"(bits?|bytes?|b)(\s*(?:/|per)\s*s(?:ec(?:ond)?)?|ps|)", re.I)
+_SECONDS = {
+    **dict.fromkeys(("us", "\N{GREEK SMALL LETTER MU}s", "usec", "microsecond"), 1e-6),
+    **dict.fromkeys(("ms", "msec", "millisecond"), 1e-3),
+    **dict.fromkeys(("s", "sec", "second"), 1.0),
+    **dict.fromkeys(("min", "minute"), 60.0),
+}
+
+
+def _split(text: object, example: str) -> tuple[float, str]:
+    match = _QUANTITY.fullmatch(text) if isinstance(text, str) and len(text) < 100 else None
+    if not match or not match[2] or not math.isfinite(number := float(match[1].replace("_", ""))):
+        raise ValueError(f'{text!r} is no number with a unit. Write it like "{example}"')
+    return number, match[2]
+
+
+def _scaled(number: float, match: re.Match[str], text: object) -> float:
+    if not number:
+        raise ValueError(f"{text!r} must be above 0")
+    return float(number * (1024 if match[2] else 1000) ** _PREFIXES[match[1].lower()])
+
+
+def parse_bytes(text: object) -> int:
+    """Memory is never counted in bits, so the case of the letters does not matter."""
+    number, unit = _split(text, "2 GiB")
+    if not (match := _SIZE.fullmatch(unit)):
+        raise ValueError(f'{text!r} is no size. Write it like "2 GiB" or "1.5 GB"')
+    return math.ceil(_scaled(number, match, text))
+
+
+def parse_bytes_per_second(text: object) -> float:
+    number, unit = _split(text, "100 Mbit/s")
+    match = _RATE.fullmatch(unit)
+    if not match or (match[3] in "bB" and not match[4]):
+        raise ValueError(f'{text!r} is no rate. Write it like "100 Mbit/s" or "12.5 MB/s"')
+    # Where all letters have one case, the b says nothing. Only "mbps" always means bits.
+    one_case = unit.isupper() or (unit.islower() and match[4] != "ps")
+    if match[3] in "bB" and one_case:
+        raise ValueError(
+            f'{text!r} may be bits or bytes. Write it like "100 Mbit/s" or "12.5 MB/s"'
+        )
+    in_bits = match[3] == "b" or match[3].lower().startswith("bit")
+    return _scaled(number, match, text) / (8 if in_bits else 1)
+
+
+def parse_seconds(text: object) -> float:
+    number, unit = _split(text, "25 ms")
+    unit = unit.casefold()
+    if not (factor := _SECONDS.get(unit) or _SECONDS.get(unit.removesuffix("s"))):
+        raise ValueError(f'{text!r} is no time. Write it like "25 ms" or "0.6 s"')
+    return number * factor
 
 
 def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+            return f"{count:.{2 if unit == 'GiB' else int(unit != 'B' and count < 10)}f} {unit}"
         count /= 1024
-    return f"{count:.1f} TiB"
+    return f"{count:.2f} TiB"
+
+
+def format_rate(bytes_per_second: float) -> str:
+    if math.isinf(bytes_per_second):
+        return "unlimited"
+    bits = float(f"{8 * bytes_per_second:.3g}")
+    power = min(4, max(0, int(math.log10(bits) // 3)))
+    return f"{bits / 1000**power:g} {['', 'k', 'M', 'G', 'T'][power]}bit/s"
 
 
 def format_seconds(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
     """'rank 1', or 'ranks 1, 2 and 5'."""
     *rest, last = sorted(ranks)
+    if len(rest) > 8:
+        return f"ranks {', '.join(map(str, rest[:5]))} and {len(rest) - 4} more"
     return f"ranks {', '.join(map(str, rest))} and {last}" if rest else f"rank {last}"

@@ -1,26 +1,31 @@
 """Planning for a session's model, and running batches under the plan."""
 
+import bisect
 import dataclasses
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from loftnn.api.memory_guard import MemoryGuard
+from loftnn.api.planner import plan_on_ranks
 from loftnn.api.session import Loss, Session
-from loftnn.errors import CaptureError, InputError, PlanError
+from loftnn.errors import InputError, PlanError
 from loftnn.graph import randomness
 from loftnn.graph.capture import Captures
+from loftnn.graph.graph import Graph
 from loftnn.graph.inputs import Batch
-from loftnn.measure.profiler import Profiler
-from loftnn.measure.survey import survey
-from loftnn.plan import Plan, PlanOptions, Stage
-from loftnn.planning.costs import Prices
-from loftnn.planning.estimate import Problem
-from loftnn.planning.search import find_plan
+from loftnn.measure import process_memory
+from loftnn.measure.blocks import Blocks
+from loftnn.measure.footprints import measure_footprints
+from loftnn.measure.optimizers import OptimizerFactory
+from loftnn.plan import Plan, PlanOptions
+from loftnn.planning.prices import Prices
+from loftnn.planning.recompute import Segments
 from loftnn.runtime import checksums
 from loftnn.runtime.executor import Executor, Result
 from loftnn.runtime.loss import Objective
+from loftnn.runtime.programs import Programs
 from loftnn.runtime.step import Work
 
 _SAME_BATCH = (
@@ -56,38 +61,38 @@ class Pipeline:
         return self._executor is not None
 
     def plan(
-        self, options: PlanOptions, keep_ranks: bool = False, row_limits: Sequence[int] = ()
+        self,
+        options: PlanOptions,
+        optimizer: OptimizerFactory | None = None,
+        own_loop: bool = False,
+        row_limits: Sequence[int] = (),
     ) -> Plan:
         """Measures and plans. Every rank gets the same plan."""
-        session = self.session
-        claims = {
-            "the planning options": str((options, list(row_limits))),
-            "the sample's shape": checksums.shapes(self._sample),
-        }
-        with session.call("planning", claims, "Pass the same on every rank.") as call:
-            profiler, norm_values = self._profiler(options)
-            most_rows = -(-self.rows // (options.num_microbatches or 1))
-            self.prices = survey(call, profiler, norm_values, most_rows)
-            problem = Problem(
-                self.prices, self.rows, options.num_microbatches, keep_ranks, row_limits
-            )
-            found = dataclasses.asdict(find_plan(problem, options)) if session.rank == 0 else None
-            fields = call.exchange(found)[0]
-        return Plan(**{**fields, "stages": [Stage(**stage) for stage in fields["stages"]]})
+        plan, problem = plan_on_ranks(
+            self.session,
+            self._captures,
+            self._sample,
+            self.rows,
+            options,
+            optimizer,
+            row_limits,
+            own_loop,
+        )
+        self.prices = problem.prices
+        return plan
 
-    def _profiler(self, options: PlanOptions) -> tuple[Profiler, float]:
-        session, graph = self.session, None
-        if session.world_size > 1 and options.parallelism in ("pipeline", "hybrid"):
-            try:
-                capture = self._captures.for_batch(self._sample)
-                graph, outline = capture.graph, capture.outline
-            except CaptureError as error:
-                if options.parallelism == "pipeline":
-                    raise
-                warnings.warn(f"Only plans with one stage are considered. {error}", stacklevel=2)
-        if graph is None:
-            outline = self._captures.outline(self._sample)
-        return Profiler(session.state, graph, self._sample, session.device), outline.norm_values
+    def _segments(self, graph: Graph, layers: range, budget: float) -> list[range]:
+        blocks = Blocks(self.session.state, graph, self._sample, self.session.device)
+        first, end = (bisect.bisect_left(blocks.starts, n) for n in (layers.start, layers.stop))
+        segments = (
+            self.prices.memory.segments
+            if self.prices and self.prices.blocks == len(blocks)
+            else Segments(measure_footprints(blocks))
+        )
+        starts = [*blocks.starts, len(graph.layers)]
+        return [
+            range(starts[run.start], starts[run.stop]) for run in segments.runs(first, end, budget)
+        ]
 
     def follow(self, plan: Plan) -> None:
         """Checks the plan, and then gives each rank its stage."""
@@ -102,11 +107,24 @@ class Pipeline:
                     f"job has ranks 0 to {session.world_size - 1}. Use at most "
                     f"{session.world_size} stages on those ranks, or start {needed} ranks."
                 )
-            executor = Executor(
-                plan, self._captures, session.model, self._sample, self._objective, session.rank
+            model = session.state.fingerprint()
+            if plan.model not in (None, model):
+                raise PlanError(
+                    f"The plan was made for {plan.model}, and this model is {model}. Make a plan "
+                    "for this model."
+                )
+            plan = dataclasses.replace(plan, model=model)
+            limit: float | None = process_memory.stated_limit()
+            programs = Programs(
+                plan, self._captures, session.model, self._sample, session.rank, self._segments
             )
-            session.place(call, {n: plan.stages[s].ranks for n, s in executor.owners.items()})
-        self._executor = executor
+            session.place(call, {n: plan.stages[s].ranks for n, s in programs.owners.items()})
+        self._executor = Executor(programs, self._objective, session.rank)
+        if self.prices:
+            limit = self.prices.capacities[session.rank].limit_bytes
+        self._guard = MemoryGuard(
+            session.device, limit, (plan.predicted_peak_bytes or {}).get(session.rank)
+        )
 
     def run(
         self,
@@ -146,6 +164,7 @@ class Pipeline:
             work = Work(batch, wanted, backward, keep_outputs or gather, session.loaded)
             result = self.executor.run(call, work, seed, with_norm, gather)
         session.loaded = None
+        self._guard.check()
         self.training_calls += backward
         self._other_calls += not backward
         return result

@@ -82,7 +82,7 @@ class PipelineParallel(_Pipelined):
             starts, ranks = _starts(pipeline_config.split_points), session.world_size
             if len(starts) == 1 and ranks > 1:
                 options = PlanOptions(num_microbatches=self._microbatches, parallelism="pipeline")
-                plan = self._pipeline.plan(options, keep_ranks=True)
+                plan = self._pipeline.plan(options, own_loop=True)
             elif len(starts) == ranks:
                 plan = Plan(
                     [Stage(start, [n]) for n, start in enumerate(starts)], self._microbatches
@@ -132,17 +132,19 @@ class HybridPipelineParallel(_Pipelined):
                 f"batch_size_limits has {len(limits)} entries. Give one for each of the "
                 f"{self._session.world_size} ranks, or none."
             )
-        options = PlanOptions(self._planner, self._microbatches)
-        plan = self._computed = self._pipeline.plan(options, keep_ranks=True, row_limits=limits)
+        options = PlanOptions(self._planner, self._microbatches, use_ambp=use_ambp)
+        plan = self._computed = self._pipeline.plan(options, own_loop=True, row_limits=limits)
         prices, rows = self._pipeline.prices, self._pipeline.rows // self._microbatches
         assert prices is not None
-        members = prices.cluster.members
-        seconds = [float(prices.seconds(rank, rows)[:, -1].sum()) for rank in range(len(members))]
+        seconds = [prices.whole_seconds(rank, rows) for rank in range(self._session.world_size)]
         workers = [
             Worker(
-                rank, min(seconds) / seconds[rank], limits[rank] if limits else rows, m.memory_bytes
+                rank,
+                min(seconds) / seconds[rank],
+                limits[rank] if limits else rows,
+                int(capacity.limit_bytes),
             )
-            for rank, m in enumerate(members)
+            for rank, capacity in enumerate(prices.capacities)
         ]
         return (
             [int(stage.start) for stage in plan.stages[1:]],
@@ -151,7 +153,7 @@ class HybridPipelineParallel(_Pipelined):
                 {workers[r]: int(n) for r, n in zip(stage.ranks, shares_of(stage), strict=True)}
                 for stage in plan.stages
             ],
-            [1.0] * len(plan.stages),
+            [stage.budget for stage in plan.stages],
         )
 
     def prepare_schedule(
@@ -184,20 +186,9 @@ class HybridPipelineParallel(_Pipelined):
                 raise PlanError(
                     f"{name} has {len(values)} entries. Give one for each of {len(starts)} stages."
                 )
-        if any(budget != 1.0 for budget in budgets):
-            raise PlanError(
-                f"The budgets are {list(budgets)}. Only 1.0 is supported: give that, or none."
-            )
         stages = [
-            Stage(start, ranks, _shares(number, ranks, allocation))
-            for number, (start, ranks, allocation) in enumerate(
-                zip(
-                    starts,
-                    itertools.starmap(range, itertools.pairwise(bounds)),
-                    allocations,
-                    strict=True,
-                )
-            )
+            Stage(starts[n], ranks, _shares(n, ranks, allocations[n]), budgets[n])
+            for n, ranks in enumerate(itertools.starmap(range, itertools.pairwise(bounds)))
         ]
         plan = Plan(stages, self._microbatches)
         if self._computed and list(map(_layout, self._computed.stages)) == list(
@@ -208,7 +199,7 @@ class HybridPipelineParallel(_Pipelined):
 
 
 def _layout(stage: Stage) -> Any:
-    return stage.start, stage.ranks, stage.shares
+    return stage.start, stage.ranks, stage.shares, stage.budget
 
 
 def _shares(stage: int, ranks: range, allocation: Any) -> list[int]:

@@ -16,6 +16,7 @@ from loftnn.errors import InputError
 from loftnn.graph import randomness
 from loftnn.graph.state import ModelState, uncompiled
 from loftnn.runtime.placement import Holders, fetch, settle
+from loftnn.runtime.weights import Weights, WeightsLike
 from loftnn.worker_utils import DeviceLike, resolve_device
 
 _COMPILED_PREFIX = "_orig_mod."
@@ -26,7 +27,11 @@ class Session:
     """Every rank makes one. Rank 0's weights count until `place` says otherwise."""
 
     def __init__(
-        self, model: nn.Module, process: ProcessConfiguration | None, device: DeviceLike | None
+        self,
+        model: nn.Module,
+        process: ProcessConfiguration | None,
+        device: DeviceLike | None,
+        weights: WeightsLike | None = None,
     ) -> None:
         process = ProcessConfiguration.from_env() if process is None else process
         if not isinstance(process, ProcessConfiguration):
@@ -48,13 +53,19 @@ class Session:
         self._warning: Any = None
         remedy = "Build the same model on every rank."
         with self.starting(), self.call("wrapping a model", self.state.describe(), remedy) as call:
-            if empty := [name for name in names if self.state[name].is_meta]:
-                raise InputError(
-                    f"{empty[0]!r} has no data: it is on the meta device, as the other stages' "
-                    "parameters are once LoftNN has had a model. Build the model anew, and load "
-                    "its weights."
-                )
             self.seed: int = call.exchange(randomness.callers_seed())[0]
+            self._weights = None if weights is None else Weights(weights, self.state)
+            self._supplied = set(filter(self._weights.supplies, names)) if self._weights else set()
+            if self._weights:  # a capture needs their values
+                self._weights.materialise(self.state.buffers, self.seed, self.device)
+            tensors = (*names, *self.state.attributes())
+            if empty := [n for n in tensors if self.state[n].is_meta and n not in self._supplied]:
+                raise InputError(
+                    f"{empty[0]!r} has no data: it is on the meta device. Give Trainer weights= "
+                    "for the parameters and buffers of such a model. A model that LoftNN has "
+                    "had before lacks the other stages: build it anew."
+                )
+            call.exchange()
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
@@ -80,8 +91,13 @@ class Session:
 
     def place(self, call: Call, holders: Holders) -> None:
         """Moves each tensor to its new holders, and ends the call. Other ranks let go of it."""
+        if self._weights:
+            own = [name for name, ranks in holders.items() if self.rank in ranks]
+            self._weights.materialise(own, self.seed, self.device)
+            self.holders = {n: r[:1] if n in self._supplied else (0,) for n, r in holders.items()}
         arrived = fetch(call, self.state, self.holders, holders)
         call.exchange()
+        self._weights = None
         self.holders = holders
         self.owned = [name for name, ranks in holders.items() if self.rank in ranks]
         settle(self.state, arrived, dict.fromkeys(self.owned), self.device)

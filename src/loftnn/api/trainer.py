@@ -10,12 +10,15 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from loftnn.api.pipeline import Pipeline
+from loftnn.api.planner import split_sample
 from loftnn.api.session import Loss, Session, positive_norm
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError, PlanError
-from loftnn.graph.inputs import Batch
+from loftnn.measure import process_memory
+from loftnn.measure.optimizers import OptimizerFactory
 from loftnn.plan import Plan, PlanOptions, Stage, one_of
 from loftnn.runtime.transaction import clip
+from loftnn.runtime.weights import WeightsLike
 from loftnn.worker_utils import DeviceLike
 
 
@@ -23,14 +26,15 @@ class Trainer:
     """Trains `model` on all ranks of the job, with the result of one process.
 
     Every rank makes the same calls with the same batch. `optimizer` gets this rank's
-    (name, parameter) pairs. Without a launcher it trains in one process.
+    (name, parameter) pairs. Without a launcher it trains in one process. A model on meta needs
+    `weights`: a safetensors path, or a function that initialises one module.
     """
 
     def __init__(
         self,
         model: nn.Module,
         loss_fn: Loss,
-        optimizer: Callable[[list[tuple[str, nn.Parameter]]], Optimizer],
+        optimizer: OptimizerFactory,
         *,
         sample: tuple[Any, Any],
         plan: Plan | PlanOptions | None = None,
@@ -38,10 +42,11 @@ class Trainer:
         max_grad_norm: float | None = None,
         loss_weight: Callable[[Any], Any] | None = None,
         data: str = "shared",
+        weights: WeightsLike | None = None,
         device: DeviceLike | None = None,
         process_config: ProcessConfiguration | None = None,
     ) -> None:
-        self._session = Session(model, process_config, device)
+        self._session = Session(model, process_config, device, weights)
         with self._session.starting():
             one_of(data, "data", ["shared"])
             if not callable(optimizer) or not (scheduler is None or callable(scheduler)):
@@ -50,14 +55,12 @@ class Trainer:
                     "parameters are known only after planning: "
                     "lambda named: torch.optim.AdamW(named, lr=3e-4)."
                 )
-            if not isinstance(sample, (tuple, list)) or len(sample) != 2:
-                raise InputError("sample must be one batch as a pair: sample=(inputs, targets).")
+            split_sample(sample)
             if max_grad_norm is not None:
                 max_grad_norm = positive_norm(max_grad_norm, "max_grad_norm")
             self._max_grad_norm = max_grad_norm
-            Batch.of_targets(sample[1], Batch.of_inputs(sample[0]).rows)
             self._pipeline = Pipeline(self._session, sample[0], loss_fn, loss_weight)
-            self._pipeline.follow(self._choose(PlanOptions() if plan is None else plan))
+            self._pipeline.follow(self._choose(PlanOptions() if plan is None else plan, optimizer))
             self._optimizer = optimizer(list(named := self._named_parameters()))
             if not isinstance(self._optimizer, Optimizer):
                 raise InputError(f"optimizer returned {self._optimizer!r}, not an optimizer.")
@@ -69,16 +72,17 @@ class Trainer:
                 )
             self._scheduler = None if scheduler is None else scheduler(self._optimizer)
 
-    def _choose(self, plan: Plan | PlanOptions) -> Plan:
+    def _choose(self, plan: Plan | PlanOptions, optimizer: OptimizerFactory) -> Plan:
         if isinstance(plan, Plan):
             return plan
         if not isinstance(plan, PlanOptions):
             raise PlanError(
                 f"plan must be a loftnn.Plan, a loftnn.PlanOptions or None, not {plan!r}."
             )
-        if self._session.world_size == 1:
+        limited = process_memory.stated_limit(plan.memory_limit) or plan.cluster
+        if self._session.world_size == 1 and not limited:  # there is nothing to choose
             return Plan([Stage(0, [0])], plan.num_microbatches or 1)
-        return self._pipeline.plan(plan)
+        return self._pipeline.plan(plan, optimizer)
 
     def _named_parameters(self) -> list[tuple[str, nn.Parameter]]:
         named = list(self._session.named_parameters())

@@ -2,15 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
-from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 
-from loftnn.plan import Plan, shares_of
-from loftnn.units import format_ranks, format_seconds
+from loftnn.cluster import Cluster
+from loftnn.units import format_bytes, format_rate, format_seconds
 
 _PLAIN_LINES = 10
 _LONGEST_SILENCE_SECONDS = 30.0
@@ -32,25 +31,27 @@ class Display:
         shown = printable(text).encode(encoding, "replace").decode(encoding)
         self._console.print(shown, soft_wrap=True)
 
-    def plan(self, plan: Plan, layer_names: Sequence[str], world_size: int) -> None:
-        table = Table("Stage", "Layers", "From", "Ranks", "Shares", box=box.SIMPLE_HEAD)
-        starts = [int(stage.start) for stage in plan.stages]
-        for number, stage in enumerate(plan.stages):
-            start, end = starts[number], [*starts, len(layer_names)][number + 1]
+    def cluster(self, cluster: Cluster) -> None:
+        table = Table(
+            "Rank",
+            "Name",
+            "GFLOPS",
+            "Memory",
+            "Slowest link out",
+            "Longest delay",
+            box=None,
+            pad_edge=False,
+        )
+        for rank, member in enumerate(cluster.members):
             table.add_row(
-                str(number),
-                f"{start}-{end - 1}",
-                layer_names[start],
-                ", ".join(map(str, stage.ranks)),
-                ":".join(f"{share:g}" for share in shares_of(stage)),
+                str(rank),
+                printable(member.name),
+                f"{member.gflops:.3g}",
+                format_bytes(member.memory_bytes or 0),
+                format_rate(cluster.bytes_per_second[rank].min()),
+                format_seconds(cluster.delay_seconds[rank].max()),
             )
         self._console.print(table)
-        line = f"Microbatches: {plan.num_microbatches}."
-        if plan.predicted_step_seconds is not None:
-            line += f" Predicted: {format_seconds(plan.predicted_step_seconds)} a step."
-        if idle := set(range(world_size)).difference(*(stage.ranks for stage in plan.stages)):
-            line += f" Not used: {format_ranks(idle)}."
-        self.say(line)
 
     @contextlib.contextmanager
     def progress(self, steps: int) -> Iterator[Callable[[float, int], None]]:

@@ -11,10 +11,13 @@ import typer
 import loftnn
 from loftnn.cli.display import printable
 from loftnn.cli.settings import MODELS, TrainSettings
+from loftnn.cluster import Cluster
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError, LoftError
 from loftnn.launch.local import MOST_LOCAL_RANKS, run_ranks
-from loftnn.plan import Parallelism, Planner, PlanOptions
+from loftnn.plan import Parallelism, Plan, Planner, PlanOptions, one_of
+from loftnn.planning import exact
+from loftnn.tools.figures import check_format
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -37,55 +40,76 @@ def _root(
     """Train a PyTorch model across unequal devices and slow links."""
 
 
+Data = Annotated[
+    Path | None,
+    typer.Option(
+        help="gpt: a text file or folder; by default the Python language reference. "
+        "vision: an image folder or idx files; by default Debian's Fashion-MNIST."
+    ),
+]
+BatchSize = Annotated[
+    int | None, typer.Option(min=1, help="Samples of a step, over all ranks. gpt: 32, vision: 96.")
+]
+ImageSize = Annotated[
+    int | None, typer.Option(min=8, max=4096, help="By default the images' own, up to 224.")
+]
+Kind = Annotated[Parallelism, typer.Option(help="Hybrid includes the others.")]
+Search = Annotated[Planner, typer.Option(help="How to search for a hybrid plan.")]
+Microbatches = Annotated[int | None, typer.Option(min=1, help="By default the planner's choice.")]
+MemoryLimit = Annotated[str | None, typer.Option(help='For each rank, such as "2 GiB".')]
+NoAmbp = Annotated[bool, typer.Option("--no-ambp", help="Never recompute activations.")]
+DeviceName = Annotated[
+    str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.")
+]
+Nproc = Annotated[
+    int | None, typer.Option(min=1, max=MOST_LOCAL_RANKS, help="Start this many ranks here.")
+]
+
+
 @app.command()
 def train(
     recipe: Annotated[Literal["gpt", "vision"], typer.Argument(help="What to train.")],
-    data: Annotated[
-        Path | None,
-        typer.Option(
-            help="gpt: a text file or folder; by default the Python language reference. "
-            "vision: an image folder or idx files; by default Debian's Fashion-MNIST."
-        ),
-    ] = None,
+    data: Data = None,
     model: Annotated[
         str | None, typer.Option(help=f"{_MODEL_HELP} The first is the default.")
     ] = None,
-    parallelism: Annotated[
-        Parallelism, typer.Option(help="Hybrid includes the others.")
-    ] = "hybrid",
-    planner: Annotated[Planner, typer.Option(help="How to search for a hybrid plan.")] = "auto",
+    parallelism: Kind = "hybrid",
+    planner: Search = "auto",
+    no_ambp: NoAmbp = False,
+    microbatches: Microbatches = None,
+    memory_limit: MemoryLimit = None,
+    cluster: Annotated[
+        Path | None, typer.Option(help="A cluster file, in the place of measuring.")
+    ] = None,
+    plan: Annotated[
+        Path | None, typer.Option(help="A saved plan, in the place of planning.")
+    ] = None,
     steps: Annotated[int, typer.Option(min=1, help="Optimizer steps.")] = 400,
-    batch_size: Annotated[
-        int | None,
-        typer.Option(min=1, help="Samples of a step, over all ranks. gpt: 32, vision: 96."),
-    ] = None,
-    microbatches: Annotated[
-        int | None, typer.Option(min=1, help="By default the planner's choice.")
-    ] = None,
+    batch_size: BatchSize = None,
     lr: Annotated[
         float | None, typer.Option(help="Peak learning rate. By default the model's.")
     ] = None,
-    image_size: Annotated[
-        int | None, typer.Option(min=8, max=4096, help="By default the images' own, up to 224.")
-    ] = None,
+    image_size: ImageSize = None,
     seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For weights and batches.")] = 0,
-    device: Annotated[
-        str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.")
-    ] = None,
+    device: DeviceName = None,
     backend: Annotated[
         Literal["gloo", "nccl"], typer.Option(help="nccl joins GPUs directly.")
     ] = "gloo",
-    nproc: Annotated[
-        int | None, typer.Option(min=1, max=MOST_LOCAL_RANKS, help="Start this many ranks here.")
-    ] = None,
+    nproc: Nproc = None,
     out: Annotated[Path | None, typer.Option(help="A folder for model.safetensors.")] = None,
 ) -> None:
     """Train a ready-made model. Under torchrun, or with its five variables set, join the job."""
+    described = Cluster.load(cluster) if cluster else None
+    options = PlanOptions(
+        planner, microbatches, memory_limit, described, not no_ambp, parallelism=parallelism
+    )
+    if plan and options != PlanOptions():
+        raise InputError("--plan leaves nothing to plan. Drop it, or the options for planning.")
     settings = TrainSettings.checked(
         recipe=recipe,
         data=data,
         model=model,
-        options=PlanOptions(planner, microbatches, parallelism=parallelism),
+        plan=Plan.load(plan) if plan else options,
         steps=steps,
         batch_size=batch_size,
         learning_rate=lr,
@@ -99,6 +123,55 @@ def train(
     from loftnn.cli.train import run
 
     run(settings)
+
+
+@app.command()
+def probe(
+    out: Annotated[Path, typer.Option(help="The file that rank 0 writes.")] = Path("cluster.toml"),
+    device: DeviceName = None,
+    nproc: Nproc = None,
+) -> None:
+    """Measure the devices and links, and write a cluster file. Run it on every rank."""
+    _launch_or_join(nproc)
+    from loftnn.cli import plan
+
+    plan.probe(out, device)
+
+
+@app.command()
+def plan(
+    cluster: Annotated[Path, typer.Argument(help="A cluster file.")],
+    model: Annotated[
+        str, typer.Option(help=f"{_MODEL_HELP} Or module:function, which returns (model, (X, Y)).")
+    ],
+    data: Data = None,
+    batch_size: BatchSize = None,
+    image_size: ImageSize = None,
+    parallelism: Kind = "hybrid",
+    planner: Search = "auto",
+    no_ambp: NoAmbp = False,
+    microbatches: Microbatches = None,
+    memory_limit: MemoryLimit = None,
+    out: Annotated[Path | None, typer.Option(help="Save the plan, as JSON.")] = None,
+    picture: Annotated[Path | None, typer.Option(help="Draw it: a .png, .svg or .pdf.")] = None,
+) -> None:
+    """Plan for a cluster file on this machine, and explain the plan."""
+    described = Cluster.load(cluster)
+    options = PlanOptions(
+        planner, microbatches, memory_limit, None, not no_ambp, parallelism=parallelism
+    )
+    if ":" not in model:
+        model = MODELS.get(model.lower(), [model.lower()])[0]
+        one_of(model, "--model, unless it is module:function,", [*MODELS["gpt"], *MODELS["vision"]])
+        if image_size and model in MODELS["gpt"]:
+            raise InputError("--image-size is for the vision recipe. Drop it.")
+    if planner == "exact" and parallelism == "hybrid":
+        exact.check_size(len(described.members))
+    if picture:
+        check_format(picture)
+    from loftnn.cli import plan
+
+    plan.plan(described, model, data, batch_size, image_size, options, out, picture)
 
 
 def _launch_or_join(nproc: int | None) -> None:

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import math
 import sys
+from pathlib import Path
 
 import torch
 
@@ -14,10 +15,12 @@ from loftnn.cli.settings import TrainSettings
 from loftnn.comm.job import Job
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError, LoftError
-from loftnn.graph.layers import layers
+from loftnn.measure.optimizers import OptimizerFactory
+from loftnn.plan import Plan
 from loftnn.recipes.language import LanguageRecipe
 from loftnn.recipes.recipe import Recipe
 from loftnn.recipes.weights import prepare_folder, write_weights
+from loftnn.units import format_ranks
 from loftnn.worker_utils import resolve_device
 
 
@@ -30,12 +33,8 @@ def run(settings: TrainSettings) -> None:
     display.say(f"Data: {recipe.summary}")
     batches = recipe.batches()
     sample = next(batches)
-    names = [layer.name for layer in layers(recipe.model, sample[0][:2])]
-    if process.world_size > 1:
+    if process.world_size > 1 and not isinstance(settings.plan, Plan):
         display.say(f"Measuring and planning for {process.world_size} ranks")
-
-    def optimizer(named: list[tuple[str, torch.nn.Parameter]]) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(named, settings.learning_rate or recipe.learning_rate, fused=True)
 
     def rate(step: int) -> float:
         warm = min(1.0, (step + 1) / (0.05 * settings.steps))
@@ -44,15 +43,15 @@ def run(settings: TrainSettings) -> None:
     with Trainer(
         recipe.model,
         recipe.loss_fn,
-        optimizer,
+        recipe_optimizer(settings.learning_rate or recipe.learning_rate),
         sample=sample,
-        plan=settings.options,
+        plan=settings.plan,
         scheduler=lambda built: torch.optim.lr_scheduler.LambdaLR(built, rate),
         max_grad_norm=1.0,
         device=settings.device,
         process_config=process,
     ) as trainer:
-        display.plan(trainer.plan, names, process.world_size)
+        display.say(f"\n{trainer.plan.explanation or describe(trainer.plan)}\n")
         with display.progress(settings.steps) as advance:
             for inputs, targets in itertools.islice(
                 itertools.chain([sample], batches), settings.steps
@@ -69,22 +68,46 @@ def run(settings: TrainSettings) -> None:
             display.say(line)
 
 
+def describe(plan: Plan) -> str:
+    """For a plan that no planner made."""
+    lines = [
+        f"Stage {n}: from layer {s.start} on {format_ranks(s.ranks)}"
+        for n, s in enumerate(plan.stages)
+    ]
+    return "\n".join([*lines, f"Microbatches: {plan.num_microbatches}"])
+
+
+def recipe_optimizer(learning_rate: float) -> OptimizerFactory:
+    return lambda named: torch.optim.AdamW(named, learning_rate, fused=True)
+
+
+def load_recipe(
+    kind: str, model: str, data: Path | None, batch_size: int, seed: int, image_size: int | None
+) -> Recipe:
+    if kind == "gpt":
+        return LanguageRecipe(model, data, batch_size, seed)
+    try:
+        from loftnn.recipes.vision import VisionRecipe
+    except ImportError as error:
+        raise InputError(
+            f"The vision recipe needs torchvision ({error}): pip install torchvision"
+        ) from None
+    return VisionRecipe(model, data, batch_size, seed, image_size)
+
+
 def _load(settings: TrainSettings, process: ProcessConfiguration) -> Recipe:
     torch.manual_seed(settings.seed)
     try:
         resolve_device(settings.device)
         if settings.out is not None and process.rank == 0:
             prepare_folder(settings.out)
-        if settings.recipe == "gpt":
-            return LanguageRecipe(settings.model, settings.data, settings.batch_size, settings.seed)
-        try:
-            from loftnn.recipes.vision import VisionRecipe
-        except ImportError as error:
-            raise InputError(
-                f"The vision recipe needs torchvision ({error}): pip install torchvision"
-            ) from None
-        return VisionRecipe(
-            settings.model, settings.data, settings.batch_size, settings.seed, settings.image_size
+        return load_recipe(
+            settings.recipe,
+            settings.model,
+            settings.data,
+            settings.batch_size,
+            settings.seed,
+            settings.image_size,
         )
     except LoftError as error:
         if process.world_size == 1:

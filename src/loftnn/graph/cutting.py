@@ -33,6 +33,14 @@ class StageCode:
     sent: list[Node]
     sources: list[Node]
     function: Callable[..., list[Any]]
+    first_layer: int
+    repeatable: bool
+    written_state: set[str]
+
+    def writes_to(self, node: Node) -> bool:
+        """Whether this stage or a later one writes to the node's memory."""
+        last_write = self.graph.aliases.last_write(node)
+        return last_write is not None and last_write >= self.first_layer
 
     @property
     def inputs_read(self) -> set[int]:
@@ -100,7 +108,11 @@ class Cutting:
         sent = list(dict.fromkeys(itertools.chain.from_iterable(leaving)))
         outputs = self.graph.outputs if stage == len(self.starts) - 1 else []
         function = generate([*received, *sources], body, [*sent, *outputs], WEIGHTED)
-        return StageCode(self.graph, received, sent, sources, function)
+        repeatable = all(map(self.graph.is_repeatable, [*sources, *body]))
+        written = self.state_used[stage] & self.graph.written_state
+        return StageCode(
+            self.graph, received, sent, sources, function, self.starts[stage], repeatable, written
+        )
 
 
 def resolve_starts(graph: Graph, starts: Sequence[int | str]) -> list[int]:

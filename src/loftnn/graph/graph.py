@@ -23,6 +23,7 @@ class Graph:
         self, state: ModelState, trace: Trace, trial: Trial, whole: dict[nn.Module, str]
     ) -> None:
         self.state, self.whole = state, whole
+        self._with_effects = set(trial.untraceable)
         self.layers = trace.layers or [state.model]
         self.output_structure, self._output_leaves = trace.output_structure, trace.output_leaves
         self.first_layers = {v.callee: v.first_layer for v in reversed(trial.visits)}
@@ -73,6 +74,15 @@ class Graph:
         if node.kind is Kind.STATE:
             return {node.target} & self.state.first_name.keys()
         return self._inside.get(node.target, set()) if node.kind is Kind.CALL else set()
+
+    def is_repeatable(self, node: Node) -> bool:
+        """Whether running it again changes nothing but buffers: no hook, attribute or parameter."""
+        if not self.written_state.isdisjoint(
+            self.state_of(node).intersection(self.state.parameters)
+        ):
+            return False
+        callee = node.target.visit.callee if isinstance(node.target, EagerCall) else None
+        return not isinstance(callee, nn.Module) or self._with_effects.isdisjoint(callee.modules())
 
     def build_output(self, computed: Sequence[Any]) -> Any:
         values = iter(computed)

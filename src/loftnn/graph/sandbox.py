@@ -34,17 +34,18 @@ class StandIns:
             real = state[name]
             data = self._pools[_pool_key(real)][: real.numel()].view(real.shape).data
             tensors[name] = nn.Parameter(data, data.is_floating_point() or data.is_complex())
-        for name in state.buffers:
-            tensors[name] = state[name].detach().to(self.device, copy=True)
-        for name in state.attributes():
+        for name in (*state.buffers, *state.attributes()):
             real = state[name].detach()
+            device = self.device if real.is_meta or name in state.first_name else real.device
             tensors[name] = (
-                torch.ones_like(real, device=self.device) if real.is_meta else real.clone()
+                torch.zeros_like(real, device=device)
+                if real.is_meta
+                else real.to(device, copy=True)
             )
         return tensors
 
     @contextlib.contextmanager
-    def installed(self) -> Iterator[dict[str, Tensor]]:
+    def installed(self, keep_frozen: bool = False) -> Iterator[dict[str, Tensor]]:
         """The model runs on the stand-ins, with gradients on and a fixed random stream."""
         with (
             torch.inference_mode(False),
@@ -53,6 +54,8 @@ class StandIns:
             randomness.protected(self.device),
         ):
             tensors = self.tensors()
+            for name in self.state.parameters if keep_frozen else ():
+                tensors[name].requires_grad_(self.state[name].requires_grad)
             with substituted(self.state, tensors):
                 randomness.reseed(0, self.device)
                 yield tensors

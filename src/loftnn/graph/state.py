@@ -1,5 +1,7 @@
 """A model's tensors by name, with tied ones counted once."""
 
+import hashlib
+
 import torch
 from torch import Tensor, nn
 
@@ -75,6 +77,14 @@ class ModelState:
                 pass  # something still refers to its data, such as an old autograd graph
         for module, attribute in self._slots[name]:
             setattr(module, attribute, data)
+
+    def fingerprint(self) -> str:
+        """Of the modules and the shapes, which is what a plan is made for."""
+        shapes = [(name, list(self[first].shape)) for name, first in self.first_name.items()]
+        classes = [(name, type(module).__name__) for name, module in self.modules.items()]
+        digest = hashlib.sha256(repr((shapes, classes)).encode()).hexdigest()[:12]
+        size = sum(self[name].numel() for name in self.parameters)
+        return f"{type(self.model).__name__} with {size:,} parameters ({digest})"
 
     def describe(self) -> dict[str, str]:
         """What two ranks must agree on to have the same model."""

@@ -103,8 +103,8 @@ def reached_by_backward(outputs: Sequence[Any], tensors: dict[str, Tensor]) -> s
 
 def run_trial(stand_ins: StandIns, batch: Batch, rows: int) -> Trial:
     state = stand_ins.state
-    real_buffers = {name: state[name] for name in state.buffers}
     with stand_ins.installed() as tensors:
+        before = {name: state[name].clone() for name in state.buffers}
         observer = _Observer(
             Trial(batch.resized(rows, stand_ins.device)), state.module_names, tensors
         )
@@ -116,8 +116,8 @@ def run_trial(stand_ins: StandIns, batch: Batch, rows: int) -> Trial:
             observer.trial.output = batch.resized(rows, stand_ins.device).feed(state.model)
         observer.notice_late_changes()
         observer.trial.reached = reached_by_backward(flatten(observer.trial.output)[0], tensors)
-        for name, real in real_buffers.items():
-            if not torch.equal(state[name], real.to(stand_ins.device)):
+        for name, value in before.items():
+            if not torch.equal(state[name], value):
                 observer.trial.written_buffers.add(name)
     return observer.trial
 

@@ -1,12 +1,12 @@
 """What kind of device a rank has, and how fast it is right now."""
 
+import contextlib
 import platform
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-
-_SPEED_SECONDS = 0.25
 
 
 def kind_of(device: torch.device) -> str:
@@ -26,20 +26,40 @@ def kind_of(device: torch.device) -> str:
     )
 
 
-def clock(device: torch.device) -> float:
-    """The wall clock, once the device has caught up."""
+def wall_clock(device: torch.device) -> float:
+    """Once the device has caught up."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()
 
 
-def products_per_second(device: torch.device) -> float:
-    """By the wall clock, so that throttling and other users of the device count."""
+def work_clock(device: torch.device) -> float:
+    """It stands still while others have the processor, so what it measures is worth caching."""
+    return wall_clock(device) if device.type == "cuda" else time.thread_time()
+
+
+def gflops(
+    device: torch.device, clock: Callable[[torch.device], float], seconds: float = 0.06
+) -> float:
+    """In float32 matrix products."""
     side = 2048 if device.type == "cuda" else 256
     matrix = torch.ones(side, side, dtype=torch.float32, device=device)
-    result = matrix @ matrix
+    result = torch.mm(matrix, matrix, out=torch.empty_like(matrix))
     start, count = clock(device), 0
-    while (elapsed := clock(device) - start) < _SPEED_SECONDS:
+    while (elapsed := clock(device) - start) < seconds:
         torch.mm(matrix, matrix, out=result)
         count += 1
-    return count / elapsed
+    return count * 2 * side**3 / elapsed / 1e9
+
+
+@contextlib.contextmanager
+def one_thread() -> Iterator[None]:
+    threads = torch.get_num_threads()
+    if threads == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

@@ -1,7 +1,8 @@
 """Measuring the rate and the delay of the links between ranks."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,24 +18,42 @@ def probe_links(call: Call) -> tuple[Array, Array]:
     """Every rank calls this, and gets bytes a second and delays, indexed [sender, receiver]."""
     count = len(call.transport.ranks)
     found = []
-    for peer in _partners(call.rank, count):
-        for sender in sorted((call.rank, peer)):
+    for pair in probed_pairs(count):
+        for sender, receiver in (pair, pair[::-1]):
             if sender == call.rank:
-                found.append((peer, *_measure(call, peer)))
-            else:
-                _serve(call, peer)
-    rates, delays = np.full((count, count), np.inf), np.zeros((count, count))
-    for sender, entries in enumerate(call.exchange(found)):
+                found.append((receiver, *_measure(call, receiver)))
+            elif receiver == call.rank:
+                _serve(call, sender)
+    return fill_in(call.exchange(found))
+
+
+def probed_pairs(count: int) -> Iterator[tuple[int, int]]:
+    """All pairs of up to 6 ranks. Beyond that, a rank has a logarithmic number of partners.
+
+    They come in rounds in which no rank is twice, and every rank keeps to this order.
+    """
+    for distance in (1, 2, 3, 4, 5, *(2**power for power in range(3, count.bit_length()))):
+        for turn in range(2):
+            for rank in range(count - distance):
+                if rank // distance % 2 == turn:
+                    yield rank, rank + distance
+
+
+def fill_in(measured: Sequence[Sequence[Sequence[Any]]]) -> tuple[Array, Array]:
+    """From each sender's (receiver, rate, delay). Sites form a tree, so a pair that was not
+    probed is taken to be as good as the worst link on the best path between the two."""
+    count = len(measured)
+    tables = np.full((2, count, count), np.inf)  # seconds a byte, and delay
+    for sender, entries in enumerate(measured):
+        tables[:, sender, sender] = 0
         for receiver, rate, delay in entries:
-            rates[sender, receiver], delays[sender, receiver] = rate, delay
-    return rates, delays
-
-
-def _partners(rank: int, count: int) -> Iterator[int]:
-    """A round-robin tournament, so that a rank is in one probe at a time."""
-    for round_number in range(count):
-        if (peer := (round_number - rank) % count) != rank:
-            yield peer
+            tables[:, sender, receiver] = 1 / rate, delay
+    best = tables.copy()
+    for via in range(count):
+        np.minimum(best, np.maximum(best[:, :, via, None], best[:, None, via]), out=best)
+    per_byte, delays = np.where(np.isinf(tables), best, tables)
+    with np.errstate(divide="ignore"):
+        return 1 / per_byte, delays
 
 
 def _measure(call: Call, peer: int) -> tuple[float, float]:

@@ -5,6 +5,7 @@ each into stages. The cuts for such a layout come from dynamic programming. Loca
 merges, splits, swaps and drops, for a fixed amount of work.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,32 +14,43 @@ import numpy as np
 
 from loftnn.cluster import Array
 from loftnn.plan import Plan
-from loftnn.planning.estimate import Estimator, Problem, Ranks, Tails
+from loftnn.planning.estimate import FIRST, Estimator, Indices, Ranks, Tails
+from loftnn.planning.prices import Problem
 
 Layout = tuple[Ranks, ...]  # the ranks of each stage
+Candidate = tuple[Layout, int]  # with a place among the estimators
 
-_FINALISTS = 8
-_STAGES_PRICED = 4000
+_FINALISTS = 6
+_EXPLORED = 24  # of the best candidates, local search starts from this many
+_WORK = 2500  # stages priced, where a large group counts as several
+_LARGE_CLUSTER = 16
+_COARSE_CUTS = 48
 _STAGE_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-_FIRST = np.array([0])
 
 
 class Search:
-    """Prices layouts, and remembers them. A candidate is a layout and a place in `estimators`."""
+    """Finds the best cuts for layouts, and remembers them."""
 
-    def __init__(self, estimators: Sequence[Estimator]) -> None:
+    def __init__(self, problem: Problem, estimators: Sequence[Estimator]) -> None:
         self.estimators = estimators
-        self.priced: dict[tuple[Layout, int], tuple[float, Tails | None]] = {}
-        self._tails: dict[tuple[Layout, int], Tails | None] = {}
+        self.priced: dict[Candidate, tuple[float, Tails | None]] = {}
         self.work = 0
+        self._cuts = _cuts(problem)
+        self._later = functools.cache(
+            lambda layout, choice: self._extend(layout, choice, self._cuts)
+        )
 
     def price(self, layout: Layout, choice: int) -> float:
         if (layout, choice) not in self.priced:
-            tails = self._extend(layout, choice, first=True)
-            self.priced[layout, choice] = (float(tails.totals[0]) if tails else math.inf, tails)
+            best = min(self._extend(layout, choice, FIRST), key=lambda t: t.totals[0], default=None)
+            self.priced[layout, choice] = (float(best.totals[0]) if best else math.inf, best)
         return self.priced[layout, choice][0]
 
-    def best(self, count: int) -> list[tuple[Layout, int]]:
+    def price_microbatches(self, layout: Layout) -> None:
+        for choice in range(len(self.estimators)):
+            self.price(layout, choice)
+
+    def best(self, count: int) -> list[Candidate]:
         ranked = sorted(self.priced, key=lambda candidate: self.priced[candidate][0])
         return [candidate for candidate in ranked[:count] if self.priced[candidate][1]]
 
@@ -48,72 +60,123 @@ class Search:
         )
         return [self.estimators[choice].plan(tails, 0) for choice, tails in found if tails]
 
-    def _extend(self, layout: Layout, choice: int, first: bool = False) -> Tails | None:
+    def _extend(self, layout: Layout, choice: int, starts: Indices) -> list[Tails]:
         estimator = self.estimators[choice]
         if not layout:
-            return estimator.end
-        if not first and (layout, choice) in self._tails:
-            return self._tails[layout, choice]
-        tails = None
-        self.work += 1 + len(layout[0]) // 8
-        if (group := estimator.group(layout[0])) and (rest := self._extend(layout[1:], choice)):
-            tails = estimator.extend(group, rest, _FIRST if first else estimator.cuts)
-            tails = tails if len(tails.starts) else None
-        if not first:
-            self._tails[layout, choice] = tails
-        return tails
+            return [estimator.end]
+        groups = estimator.groups(layout[0])
+        self.work += max(1, len(groups)) * (1 + len(layout[0]) // 16)
+        rests = self._later(layout[1:], choice) if groups else []
+        found = (estimator.extend(group, rests, starts) for group in groups if rests)
+        return [tails for tails in found if tails]
 
 
-def plan_layouts(layouts: Iterable[Layout], estimators: Sequence[Estimator]) -> list[Plan]:
+def _cuts(problem: Problem) -> Indices:
+    """All, or for a large cluster the thinnest cut in each slice of the work."""
+    prices = problem.prices
+    cuts = np.arange(1, prices.blocks)
+    if len(problem.ranks) <= _LARGE_CLUSTER or len(cuts) <= 2 * _COARSE_CUTS:
+        return cuts
+    done = prices.seconds(0, problem.rows).sum(0)
+    held = np.cumsum(prices.costs.sizes.parameters)
+    slices = (done[cuts] / done[-1] + held[cuts - 1] / max(held[-1], 1)) / 2 * _COARSE_CUTS // 1
+    order = np.lexsort((prices.value_bytes[0, 0, cuts], slices))
+    return np.sort(cuts[order[np.unique(slices[order], return_index=True)[1]]])
+
+
+def plan_layouts(
+    problem: Problem, estimators: Sequence[Estimator], layouts: Iterable[Layout]
+) -> list[Plan]:
     """The best plans that have one of these layouts."""
-    search = Search(estimators)
-    for layout, choice in itertools.product(layouts, range(len(estimators))):
-        search.price(layout, choice)
+    search = Search(problem, estimators)
+    for layout in layouts:
+        search.price_microbatches(layout)
     return search.finalists()
 
 
-def plan_ecs(problem: Problem, estimators: Sequence[Estimator]) -> list[Plan]:
-    search = Search(estimators)
-    for layout in dict.fromkeys(_seeds(problem)):
-        for choice in range(len(estimators)):
-            search.price(layout, choice)
-    budget = search.work + _STAGES_PRICED
-    explored: set[tuple[Layout, int]] = set()
+def plan_ecs(problem: Problem, estimators: Sequence[Estimator], refine: bool = True) -> list[Plan]:
+    search = Search(problem, estimators)
+    seeds = list(dict.fromkeys(_with_data_first(layout, problem) for layout in _seeds(problem)))
+    if len(problem.ranks) > _LARGE_CLUSTER:
+        for layout in sorted(seeds, key=len):
+            if search.work < _WORK:
+                search.price(layout, _likely_choice(layout, estimators))
+    if not search.best(1):
+        for layout in seeds:
+            search.price_microbatches(layout)
+    budget = search.work + _WORK * refine // (1 if len(problem.ranks) <= _LARGE_CLUSTER else 3)
+    explored: set[Layout] = set()
     while search.work < budget:
-        current = next((c for c in search.best(_FINALISTS) if c not in explored), None)
+        current = next((c for c in search.best(_EXPLORED) if c[0] not in explored), None)
         if current is None:
             break
-        explored.add(current)
-        layout, choice = current
-        for other in range(len(estimators)):
-            search.price(layout, other)
+        layout, _ = current
+        explored.add(layout)
+        search.price_microbatches(layout)
+        choice = min(range(len(estimators)), key=functools.partial(search.price, layout))
         for neighbour in _neighbours(layout, problem):
-            search.price(neighbour, choice)
             if search.work >= budget:
                 break
+            search.price(neighbour, _nearest_possible(neighbour, choice, estimators))
+    for layout, _ in search.best(2 if refine else 0):
+        search.price_microbatches(layout)
     return search.finalists()
+
+
+def _likely_choice(layout: Layout, estimators: Sequence[Estimator]) -> int:
+    """Enough microbatches to fill the pipeline, or as many as there can be if memory is short."""
+    wanted = 4 * len(layout) - 3
+    enough = (
+        n for n, e in enumerate(estimators) if e.microbatches >= wanted and not e.memory_binds
+    )
+    return _nearest_possible(layout, next(enough, len(estimators) - 1), estimators)
+
+
+def _nearest_possible(layout: Layout, choice: int, estimators: Sequence[Estimator]) -> int:
+    """Fewer microbatches if the largest group could not give each of its ranks rows."""
+    largest = max(map(len, layout))
+    while choice and estimators[choice].rows < largest * estimators[choice].least_rows:
+        choice -= 1
+    return choice
+
+
+def _with_data_first(layout: Layout, problem: Problem) -> Layout:
+    holders = problem.first_stage_ranks
+    if problem.own_loop or holders.issuperset(layout[0]):
+        return layout
+    fastest = min(holders, key=lambda rank: problem.prices.whole_seconds(rank, problem.rows))
+    found = (tuple(rank for rank in group if rank in holders) for group in layout)
+    first = next(filter(None, found), (fastest,))
+    rest = (tuple(rank for rank in group if rank not in first) for group in layout)
+    return (first, *filter(None, rest))
 
 
 def _seeds(problem: Problem) -> Iterator[Layout]:
-    cluster = problem.prices.cluster
-    count = len(cluster.members)
-    rates = np.minimum(cluster.bytes_per_second, cluster.bytes_per_second.T)
-    seconds = [problem.prices.seconds(rank, problem.rows)[:, -1].sum() for rank in range(count)]
-    if problem.keep_ranks:
+    cluster, count = problem.prices.cluster, len(problem.ranks)
+    # A link is as good as the time that it takes for a typical message.
+    lag = 1e6 / cluster.bytes_per_second + cluster.delay_seconds
+    rates = 1 / (np.maximum(lag, lag.T) + 1e-9)
+    seconds = [problem.prices.whole_seconds(rank, problem.rows) for rank in range(count)]
+    if problem.own_loop:
         for islands in _islands(rates):
             island_of = {rank: n for n, island in enumerate(islands) for rank in island}
             runs = itertools.groupby(range(count), island_of.__getitem__)
             yield from _into_stages([tuple(run) for _, run in runs])
         yield tuple((rank,) for rank in range(count))
         return
-    yield ((int(np.argmin(seconds)),),)
+    for rank in sorted(range(count), key=seconds.__getitem__)[
+        : 8 if count <= _LARGE_CLUSTER else 1
+    ]:
+        yield ((rank,),)
     for islands in _islands(rates):
         ordered = [tuple(sorted(island, key=seconds.__getitem__)) for island in islands]
         ordered.sort(key=lambda island: -sum(1 / seconds[rank] for rank in island))
         chain = _chain(ordered, rates)
-        for length in {n for n in (*_STAGE_COUNTS, len(chain)) if n <= len(chain)}:
+        for length in {n for n in (*_STAGE_COUNTS, len(chain)) if n <= min(len(chain), 32)}:
             yield from _into_stages(chain[:length])
             yield from _into_stages(chain[:length][::-1])
+        for size in (2**power for power in range(1, len(chain[0]).bit_length())):
+            yield from _into_stages([chain[0][:size]], most_stages=2)
 
 
 def _islands(rates: Array) -> Iterator[list[Ranks]]:
@@ -148,9 +211,9 @@ def _chain(islands: list[Ranks], rates: Array) -> list[Ranks]:
     return chain
 
 
-def _into_stages(islands: Sequence[Ranks]) -> Iterator[Layout]:
+def _into_stages(islands: Sequence[Ranks], most_stages: int = 32) -> Iterator[Layout]:
     total = sum(map(len, islands))
-    for stages in {count for count in (*_STAGE_COUNTS, total) if count <= min(total, 32)}:
+    for stages in {count for count in (*_STAGE_COUNTS, total) if count <= min(total, most_stages)}:
         layout: list[Ranks] = []
         for island in islands:
             parts = min(len(island), max(1, round(stages * len(island) / total)))
@@ -169,10 +232,10 @@ def _neighbours(layout: Layout, problem: Problem) -> Iterator[Layout]:
     for n, group in enumerate(layout):
         for place in {1, len(group) // 2, len(group) - 1}:
             yield replaced(n, n + 1, group[:place], group[place:])
-    if problem.keep_ranks:
+    if problem.own_loop:
         return
     used = [rank for group in layout for rank in group]
-    unused = sorted(set(range(len(problem.prices.cluster.members))) - set(used))
+    unused = sorted(set(problem.ranks) - set(used))
     yield layout[::-1]
     for n, group in enumerate(layout):
         if len(layout) > 1:

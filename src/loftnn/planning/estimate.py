@@ -2,182 +2,267 @@
 
 It is built from the last stage to the first. For the stages from some block on:
 
-    span = max(microbatches * stage, stage + hop + link, stage + hop + span of the later ones)
-    total = max(span + reduction + optimizer, forward + transfer + total of the later ones)
+    span = max(microbatches * stage, stage + hop + queue on the link, stage + hop + later span)
+    total = max(span + reduction + optimizer, forward + transfer + later total)
 
 `span` runs from the stage's first forward to its last backward, and `total` to the step's end.
+A stage's time includes the recomputation that it needs to fit.
 """
 
+import bisect
 import functools
-import heapq
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loftnn.cluster import Array
-from loftnn.plan import Plan, Stage
-from loftnn.planning.costs import FORWARD, PIECE_SECONDS, Prices, running_total
-from loftnn.planning.pieces import overlaps, spans
+from loftnn.plan import Plan, Stage, shares_of
+from loftnn.planning import shares
+from loftnn.planning.costs import FORWARD, running_total
+from loftnn.planning.memory import Load
+from loftnn.planning.prices import PIECE_SECONDS, Problem
 
 Indices = NDArray[np.intp]
 Ranks = tuple[int, ...]
 
-
-@dataclass(frozen=True)
-class Problem:
-    """With `keep_ranks`, stages follow rank order and every rank gets parameters and samples."""
-
-    prices: Prices
-    rows: int
-    num_microbatches: int | None = None
-    keep_ranks: bool = False
-    row_limits: Sequence[int] = field(default_factory=tuple)
+FIRST = np.array([0])
 
 
 class Group(NamedTuple):
     """The ranks of a stage, and each one's rows of a microbatch."""
 
     ranks: Ranks
-    counts: tuple[int, ...]
+    counts: shares.Counts
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tails:
-    """Ways to run the model from block `starts[n]` on, with `group` holding the first stage."""
+    """Ways to run the model from block `starts[n]` on, in `depth` stages, the first on `group`.
+
+    Way n goes on as way `places[n]` of `rests[which[n]]`.
+    """
 
     group: Group | None
+    depth: int
     starts: Indices
     spans: Array
     totals: Array
-    rest: "Tails | None" = None
-    rest_places: Indices | None = None
+    rests: Sequence["Tails"] = ()
+    which: Indices | None = None
+    places: Indices | None = None
+
+
+class _Work(NamedTuple):
+    seconds: list[tuple[Array, Array]]  # forward, and all passes, of each rank that may be last
+    loads: list[tuple[int, bool, float]]  # rows, on a GPU, and room, of each that may be tightest
+    overhead_seconds: float
+    ring: tuple[float, float]
+    optimizer_seconds_per_byte: float
 
 
 class Estimator:
-    """For one number of microbatches. `cuts` are the blocks at which a later stage may start."""
+    """For one number of microbatches. No stage holds more than `most_held` at once."""
 
-    def __init__(self, problem: Problem, microbatches: int, least_rows: int, cuts: Indices) -> None:
-        self.problem, self.microbatches, self.cuts = problem, microbatches, cuts
+    def __init__(
+        self, problem: Problem, microbatches: int, least_rows: int, most_held: int
+    ) -> None:
+        self.problem, self.microbatches = problem, microbatches
         self.rows = math.ceil(problem.rows / microbatches)
-        self._least_rows = min(least_rows, self.rows)
+        self.least_rows = min(least_rows, self.rows)
+        self._most_held = min(most_held, microbatches)
         prices = self._prices = problem.prices
         self._rigid = np.array([*prices.costs.rigid, False])
-        costs = prices.costs
-        self._owned = running_total(
-            costs.trainable_bytes if any(costs.trainable_bytes) else costs.parameter_bytes
+        sizes = prices.costs.sizes
+        self._owned = running_total(sizes.trainable if sizes.trainable.any() else sizes.parameters)
+        self.end = Tails(None, 0, np.array([prices.blocks]), np.zeros(1), np.zeros(1))
+        room = min(capacity.room_bytes for capacity in prices.capacities)
+        worst = self.load(self.rows, min(self._most_held, len(problem.ranks)), True, True)
+        # Twice, since a part of the model has messages and copies that the whole has not.
+        self.memory_binds = room < math.inf and bool(
+            2 * prices.memory.peak_bytes(worst, 0, 0, prices.blocks) > room
         )
-        self.end = Tails(None, np.array([prices.blocks]), np.zeros(1), np.zeros(1))
-        self.group = functools.cache(self._balanced)
+        self.groups = functools.cache(self._groups)
         self._work = functools.cache(self._work_of)
         self._hop = functools.cache(self._hop_between)
 
-    def extend(self, group: Group, rest: Tails, starts: Indices) -> Tails:
-        """For each of `starts`, the best way to put a stage on `group` in front of `rest`."""
-        span, total = self.candidates(group, rest, starts)
-        places = (total + 1e-3 * span).argmin(1)
-        chosen = (np.arange(len(starts)), places)
-        kept = np.isfinite(total[chosen])
-        return Tails(
-            group, starts[kept], span[chosen][kept], total[chosen][kept], rest, places[kept]
+    def load(self, rows: int, held: int, replicated: bool, on_gpu: bool) -> Load:
+        return Load(
+            rows, held, replicated, on_gpu, rows * self.microbatches * self.problem.own_loop
         )
 
-    def candidates(self, group: Group, rest: Tails, starts: Indices) -> tuple[Array, Array]:
-        """Span and total, indexed [start, place in `rest`]. Infinite where no plan exists."""
-        ends, prices = rest.starts, self._prices
+    def limits(self, ranks: Ranks) -> list[int]:
+        given = self.problem.row_limits
+        return [given[rank] for rank in ranks] if given else [self.rows] * len(ranks)
 
-        def between(totals: Array) -> Array:
-            return np.asarray(totals[ends] - totals[starts, None])
+    def depth_class(self, depth: int) -> int:
+        """Tails of one class ask the same of the stages in front of them."""
+        return min(depth, self._most_held - 1) if self.memory_binds else 0
 
-        classes, overhead, ring, optimizer = self._work(group)
-        forward = functools.reduce(np.maximum, (between(passes) for passes, _ in classes))
-        busy = functools.reduce(np.maximum, (between(both) for _, both in classes)) + overhead
-        size = between(prices.trainable_bytes)
-        after = size * optimizer
-        if len(group.ranks) > 1:
-            after += prices.after_backward_seconds(ring, size, busy - forward)
-        span = self.microbatches * busy
-        if rest.group is None:
-            total = span + after
+    def extend(
+        self, group: Group, rests: Sequence[Tails], starts: Indices, bounds: Array | None = None
+    ) -> Tails | None:
+        """Puts a stage on `group` in front of `rests`, which are of one depth class.
+
+        It keeps the best way from each of `starts`. With `bounds` on the total for each start,
+        it keeps every way within them that no other beats in both span and total.
+        """
+        if (
+            len(starts)
+            and starts[0] == 0
+            and not self.problem.first_stage_ranks.issuperset(group.ranks)
+        ):
+            starts = starts[1:]
+        ends, later_spans, later_totals = np.concatenate([self._behind(group, r) for r in rests], 1)
+        which = np.repeat(np.arange(len(rests)), [len(rest.starts) for rest in rests])
+        places = np.concatenate([np.arange(len(rest.starts)) for rest in rests])
+        kept = np.flatnonzero(np.isfinite(later_totals))
+        if bounds is not None:
+            kept = kept[_undominated(ends[kept], later_spans[kept], later_totals[kept])]
+        if not (len(starts) and len(kept)):
+            return None
+        stops, column = np.unique(ends[kept].astype(np.intp), return_inverse=True)
+        forward, busy, after = self._stage(group, rests[0].depth + 1, starts[:, None], stops)[
+            ..., column
+        ]
+        span = np.maximum(self.microbatches * busy, busy + later_spans[kept])
+        total = np.maximum(span + after, forward + later_totals[kept])
+        if bounds is None:
+            row, col = np.arange(len(starts)), (total + 1e-3 * span).argmin(1)
+            good = np.flatnonzero(np.isfinite(total[row, col]))
         else:
-            there, round_trip, queueing = self._hop(group, rest.group)[:, ends]
-            span = np.maximum(span, busy + (round_trip + np.maximum(queueing, rest.spans)))
-            total = np.maximum(span + after, forward + (there + rest.totals))
-        possible = between(self._owned) > 0 if self.problem.keep_ranks else ends > starts[:, None]
-        return span, np.where(possible, total, np.inf)
+            row, col = np.nonzero(np.isfinite(total) & (total <= bounds[starts, None]))
+            good = _undominated(row, span[row, col], total[row, col])
+        if not len(good):
+            return None
+        row, col = row[good], col[good]
+        ways = (starts[row], span[row, col], total[row, col])
+        return Tails(group, rests[0].depth + 1, *ways, rests, which[kept][col], places[kept][col])
+
+    def price(self, plan: Plan) -> float:
+        """Of a plan whose shares are rows of a microbatch. Infinite if it is not allowed."""
+        tails: Tails | None = self.end
+        for stage in reversed(plan.stages):
+            group = Group(tuple(stage.ranks), tuple(map(int, shares_of(stage))))
+            start = bisect.bisect_left(self._prices.costs.starts, int(stage.start))
+            bounded = zip(group.counts, self.limits(group.ranks), strict=True)
+            if tails is None or not all(self.least_rows <= n <= limit for n, limit in bounded):
+                return math.inf
+            tails = self.extend(group, [tails], np.array([start]))
+        return math.inf if tails is None else float(tails.totals[0])
 
     def plan(self, tails: Tails, place: int) -> Plan:
         stages = []
-        while tails.group and tails.rest and tails.rest_places is not None:
+        while tails.group and tails.which is not None and tails.places is not None:
             start = self._prices.costs.starts[tails.starts[place]]
             stages.append(Stage(start, tails.group.ranks, tails.group.counts))
-            place = int(tails.rest_places[place])
-            tails = tails.rest
+            following = tails.rests[tails.which[place]]
+            place = int(tails.places[place])
+            tails = following
         return Plan(stages, self.microbatches)
 
-    def _balanced(self, ranks: Ranks) -> Group | None:
-        """Each further row goes to the rank that would be done with it first."""
-        limits = [
-            self.problem.row_limits[r] if self.problem.row_limits else self.rows for r in ranks
-        ]
-        counts = [self._least_rows] * len(ranks)
-        if sum(counts) > self.rows or sum(limits) < self.rows or min(limits) < self._least_rows:
-            return None
-
-        def offer(place: int) -> tuple[float, int]:
-            if counts[place] >= limits[place]:
-                return math.inf, place
-            return float(self._prices.seconds(ranks[place], counts[place] + 1)[:, -1].sum()), place
-
+    def _groups(self, ranks: Ranks) -> list[Group]:
+        """Shares by speed, and where it may matter by memory, and equal ones."""
+        prices, limits = self._prices, self.limits(ranks)
         if len(ranks) == 1:
-            return Group(ranks, (self.rows,))
-        offers = sorted(map(offer, range(len(ranks))))
-        for _ in range(self.rows - sum(counts)):
-            place = offers[0][1]
-            counts[place] += 1
-            heapq.heapreplace(offers, offer(place))
-        return Group(ranks, tuple(counts))
+            return [Group(ranks, (self.rows,))] if limits[0] >= self.rows else []
+        costs = [lambda place, rows: prices.whole_seconds(ranks[place], rows)]
+        rooms = [min(max(prices.capacities[rank].room_bytes, 1), 1e15) for rank in ranks]
+        if self.memory_binds and max(rooms) > 1.1 * min(rooms):
+            costs.append(lambda place, rows: rows / rooms[place])
+        if self._rigid.any():
+            costs.append(lambda _, rows: rows)
+        found = (shares.balanced(self.rows, self.least_rows, limits, cost) for cost in costs)
+        return [Group(ranks, counts) for counts in dict.fromkeys(found) if counts]
 
-    def _work_of(
-        self, group: Group
-    ) -> tuple[list[tuple[Array, Array]], float, tuple[float, float], float]:
-        prices, members = self._prices, self._prices.cluster.members
-        # Of the ranks with the same kind and rows, only the slowest matters.
-        by_speed = sorted(zip(*group, strict=True), key=lambda pair: -members[pair[0]].speed)
-        slowest = {(members[rank].kind, count): rank for rank, count in by_speed}
-        seconds = [prices.seconds(rank, count) for (_, count), rank in slowest.items()]
-        return (
+    def _behind(self, group: Group, rest: Tails) -> Array:
+        """The starts, spans and totals of `rest`, as seen from a stage in front of it."""
+        if rest.group is None:
+            return np.stack([rest.starts, rest.spans, rest.totals])
+        there, round_trip, queueing = self._hop(group, rest.group)[:, rest.starts]
+        spans = round_trip + np.maximum(queueing, rest.spans)
+        return np.stack([rest.starts, spans, there + rest.totals])
+
+    def _stage(self, group: Group, depth: int, firsts: Indices, ends: Indices) -> Array:
+        """One microbatch's forward, its whole time, and what follows the last one."""
+        prices, work = self._prices, self._work(group)
+        if self.problem.own_loop:
+            possible = self._owned[ends] > self._owned[firsts]
+        else:
+            possible = ends > firsts
+        again = firsts
+        for rows, on_gpu, room in work.loads if self.memory_binds else ():
+            load = self.load(rows, min(depth, self._most_held), len(group.ranks) > 1, on_gpu)
+            allowed = self.problem.options.use_ambp
+            needed, fits = prices.memory.least_recomputation(load, room, firsts, ends, allowed)
+            again, possible = np.maximum(again, needed), possible & fits
+        forward = busy = np.zeros(1)
+        for forwards, passes in work.seconds:
+            forward = np.maximum(forward, forwards[ends] - forwards[firsts])
+            busy = np.maximum(
+                busy, passes[ends] + (forwards[again] - forwards[firsts] - passes[firsts])
+            )
+        size = prices.trainable_bytes[ends] - prices.trainable_bytes[firsts]
+        after = size * work.optimizer_seconds_per_byte
+        if len(group.ranks) > 1:
+            after += prices.after_backward_seconds(work.ring, size, busy - forward)
+        return np.stack([forward, np.where(possible, busy + work.overhead_seconds, np.inf), after])
+
+    def _work_of(self, group: Group) -> _Work:
+        prices = self._prices
+        slowest: dict[tuple[str, int], tuple[float, int]] = {}
+        tightest: dict[tuple[int, bool], float] = {}
+        for rank, rows in zip(*group, strict=True):
+            capacity = prices.capacities[rank]
+            entry = (capacity.speed, rank)
+            slowest[capacity.kind, rows] = min(entry, slowest.get((capacity.kind, rows), entry))
+            if self.memory_binds:
+                key = (rows, capacity.on_gpu)
+                tightest[key] = min(capacity.room_bytes, tightest.get(key, math.inf))
+        seconds = [prices.seconds(rank, rows) for (_, rows), (_, rank) in slowest.items()]
+        return _Work(
             [(passes[FORWARD], passes.sum(0)) for passes in seconds],
-            PIECE_SECONDS / members[by_speed[-1][0]].speed,
+            [(*key, room) for key, room in tightest.items()],
+            PIECE_SECONDS / min(slowest.values())[0],
             prices.ring(group.ranks),
-            max(map(prices.optimizer_seconds_per_byte, slowest.values())),
+            max(prices.optimizer_seconds_per_byte(rank) for _, rank in slowest.values()),
         )
 
     def _hop_between(self, before: Group, after: Group) -> Array:
         """For each cut: one microbatch's way there, there and back, and the queue of the others."""
-        cluster = self._prices.cluster
-        sides = (
-            dict(zip(group.ranks, spans(group.counts), strict=True)) for group in (before, after)
+        prices = self._prices
+        stops = [np.cumsum(group.counts) for group in (before, after)]
+        marks = np.union1d(*stops)
+        rows = np.diff(marks, prepend=0)
+        senders, receivers = (
+            np.array(group.ranks)[np.searchsorted(stop, marks)]
+            for group, stop in zip((before, after), stops, strict=True)
         )
-        senders, receivers, rows = zip(*overlaps(*sides), strict=True)
-        counts = np.array(list(map(len, rows)))
-        ways = []
+        busy, latency = [], []
         for pairs, (per_row, fixed) in zip(
-            ((senders, receivers), (receivers, senders)), self._prices.value_bytes, strict=True
+            ((senders, receivers), (receivers, senders)), prices.value_bytes, strict=True
         ):
-            rates = cluster.bytes_per_second[pairs]
-            busy = per_row * (counts / rates).max() + fixed / rates.min()
-            tied = self._prices.tied_bytes / rates.min()
-            ways.append((busy, cluster.delay_seconds[pairs].max(), tied))
-        (there, delay, lent), (back, delay_back, repaid) = ways
-        hop = np.stack(
-            [
-                there + delay + lent,
-                there + delay + lent + back + delay_back + repaid,
-                (self.microbatches - 1) * np.maximum(there, back),
-            ]
+            per_byte = prices.link_seconds(*pairs, 1.0)
+            busy.append(per_row * prices.link_seconds(*pairs, rows) + fixed * per_byte)
+            delay = prices.cluster.delay_seconds[pairs].max()
+            latency.append(busy[-1] + delay + prices.tied_bytes * per_byte)
+        media = (
+            prices.cluster.media[senders[0], receivers[0]],
+            prices.cluster.media[receivers[0], senders[0]],
         )
+        turn = busy[0] + busy[1] if media[0] == media[1] >= 0 else np.maximum(*busy)
+        hop = np.stack([latency[0], latency[0] + latency[1], (self.microbatches - 1) * turn])
         return hop if before.counts == after.counts else np.where(self._rigid, np.inf, hop)
+
+
+def _undominated(keys: Array | Indices, firsts: Array, seconds: Array) -> Indices:
+    """The places of the entries that none with the same key beats or equals in both values."""
+    order = np.lexsort((seconds, firsts, keys))
+    # Ranks stand in for the second values, so that an offset for each key loses no precision.
+    ranks = np.unique(seconds[order], return_inverse=True)[1]
+    levels = ranks - keys[order].astype(np.intp) * (len(order) + 1)
+    best_before = np.minimum.accumulate(np.concatenate([[len(order) + 1], levels]))[:-1]
+    return np.asarray(order[levels < best_before])

@@ -18,6 +18,8 @@ def rows_for_norm(values_per_row: float, wanted_values: int = 2) -> int:
 
 def split(rows: int, shares: Sequence[float], least_rows: int = 1) -> list[int]:
     """Whole rows by largest remainder. A part too small to use goes to the others."""
+    if sum(shares) == rows and all(isinstance(n, int) and n >= least_rows for n in shares):
+        return list(map(int, shares))
     weights = list(map(Fraction, shares))
     while True:
         total = sum(weights)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from loftnn.plan import Plan
+from loftnn.plan import Plan, Stage
 from loftnn.planning.pieces import Pieces, overlaps
 
 
@@ -94,11 +94,12 @@ def make_schedule(
     ]
 
     def instructions(stage: int, rank: int) -> Iterator[Instruction]:
+        deferred = deferred_microbatches(plan.stages[stage], stage)
         borrowers = [borrower for owner, borrower in loans if owner == rank]
         owners = [owner for owner, borrower in loans if borrower == rank]
         yield from (Instruction(Op.LEND, peer=peer) for peer in borrowers)
         yield from (Instruction(Op.BORROW, peer=peer) for peer in owners)
-        for op, microbatch in _passes(stage, len(pieces), limits[stage], backward):
+        for op, microbatch in _passes(len(pieces), limits[stage], deferred, backward):
             if rows := pieces[microbatch][stage].get(rank):
                 before, after = sources[rank, microbatch], sinks[rank, microbatch]
                 if op is Op.FORWARD:
@@ -124,14 +125,16 @@ def make_schedule(
     }
 
 
-def deferred_microbatches(stage: int) -> int:
+def deferred_microbatches(stage: Stage, number: int) -> int:
     """How many weight passes a stage leaves for the time in which the earlier ones drain."""
-    return stage + 1 if stage else 0
+    if stage.deferred is not None:
+        return stage.deferred
+    return number + 1 if number and stage.budget == 1 else 0  # waiting ones hold activations
 
 
-def _passes(stage: int, count: int, in_flight: int, backward: bool) -> Iterator[tuple[Op, int]]:
+def _passes(count: int, in_flight: int, deferred: int, backward: bool) -> Iterator[tuple[Op, int]]:
     ahead = min(in_flight, count) if backward else count
-    first_deferred = max(0, count - deferred_microbatches(stage))
+    first_deferred = max(0, count - deferred)
     yield from ((Op.FORWARD, microbatch) for microbatch in range(ahead))
     if backward:
         for microbatch in range(count):

@@ -1,68 +1,137 @@
-"""From costs to the plan: a planner proposes, and the simulator decides."""
+"""From costs to the plan: a planner proposes, AMBP fits, and the simulator decides."""
 
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import numpy as np
-
-from loftnn.errors import PlanError
-from loftnn.plan import Plan, PlanOptions
+from loftnn.plan import Plan, shares_of
+from loftnn.planning import exact
+from loftnn.planning.ambp import SLACKS, Fitting
 from loftnn.planning.ecs import Layout, plan_ecs, plan_layouts
-from loftnn.planning.estimate import Estimator, Problem
+from loftnn.planning.estimate import Estimator
 from loftnn.planning.pieces import rows_for_norm
-from loftnn.planning.simulator import Simulator
+from loftnn.planning.prices import Problem
+from loftnn.planning.simulator import first_blocks
 
 _MICROBATCH_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # BatchNorm runs on two values for each channel, but learns little from so few.
 _GOOD_NORM_VALUES = 16
-_SLACKS = (1.0, 1.5, 2.0, 3.0)
+_AUTO_EXACT_DEVICES = 6
+_SIMULATED_PIECES = 12_000  # bounds the time that the simulator gets
 
 
-def find_plan(problem: Problem, options: PlanOptions) -> Plan:
-    costs, count = problem.prices.costs, len(problem.prices.cluster.members)
-    fixed: dict[str, Layout] = {
-        "none": ((0,),),
-        "data": (tuple(range(count)),),
-        "pipeline": tuple((rank,) for rank in range(count)),
-    }
+def chosen_planner(problem: Problem) -> str:
+    if problem.options.planner != "auto":
+        return problem.options.planner
+    small = len(problem.ranks) <= _AUTO_EXACT_DEVICES and problem.prices.blocks <= exact.MOST_BLOCKS
+    return "exact" if small else "ecs"
+
+
+def estimators_for(problem: Problem) -> Iterator[list[Estimator]]:
+    """The search that is wanted, and then ever more modest ones for when nothing fits."""
+    costs, given = problem.prices.costs, problem.options.num_microbatches
     good_rows = rows_for_norm(costs.norm_values, _GOOD_NORM_VALUES)
     for least_rows in dict.fromkeys((good_rows, costs.least_rows)):
         most = max(1, problem.rows // least_rows)
-        counts = [n for n in _MICROBATCH_COUNTS if n <= most]
-        if problem.num_microbatches:
-            counts = [problem.num_microbatches]
-        cuts = np.arange(1, problem.prices.blocks)
-        estimators = [Estimator(problem, n, least_rows, cuts) for n in counts]
-        if options.parallelism in fixed:
-            finalists = plan_layouts([fixed[options.parallelism]], estimators)
-        else:
-            finalists = plan_ecs(problem, estimators)
-        if finalists:
-            priced = (_priced(plan, problem) for plan in finalists)
-            return min(priced, key=lambda plan: plan.predicted_step_seconds or 0.0)
-    raise PlanError(_why_not(problem, options))
+        usual = [count for count in _MICROBATCH_COUNTS if count <= most]
+        many = [count for count in (2**power for power in range(7, 20)) if count < most]
+        held = len(problem.ranks)
+        for counts, most_held in ((usual, held), ([*many, most], held), ([usual[-1], most], 1)):
+            counts = [given] if given else sorted(set(counts))
+            estimators = [Estimator(problem, count, least_rows, most_held) for count in counts]
+            yield estimators
+            if not (problem.row_limits or any(e.memory_binds for e in estimators)):
+                break
 
 
-def _priced(plan: Plan, problem: Problem) -> Plan:
-    """With its step time, and the fewest in flight that come within 1% of the best time."""
-    simulator = Simulator(plan, problem.prices, problem.rows)
-    choices = dict.fromkeys(tuple(simulator.in_flight(slack)) for slack in _SLACKS)
-    seconds = {choice: simulator.run(choice).step_seconds for choice in choices}
-    chosen = next(choice for choice in choices if seconds[choice] <= 1.01 * min(seconds.values()))
-    stages = [replace(s, in_flight=count) for s, count in zip(plan.stages, chosen, strict=True)]
-    return Plan(stages, plan.num_microbatches, predicted_step_seconds=seconds[chosen])
+def find_plan(problem: Problem, quick: bool = False, layouts: Sequence[Layout] = ()) -> Plan | None:
+    """None if no plan fits. `quick` skips all refinement, and `layouts` narrows the search."""
+    for estimators in estimators_for(problem):
+        finalists = _propose(problem, estimators, quick, layouts or _fixed_layouts(problem))
+        if plan := _decide(problem, estimators, finalists, 0 if quick else _SIMULATED_PIECES):
+            return plan
+    return None
 
 
-def _why_not(problem: Problem, options: PlanOptions) -> str:
-    costs, count = problem.prices.costs, len(problem.prices.cluster.members)
-    rows = -(-problem.rows // (problem.num_microbatches or 1))
-    holders = (
-        sum(size > 0 for size in costs.trainable_bytes) if problem.keep_ranks else len(costs.starts)
-    )
-    facts = f"the model can be cut into at most {holders} stages"
-    facts += " with parameters" if problem.keep_ranks else ""
-    facts += f", a microbatch has {rows} samples, and each rank of a stage needs {costs.least_rows}"
-    remedies = "Use fewer ranks or larger microbatches"
-    if problem.row_limits:
-        facts += f", within the batch_size_limits {list(problem.row_limits)}"
-        remedies += ", or raise the limits so that those of a stage add up to a microbatch"
-    return f"No {options.parallelism} plan fits {count} ranks: {facts}. {remedies}."
+def _fixed_layouts(problem: Problem) -> list[Layout]:
+    ranks, holders = tuple(problem.ranks), problem.first_stage_ranks
+    if not problem.own_loop:
+        ranks = tuple(sorted(ranks, key=lambda rank: rank not in holders))
+    distinct = {problem.prices.capacities[rank]: rank for rank in sorted(holders, reverse=True)}
+    layouts: dict[str, list[Layout]] = {
+        "none": [((rank,),) for rank in sorted(distinct.values())],
+        "data": [(ranks,)],
+        "pipeline": [tuple((rank,) for rank in ranks)]
+        if len(ranks) <= problem.prices.blocks
+        else [((),)],
+    }
+    return layouts.get(problem.options.parallelism, [])
+
+
+def _propose(
+    problem: Problem, estimators: list[Estimator], quick: bool, layouts: Sequence[Layout]
+) -> list[Plan]:
+    if layouts:
+        return plan_layouts(problem, estimators, [layout for layout in layouts if all(layout)])
+    finalists = plan_ecs(problem, estimators, refine=not quick)
+    if not quick and chosen_planner(problem) == "exact":
+        return list(dict.fromkeys([*exact.plan_exact(problem, estimators, finalists), *finalists]))
+    return finalists
+
+
+def _decide(
+    problem: Problem, estimators: list[Estimator], finalists: list[Plan], budget: int
+) -> Plan | None:
+    """Simulates the finalists, and then small changes to the best, as far as the budget goes."""
+    fitted: dict[Plan, Plan | None] = {}
+
+    def seconds(plan: Plan) -> float:
+        nonlocal budget
+        if plan not in fitted:
+            pieces = plan.num_microbatches * sum(len(stage.ranks) for stage in plan.stages)
+            slacks = SLACKS if len(plan.stages) > 1 and pieces * 20 < _SIMULATED_PIECES else (1.5,)
+            budget -= (pieces + 10) * len(slacks)
+            fitted[plan] = Fitting(plan, problem).best(slacks)
+        found = fitted[plan]
+        return (found and found.predicted_step_seconds) or math.inf
+
+    best = None
+    for plan in finalists:
+        if (best is None or budget > 0) and seconds(plan) < (seconds(best) if best else math.inf):
+            best = plan
+    if best is None:
+        return None
+    estimator = next(e for e in estimators if e.microbatches == best.num_microbatches)
+    improved = True
+    while improved and budget > 0:
+        limit = 1.2 * estimator.price(best)
+        improved = False
+        for plan in _small_changes(best, problem):
+            if (budget := budget - 10) < 0:
+                break
+            if estimator.price(plan) < limit and seconds(plan) < 0.998 * seconds(best):
+                best, improved = plan, True
+                break
+    return fitted[best]
+
+
+def _small_changes(plan: Plan, problem: Problem) -> Iterator[Plan]:
+    """A cut moved by a few blocks, or a row moved from one rank to the next."""
+    starts, blocks = problem.prices.costs.starts, first_blocks(plan, problem.prices)
+
+    def changed(number: int, **fields: object) -> Plan:
+        stages = list(plan.stages)
+        stages[number] = replace(stages[number], **fields)  # type: ignore[arg-type]
+        return Plan(stages, plan.num_microbatches)
+
+    for step in (1, -1, 2, -2, 3, -3, 4, -4, 6, -6):
+        for number in range(1, len(plan.stages)):
+            if blocks[number - 1] < blocks[number] + step < blocks[number + 1]:
+                yield changed(number, start=starts[blocks[number] + step])
+    for number, stage in enumerate(plan.stages):
+        for giver, taker in itertools.permutations(range(len(stage.ranks)), 2):
+            counts = list(shares_of(stage))
+            counts[giver], counts[taker] = counts[giver] - 1, counts[taker] + 1
+            if counts[giver] > 0:
+                yield changed(number, shares=counts)

@@ -10,18 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loftnn.cluster import OWN_MEDIUM
 from loftnn.errors import PlanError
 from loftnn.plan import Plan
-from loftnn.planning.costs import (
-    COPY_SECONDS_PER_BYTE,
-    FORWARD,
-    INPUTS,
-    PIECE_SECONDS,
-    WEIGHTS,
-    Prices,
-    between_stages,
-)
+from loftnn.planning.costs import FORWARD, INPUTS, WEIGHTS, between_stages
 from loftnn.planning.pieces import cut_into_pieces
+from loftnn.planning.prices import COPY_SECONDS_PER_BYTE, PIECE_SECONDS, Prices
 from loftnn.planning.schedule import (
     WAITS_FOR,
     Instruction,
@@ -53,17 +47,27 @@ class Simulation:
     transfers: list[Span]  # by sender, while the link is busy
 
 
+def first_blocks(plan: Plan, prices: Prices) -> list[int]:
+    """Of each stage, and then the number of blocks."""
+    starts = [bisect.bisect_left(prices.costs.starts, int(stage.start)) for stage in plan.stages]
+    return [*starts, prices.blocks]
+
+
 class Simulator:
     """One training step of `plan`, whose stages start at layer numbers, on a batch of `rows`."""
 
     def __init__(self, plan: Plan, prices: Prices, rows: int) -> None:
         self._plan, self._prices = plan, prices
-        starts = prices.costs.starts
-        self._first = [bisect.bisect_left(starts, int(stage.start)) for stage in plan.stages]
-        self._first.append(prices.blocks)
+        self._first = first_blocks(plan, prices)
+        self._recomputed_ends = [
+            prices.memory.segments.recomputed_end(first, end, stage.budget)
+            for stage, (first, end) in zip(
+                plan.stages, itertools.pairwise(self._first), strict=True
+            )
+        ]
         self._stage = {rank: n for n, stage in enumerate(plan.stages) for rank in stage.ranks}
-        self._values = between_stages(prices.costs.values, self._first)
-        self._ties = between_stages(prices.costs.ties, self._first)
+        self._values = between_stages(prices.costs.sizes.values, self._first)
+        self._ties = between_stages(prices.costs.sizes.ties, self._first)
         self._pieces = cut_into_pieces(plan, rows, prices.costs.least_rows)
         self._compute: dict[tuple[int, int, Op], float] = {}
         self._transfer: dict[tuple[int, int, int, Op], tuple[float, float, float] | None] = {}
@@ -95,7 +99,7 @@ class Simulator:
         places = dict.fromkeys(schedule, 0)
         arrivals: dict[tuple[Op, int, int, int], tuple[float, float]] = {}
         sleepers: set[tuple[Op, int, int, int]] = set()
-        link_free: dict[tuple[int, int], float] = defaultdict(float)
+        link_free: dict[tuple[int, int] | int, float] = defaultdict(float)
         queue = [(0.0, rank) for rank in sorted(schedule)]
         while queue:
             now, rank = heapq.heappop(queue)
@@ -115,14 +119,19 @@ class Simulator:
                     transfer := self._transfer_seconds(rank, peer, len(rows), op)
                 ):
                     copying, busy, delay = transfer
+                    medium = int(self._prices.cluster.media[rank, peer])
+                    if medium != OWN_MEDIUM and queue and queue[0][0] < now:
+                        heapq.heappush(queue, (now, rank))  # another rank may get there first
+                        break
+                    link = (rank, peer) if medium == OWN_MEDIUM else medium
                     now += copying
-                    start = max(now, link_free[rank, peer])
-                    link_free[rank, peer] = start + busy
+                    start = max(now, link_free[link])
+                    link_free[link] = start + busy
                     transfers.append(Span(rank, instruction, start, start + busy))
                     key = (op, microbatch, rank, peer)
                     arrivals[key] = (start + busy + delay, copying)
                     if key in sleepers:
-                        heapq.heappush(queue, (clocks[peer], peer))
+                        heapq.heappush(queue, (max(clocks[peer], arrivals[key][0]), peer))
                 places[rank] += 1
             clocks[rank] = now
         if any(places[rank] < len(schedule[rank]) for rank in schedule):
@@ -137,23 +146,27 @@ class Simulator:
         for number, stage in enumerate(self._plan.stages):
             size = np.diff(prices.trainable_bytes[self._first[number : number + 2]])[0]
             slowest = max(stage.ranks, key=clocks.__getitem__)
-            overlap = np.asarray(last.get(slowest, 0.0))
             end = clocks[slowest]
-            end += float(prices.after_backward_seconds(prices.ring(stage.ranks), size, overlap))
             if len(stage.ranks) > 1:
+                overlap = np.asarray(last.get(slowest, 0.0))
+                end += float(prices.after_backward_seconds(prices.ring(stage.ranks), size, overlap))
                 spans += [Span(r, Instruction(Op.REDUCE), clocks[r], end) for r in stage.ranks]
             done = max(done, end)
             optimizer = max(
                 optimizer, size * max(map(prices.optimizer_seconds_per_byte, stage.ranks))
             )
-        return float(done + optimizer)
+        used = list(clocks)
+        return float(done + prices.cluster.delay_seconds[np.ix_(used, used)].max() + optimizer)
 
     def _compute_seconds(self, rank: int, rows: int, op: Op) -> float:
         if (rank, rows, op) not in self._compute:
-            totals, stage = self._prices.seconds(rank, rows)[_PASSES[op]], self._stage[rank]
-            seconds = (totals[:, self._first[stage + 1]] - totals[:, self._first[stage]]).sum()
+            totals, stage = self._prices.seconds(rank, rows), self._stage[rank]
+            first, end = self._first[stage : stage + 2]
+            seconds = sum(totals[n, end] - totals[n, first] for n in _PASSES[op])
+            if INPUTS in _PASSES[op]:
+                seconds += totals[FORWARD, self._recomputed_ends[stage]] - totals[FORWARD, first]
             if op is Op.FORWARD:
-                seconds += PIECE_SECONDS / self._prices.cluster.members[rank].speed
+                seconds += PIECE_SECONDS / self._prices.capacities[rank].speed
             self._compute[rank, rows, op] = float(seconds)
         return self._compute[rank, rows, op]
 

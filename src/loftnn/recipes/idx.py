@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from loftnn.errors import InputError
-from loftnn.recipes.files import visible_files
+from loftnn.recipes.folders import visible_files
 
 _NAME = re.compile(r"(train|t10k|test)[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?$", re.I)
 _UNSIGNED_BYTES = b"\0\0\x08"

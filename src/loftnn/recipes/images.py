@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from loftnn.errors import InputError
-from loftnn.recipes.files import is_visible, visible_files
+from loftnn.recipes.folders import is_visible, visible_files
 from loftnn.recipes.idx import find_idx, read_split
 
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}

@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from loftnn.errors import InputError
+from loftnn.files import replacing
 
 FORMAT_VERSION = "1"
 
@@ -32,10 +33,12 @@ def write_weights(folder: Path, state: Mapping[str, Tensor], metadata: dict[str,
     for name, tensor in state.items():
         tensors[name] = (tensor.clone() if id(tensor) in seen else tensor).contiguous()
         seen.add(id(tensor))
-    file, partial = folder / "model.safetensors", folder / ".model.safetensors.partial"
-    try:
-        save_file(tensors, partial, {"format": "pt", "format_version": FORMAT_VERSION, **metadata})
-        return partial.replace(file)
-    except (OSError, SafetensorError) as error:
-        partial.unlink(missing_ok=True)
-        raise InputError(f"Cannot write {file}: {error}. Free some space there.") from None
+    file = folder / "model.safetensors"
+    with replacing(file) as partial:
+        try:
+            save_file(
+                tensors, partial, {"format": "pt", "format_version": FORMAT_VERSION, **metadata}
+            )
+        except SafetensorError as error:
+            raise OSError(str(error)) from None
+    return file

@@ -4,8 +4,6 @@ import contextlib
 import functools
 import math
 import warnings
-import weakref
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,19 +14,15 @@ from loftnn.comm.agreement import alike
 from loftnn.comm.collectives import merge_buffers, offer_buffers
 from loftnn.comm.packing import digest
 from loftnn.comm.transport import Call
-from loftnn.errors import InputError, PlanError
+from loftnn.errors import InputError
 from loftnn.graph import randomness
-from loftnn.graph.capture import Capture, Captures, Outline
-from loftnn.graph.cutting import Cutting, check_cuts, resolve_starts, starts_in
-from loftnn.graph.inputs import Batch
 from loftnn.graph.trial import BATCH_NORMS
-from loftnn.plan import Plan, shares_of, stage_of
 from loftnn.planning.pieces import Pieces, cut_into_pieces, rows_for_norm
 from loftnn.planning.schedule import Instruction, Wiring, in_flight_for, make_schedule
 from loftnn.runtime import checksums, loss, outputs
-from loftnn.runtime.loans import Ledger, find_loans
-from loftnn.runtime.placement import find_owners
-from loftnn.runtime.step import Program, Step, Work
+from loftnn.runtime.loans import Ledger
+from loftnn.runtime.programs import Programs
+from loftnn.runtime.step import Step, Work
 from loftnn.runtime.transaction import BufferWatch, Transaction, squared_norm
 from loftnn.units import format_ranks
 
@@ -53,29 +47,10 @@ class Result:
 
 
 class Executor:
-    """Checks `plan` against the model when it is made, without talking to any rank."""
-
-    def __init__(
-        self,
-        plan: Plan,
-        captures: Captures,
-        model: Callable[..., Any],
-        sample: Batch,
-        objective: loss.Objective,
-        rank: int,
-    ) -> None:
-        self.plan, self._captures, self._objective, self._rank = plan, captures, objective, rank
-        self._model, self._state = model, captures.state
-        self.stage = stage_of(plan, rank)
-        self._programs = weakref.WeakKeyDictionary[Capture, Program]()
-        used = [set(self._state.first_name.values())]
-        self.starts = [0]
-        if len(plan.stages) > 1 or plan.stages[0].start != 0:
-            self._base = captures.for_batch(sample)
-            self.starts = resolve_starts(self._base.graph, [stage.start for stage in plan.stages])
-            used = Cutting(self._base.graph, self.starts).state_used
-        self.owners = find_owners(self._state, used)
-        self._program(sample)
+    def __init__(self, programs: Programs, objective: loss.Objective, rank: int) -> None:
+        plan = self.plan = programs.plan
+        self._programs, self._objective, self._rank = programs, objective, rank
+        self._state, self.stage, self.owners = programs.state, programs.stage, programs.owners
         self.owned = [name for name, stage in self.owners.items() if stage == self.stage]
         self._ledger = Ledger(self._state)
         self._has_norm = any(isinstance(m, BATCH_NORMS) for m in self._state.modules.values())
@@ -97,7 +72,7 @@ class Executor:
 
         With `gather` every rank gets all outputs, and otherwise those of its own pieces.
         """
-        program, outline = self._program(work.inputs)
+        program, outline = self._programs.for_batch(work.inputs)
         least_rows = (
             rows_for_norm(outline().norm_values) if self._has_norm and self._is_split(work) else 1
         )
@@ -181,35 +156,6 @@ class Executor:
     def _is_split(self, work: Work) -> bool:
         whole = self.plan.num_microbatches == 1 and all(len(s.ranks) == 1 for s in self.plan.stages)
         return not whole and work.inputs.rows > 1
-
-    def _program(self, inputs: Batch) -> tuple[Program, Callable[[], Outline]]:
-        if len(self.plan.stages) == 1:
-            return Program(self.plan, self._model, None, {}), lambda: self._captures.outline(inputs)
-        capture = self._captures.for_batch(inputs)
-        if capture not in self._programs:
-            graph = capture.graph
-            cutting = Cutting(graph, starts_in(graph, self._base.graph, self.starts))
-            # One row is one piece, whatever the shares are.
-            check_cuts(
-                cutting, [shares_of(s) if inputs.rows > 1 else [1] for s in self.plan.stages]
-            )
-            loans = find_loans(self.owners, cutting.state_used)
-            if written := graph.written_state & {
-                name for names in loans.values() for name in names
-            }:
-                raise PlanError(
-                    f"In this mode a stage that does not own {min(written)!r} writes to it. Put "
-                    "the model in the mode that it trains in before you give it to LoftNN."
-                )
-            if graph.mixes_rows_at is not None:
-                warnings.warn(
-                    f"The model mixes the samples of a batch after layer {graph.mixes_rows_at} "
-                    f"({graph.layer_name(graph.mixes_rows_at)}). Like BatchNorm, that code sees "
-                    "one piece of the batch at a time.",
-                    stacklevel=2,
-                )
-            self._programs[capture] = Program(self.plan, self._model, cutting, loans)
-        return self._programs[capture], lambda: capture.outline
 
     def _schedule(
         self, wiring: Wiring, rows: int, least_rows: int, in_flight: tuple[int, ...], backward: bool

@@ -13,7 +13,7 @@ from loftnn.comm.reducer import Reduction
 from loftnn.comm.transport import Call
 from loftnn.errors import InputError
 from loftnn.graph import randomness
-from loftnn.graph.cutting import Cutting
+from loftnn.graph.cutting import Cutting, StageCode
 from loftnn.graph.deferred import Deferred
 from loftnn.graph.inputs import Batch
 from loftnn.plan import Plan, stage_of
@@ -21,6 +21,7 @@ from loftnn.planning.pieces import Pieces
 from loftnn.planning.schedule import Instruction, Op
 from loftnn.runtime.loans import Ledger
 from loftnn.runtime.loss import Objective, PieceLoss
+from loftnn.runtime.recompute import RecomputingCode
 from loftnn.runtime.reductions import Watcher
 from loftnn.runtime.routing import Piece
 from loftnn.trees import flatten, map_leaves
@@ -41,11 +42,12 @@ class Work:
 
 @dataclass(frozen=True)
 class Program:
-    """A plan laid onto one capture of the model. With one stage, the model runs as it is."""
+    """A plan laid onto one capture of the model. Without a cutting, the model runs as it is."""
 
     plan: Plan
     model: Callable[..., Any]
     cutting: Cutting | None
+    code: StageCode | RecomputingCode | None  # of this rank's stage
     loans: Mapping[tuple[int, int], list[str]]
 
 
@@ -140,7 +142,8 @@ class Step:
                     self._program.model
                 )
             else:
-                code = cutting.code(self._stage)
+                code = self._program.code
+                assert code is not None
                 piece.produced, computed = code(
                     self._work.inputs.piece(piece.rows, self._device, code.inputs_read).tensors,
                     piece.assemble(cutting.graph),

@@ -1,0 +1,81 @@
+"""Reading files however they were saved, and writing them whole or not at all."""
+
+import codecs
+import contextlib
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from loftnn.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+_LARGEST_SETTINGS_BYTES = 16 << 20
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode(data: bytes, file: PathLike) -> str | None:
+    """The text with plain line ends, or None if the bytes are no text at all."""
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    unmarked = encoding == "utf-8-sig" and b"\0" in data
+    if unmarked:  # UTF-16 without a mark, or no text at all
+        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        if unmarked or _is_binary(data[:4096].decode("latin-1")):
+            return None
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{file} is neither UTF-8 nor UTF-16: see line {line}. Save it as UTF-8."
+        ) from None
+    if _is_binary(text) or (unmarked and not any(space in text for space in " \n")):
+        return None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _is_binary(text: str) -> bool:
+    return any(character <= "\x06" for character in text[:4096])
+
+
+def read_settings(path: PathLike) -> str:
+    """The text of a cluster file or of a plan."""
+    try:
+        with Path(path).open("rb") as file:
+            data = file.read(_LARGEST_SETTINGS_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    text = decode(data, path) if len(data) <= _LARGEST_SETTINGS_BYTES else None
+    if text is None:
+        raise InputError(f"{path} is no text file of at most 16 MiB. Check the path.")
+    return text
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Gives a file to write, which takes the place of `path` once it is whole."""
+    target = Path(path)
+    partial = target.parent / f".{uuid.uuid4().hex}{target.suffix}"
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        partial.replace(target)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write {target}: {error.strerror or error}. Choose another place."
+        ) from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_text(path: PathLike, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")

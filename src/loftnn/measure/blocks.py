@@ -1,0 +1,90 @@
+"""A model as a row of blocks that can run one at a time."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loftnn.graph.cutting import Cutting
+from loftnn.graph.graph import Graph
+from loftnn.graph.inputs import Batch
+from loftnn.graph.nodes import Node
+from loftnn.graph.state import ModelState
+from loftnn.trees import flatten
+
+Values = dict[Node, Any]
+
+
+class Blocks:
+    """A block is the layers from one possible cut to the next. Without a graph there is one.
+
+    A caller's loss may count what it sees, so without `loss` a softmax stands in for it.
+    """
+
+    def __init__(
+        self,
+        state: ModelState,
+        graph: Graph | None,
+        sample: Batch,
+        device: torch.device,
+        loss: tuple[Callable[[Any, Any], Tensor], Batch] | None = None,
+    ) -> None:
+        self.state, self.graph, self.sample, self.device, self.loss = (
+            state,
+            graph,
+            sample,
+            device,
+            loss,
+        )
+        self.starts, self.rigid, self.layer_names = [0], [False], ["the model"]
+        self.state_used: Sequence[set[str]] = [set(state.parameters)]
+        self.users: dict[Node, list[int]] = {}
+        self._cutting = None
+        if graph is not None:
+            self.layer_names = list(map(graph.layer_name, range(len(graph.layers))))
+            self.starts = [n for n in range(len(graph.layers)) if n not in graph.blocked_cuts]
+            rigid = graph.rigid_cuts()
+            self.rigid = [start in rigid for start in self.starts]
+            self._cutting = Cutting(graph, self.starts)
+            self.state_used = self._cutting.state_used
+            for (_, user), nodes in self._cutting.crossings.items():
+                for node in nodes:
+                    self.users.setdefault(node, []).append(user)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def recomputable(self) -> list[bool]:
+        cutting = self._cutting
+        return [cutting is not None and cutting.code(n).repeatable for n in range(len(self))]
+
+    def needs(self, block: int) -> list[Node]:
+        return self._cutting.code(block).received if self._cutting else []
+
+    def still_needed(self, live: Values, block: int) -> Values:
+        return {node: value for node, value in live.items() if max(self.users[node]) > block}
+
+    def forward(
+        self, block: int, rows: int, received: Values, swap: Any = None
+    ) -> Callable[[], tuple[Values, list[Tensor], list[Tensor]]]:
+        """A function that gives the values for later blocks, the model's outputs, and the loss."""
+        code = self._cutting.code(block) if self._cutting else None
+        batch = self.sample.resized(rows, self.device, code.inputs_read if code else None)
+        targets = self.loss[1].resized(rows, self.device).nest() if self.loss else None
+
+        def run() -> tuple[Values, list[Tensor], list[Tensor]]:
+            produced: Values = {}
+            if code is None:
+                output = batch.feed(self.state.model)
+            else:
+                produced, computed = code(batch.tensors, received, swap)
+                if block < len(self) - 1:
+                    return produced, [], []
+                output = code.graph.build_output(computed)
+            outputs = [leaf for leaf in flatten(output)[0] if isinstance(leaf, Tensor)]
+            if self.loss:
+                return produced, outputs, [self.loss[0](output, targets)]
+            return produced, outputs, [x.log_softmax(-1) for x in outputs if x.requires_grad]
+
+        return run

@@ -1,0 +1,68 @@
+"""Profiles on disk, by model and kind of device. One that cannot be read is measured again."""
+
+import contextlib
+import hashlib
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from loftnn.errors import InputError
+from loftnn.files import write_text
+from loftnn.measure.blocks import Blocks
+from loftnn.measure.devices import kind_of
+from loftnn.measure.profiler import Profile
+
+FORMAT_VERSION = 1
+
+
+def cache_file(blocks: Blocks, least_rows: int, most_rows: int) -> Path:
+    state, kind = blocks.state, blocks.device.type
+    loss_fn = blocks.loss[0] if blocks.loss else None
+    nodes = blocks.graph.nodes if blocks.graph else []
+    operations = [(getattr(node.target, "__name__", ""), str(node.shape)) for node in nodes]
+    facts = (
+        kind_of(blocks.device),
+        state.describe(),
+        [(state[name].requires_grad, state[name].stride()) for name in state.parameters],
+        [module.training for module in state.modules.values()],
+        [(tensor.dtype, tensor.shape[1:]) for tensor in blocks.sample.tensors],
+        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+        getattr(loss_fn, "__qualname__", type(loss_fn).__name__),
+        (operations, blocks.starts, least_rows, most_rows),
+    )
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "loftnn"  # noqa: PTH111
+    folder = Path(os.environ.get("LOFTNN_CACHE_DIR") or home)
+    return folder / f"profile-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
+
+
+def as_json(profile: Profile) -> dict[str, object]:
+    fields = {"rows": profile.rows, "seconds": profile.seconds.tolist(), "gflops": profile.gflops}
+    return {"format_version": FORMAT_VERSION, **fields}
+
+
+def from_json(data: dict[str, object], blocks: int) -> Profile | None:
+    try:
+        rows, seconds, rate = (
+            np.array(data[key], dtype=float) for key in ("rows", "seconds", "gflops")
+        )
+        sound = data["format_version"] == FORMAT_VERSION and seconds.shape == (len(rows), 3, blocks)
+        if sound and np.isfinite(seconds).all() and seconds.min() >= 0 and 0 < rate < np.inf:
+            return Profile(list(map(int, rows)), seconds, float(rate))
+    except (KeyError, TypeError, ValueError):
+        pass
+    return None
+
+
+def load(file: Path, blocks: int) -> Profile | None:
+    try:
+        return from_json(json.loads(file.read_bytes()), blocks)
+    except (OSError, ValueError):
+        return None
+
+
+def store(file: Path, profile: Profile) -> None:
+    with contextlib.suppress(InputError):  # a read-only home only costs time
+        write_text(file, json.dumps(as_json(profile)))

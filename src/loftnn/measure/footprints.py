@@ -1,0 +1,86 @@
+"""The bytes of a model, block by block: weights, activations, and what crosses each cut."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from loftnn.cluster import Array
+from loftnn.graph.flow import Travel
+from loftnn.graph.sandbox import StandIns
+from loftnn.measure.blocks import Blocks, Values
+from loftnn.planning.costs import Crossing, Footprints
+
+_ROWS = (2, 3)  # two sizes tell what grows with the rows from what does not
+
+
+def measure_footprints(blocks: Blocks) -> Footprints:
+    """By forward passes that keep nothing, so it needs the memory of one block."""
+    state = blocks.state
+    parameters, trainable, largest = np.zeros((3, len(blocks)))
+    ties = []
+    for name in state.parameters:
+        tensor = state[name]
+        size = tensor.numel() * tensor.element_size()
+        first, *later = [n for n, used in enumerate(blocks.state_used) if name in used] or [0]
+        parameters[first] += size
+        trainable[first] += size * tensor.requires_grad
+        for block in (first, *later):
+            largest[block] = max(largest[block], size * tensor.requires_grad)
+        if later:
+            ties.append(Crossing(first, later, 0, size, tensor.requires_grad))
+    stand_ins = StandIns(state, blocks.device)
+    (few, _, _), (more, values, output_bytes) = (_walk(blocks, stand_ins, rows) for rows in _ROWS)
+    per_row = (more - few).clip(0) / (_ROWS[1] - _ROWS[0])
+    saved, working = np.stack([per_row, (more - per_row * _ROWS[1]).clip(0)], 1)
+    return Footprints(
+        parameters,
+        trainable,
+        largest,
+        saved,
+        working,
+        output_bytes / _ROWS[1],
+        values,
+        ties,
+        blocks.recomputable(),
+    )
+
+
+def _walk(blocks: Blocks, stand_ins: StandIns, rows: int) -> tuple[Array, list[Crossing], int]:
+    """Each block's saved and working bytes, the crossings, and the bytes of the outputs."""
+    sizes, crossings = np.zeros((2, len(blocks))), []
+    live: Values = {}
+    with stand_ins.installed(keep_frozen=True) as tensors:
+        counted = {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors.values()}
+
+        def count(tensor: Tensor) -> None:
+            if tensor.layout == torch.strided:
+                storage = tensor.untyped_storage()
+                if (reference := StorageWeakRef(storage)) not in counted:
+                    counted.add(reference)
+                    sizes[0, block] += storage.nbytes()
+
+        with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
+            for block in range(len(blocks)):
+                received = {node: live[node] for node in blocks.needs(block)}
+                produced, outputs, _ = blocks.forward(block, rows, received)()
+                before, after = _bytes(received.values()), _bytes([*produced.values(), *outputs])
+                # The gradients on both sides, and one more tensor in between.
+                sizes[1, block] = before + after + max(before, after)
+                live = {**blocks.still_needed(live, block), **produced}
+                for node, value in produced.items():
+                    assert blocks.graph is not None
+                    size, whole = _bytes([value]), blocks.graph.travel[node] is Travel.WHOLE
+                    needs_gradient = isinstance(value, Tensor) and value.requires_grad
+                    per_row, fixed = (0.0, size) if whole else (size / rows, 0)
+                    crossings.append(
+                        Crossing(block, blocks.users[node], per_row, fixed, needs_gradient)
+                    )
+    return sizes, crossings, _bytes(outputs)
+
+
+def _bytes(values: Iterable[Any]) -> int:
+    return sum(x.numel() * x.element_size() for x in values if isinstance(x, Tensor))

@@ -1,0 +1,50 @@
+"""What this process holds: its resident size on a CPU, the allocator's on a GPU."""
+
+import ctypes
+import os
+import platform
+import sys
+from pathlib import Path
+
+import psutil
+import torch
+
+from loftnn.plan import memory_limit_bytes
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_OWN_MAPPING_BYTES = 128 << 10
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+
+def stated_limit(option: int | str | None = None) -> int | None:
+    """The option, or else LOFTNN_MEMORY_LIMIT."""
+    if option is not None:
+        return memory_limit_bytes(option, "memory_limit")
+    return memory_limit_bytes(os.environ.get("LOFTNN_MEMORY_LIMIT") or None, "LOFTNN_MEMORY_LIMIT")
+
+
+def held_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.memory_allocated(device)
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
+    return psutil.Process().memory_info().rss
+
+
+def peak_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform != "linux":
+        return held_bytes(device)
+    # getrusage would also count the peak of the process that started this one.
+    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
+def return_freed_memory_at_once() -> None:
+    """Left alone, glibc keeps freed tensors, and the resident size then outgrows any prediction.
+
+    The price is a page fault for each page of each new tensor, so this is for tight limits.
+    """
+    if _GLIBC:
+        _GLIBC.mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_BYTES)
+        _GLIBC.mallopt(_M_TRIM_THRESHOLD, 4 * _OWN_MAPPING_BYTES)

@@ -1,0 +1,198 @@
+"""A plan with its predictions, and the reasons for it in words."""
+
+import io
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from rich.console import Console
+from rich.table import Table
+
+from loftnn.errors import PlanError
+from loftnn.plan import Plan, shares_of, stage_of
+from loftnn.planning.ambp import Fitting
+from loftnn.planning.prices import Problem
+from loftnn.planning.refusal import why_nothing_fits
+from loftnn.planning.schedule import Op
+from loftnn.planning.search import chosen_planner, find_plan
+from loftnn.planning.simulator import Simulation, Simulator
+from loftnn.units import format_bytes, format_ranks, format_rate, format_seconds
+
+_PEERS = {"none": "One device", "data": "Data parallelism", "pipeline": "A plain pipeline"}
+_MOST_REASONS = 4
+
+
+def explained_plan(problem: Problem) -> Plan:
+    plan = find_plan(problem)
+    peers = {
+        name: find_plan(
+            replace(problem, options=replace(problem.options, parallelism=name)), quick=True
+        )
+        for name in _PEERS
+        if len(problem.ranks) > 1 and name != problem.options.parallelism
+    }
+    if problem.options.parallelism == "hybrid" and not problem.own_loop:
+        plan = min(filter(None, (plan, *peers.values())), key=_seconds, default=None)
+    if plan is None:
+        raise PlanError(why_nothing_fits(problem))
+    peaks = Fitting(plan, problem).peak_bytes()
+    simulation = Simulator(plan, problem.prices, problem.rows).run()
+    how = (
+        f"the {chosen_planner(problem)} planner"
+        if problem.options.parallelism == "hybrid"
+        else "balancing"
+    )
+    lines = [
+        _table(plan, problem, simulation, peaks),
+        "",
+        f"Predicted: {format_seconds(_seconds(plan))} a step, for {problem.rows} samples in "
+        f"{plan.num_microbatches} microbatch{'es' if plan.num_microbatches > 1 else ''}, by {how}.",
+        _bottleneck(plan, problem, simulation),
+    ]
+    for name, peer in peers.items():
+        verdict = "does not fit"
+        if peer:
+            ratio = _seconds(peer) / _seconds(plan)
+            verdict = f"takes {format_seconds(_seconds(peer))}, {ratio:.2f} times as long"
+        lines.append(f"{_PEERS[name]} {verdict}.")
+    if problem.options.parallelism == "hybrid":
+        lines += [*_why_this_order(plan, problem), *_why_left_out(plan, problem)]
+    for rank, capacity in enumerate(problem.prices.capacities):
+        peaks[rank] = max(peaks[rank], int(capacity.earlier_peak_bytes))
+    return replace(plan, predicted_peak_bytes=peaks, explanation="\n".join(lines))
+
+
+def _seconds(plan: Plan) -> float:
+    return plan.predicted_step_seconds or math.inf
+
+
+def _busy_seconds(simulation: Simulation) -> Mapping[int, float]:
+    busy: Counter[int] = Counter()
+    for span in simulation.spans:
+        if span.instruction.op is not Op.REDUCE:
+            busy[span.rank] += span.end_seconds - span.start_seconds  # type: ignore[assignment]
+    return busy
+
+
+def _brief(values: list[str], separator: str) -> str:
+    if len(values) <= 4:
+        return separator.join(values)
+    return f"{separator.join(values[:2])}{separator}... ({len(values)})"
+
+
+def _table(plan: Plan, problem: Problem, simulation: Simulation, peaks: Mapping[int, int]) -> str:
+    prices, busy = problem.prices, _busy_seconds(simulation)
+    names = prices.costs.layer_names
+    table = Table(
+        "Stage",
+        "Layers",
+        "Ranks",
+        "Shares",
+        "Busy",
+        "Memory",
+        "Kept",
+        "In flight",
+        box=None,
+        pad_edge=False,
+    )
+    starts = [*(int(stage.start) for stage in plan.stages), len(names)]
+    for number, stage in enumerate(plan.stages):
+        first, last = starts[number], starts[number + 1] - 1
+        tightest = max(
+            stage.ranks, key=lambda r: (peaks[r] / prices.capacities[r].limit_bytes, peaks[r])
+        )
+        limit = prices.capacities[tightest].limit_bytes
+        table.add_row(
+            str(number),
+            f"{first}-{last} from {names[first]}" if len(names) > 1 else "all",
+            _brief(
+                [
+                    f"{r} {prices.cluster.members[r].name}".removesuffix(f" rank-{r}")
+                    for r in stage.ranks
+                ],
+                ", ",
+            ),
+            _brief([f"{share:g}" for share in shares_of(stage)], ":"),
+            format_seconds(max(busy[rank] for rank in stage.ranks)),
+            format_bytes(peaks[tightest])
+            + (f" of {format_bytes(limit)}" if limit < math.inf else ""),
+            f"{stage.budget:.0%}",
+            str(stage.in_flight),
+        )
+    text = io.StringIO()
+    Console(file=text, width=200, markup=False, emoji=False, color_system=None).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _bottleneck(plan: Plan, problem: Problem, simulation: Simulation) -> str:
+    cluster, loads = problem.prices.cluster, dict[str, float]()
+    for rank, seconds in _busy_seconds(simulation).items():
+        loads[f"computing stage {stage_of(plan, rank)} on rank {rank}"] = seconds
+    for span in simulation.transfers:
+        pair = (span.rank, span.instruction.peer)
+        link = (
+            f"the link from rank {pair[0]} to rank {pair[1]}"
+            if cluster.media[pair] < 0
+            else "the shared link"
+        )
+        link += f" ({format_rate(cluster.bytes_per_second[pair])})"
+        loads[link] = loads.get(link, 0.0) + span.end_seconds - span.start_seconds
+    for number, stage in enumerate(plan.stages):
+        sums = [
+            s for s in simulation.spans if s.instruction.op is Op.REDUCE and s.rank in stage.ranks
+        ]
+        if sums:
+            loads[f"summing the gradients of stage {number}"] = min(
+                s.end_seconds - s.start_seconds for s in sums
+            )
+    worst = max(loads, key=loads.__getitem__)
+    return f"Bottleneck: {worst}, for {loads[worst] / simulation.step_seconds:.0%} of the step."
+
+
+def _why_this_order(plan: Plan, problem: Problem) -> Iterator[str]:
+    used = [rank for stage in plan.stages for rank in stage.ranks]
+    if len(problem.first_stage_ranks) < len(problem.ranks):
+        yield f"The first stage stays with the data, on {format_ranks(plan.stages[0].ranks)}."
+    if [sorted(stage.ranks) for stage in plan.stages] != sorted(
+        sorted(s.ranks) for s in plan.stages
+    ):
+        in_order = iter(sorted(used))
+        layout = tuple(tuple(itertools.islice(in_order, len(stage.ranks))) for stage in plan.stages)
+        other = find_plan(problem, quick=True, layouts=[layout])
+        cost = f"would take {format_seconds(_seconds(other))}" if other else "are not possible"
+        yield f"The devices are reordered: in rank order these stages {cost}."
+
+
+def _why_left_out(plan: Plan, problem: Problem) -> Iterator[str]:
+    prices, layout = problem.prices, tuple(tuple(stage.ranks) for stage in plan.stages)
+    used = [rank for group in layout for rank in group]
+    rates = prices.cluster.bytes_per_second
+    alike: dict[object, list[int]] = {}
+    for rank in sorted(set(problem.ranks) - set(used)):
+        rate = max(min(rates[rank, other], rates[other, rank]) for other in used)
+        alike.setdefault((prices.capacities[rank], rate), []).append(rank)
+    fastest = min(prices.whole_seconds(rank, problem.rows) for rank in used)
+    for ranks in list(alike.values())[:_MOST_REASONS]:
+        rank = ranks[0]
+        nearest = max(used, key=lambda other: min(rates[rank, other], rates[other, rank]))
+        home = stage_of(plan, nearest) or 0
+        joined = (*layout[:home], (*layout[home], rank), *layout[home + 1 :])
+        narrowed = problem
+        if len(used) > 16:  # one number of microbatches keeps this quick
+            narrowed = replace(
+                problem, options=replace(problem.options, num_microbatches=plan.num_microbatches)
+            )
+        other = find_plan(
+            narrowed, quick=True, layouts=[joined, ((rank,), *layout), (*layout, (rank,))]
+        )
+        reason = "no stage fits there"
+        if other:
+            which = "it" if len(ranks) == 1 else "one more"
+            reason = f"with {which} a step takes {format_seconds(_seconds(other))}"
+        rate = format_rate(min(rates[rank, nearest], rates[nearest, rank]))
+        speed = fastest / prices.whole_seconds(rank, problem.rows)
+        yield f"Left out: {format_ranks(ranks)} (speed {speed:.2g}, link {rate}); {reason}."
+    if rest := [rank for ranks in list(alike.values())[_MOST_REASONS:] for rank in ranks]:
+        yield f"Also left out: {format_ranks(rest)}; the search found no faster plan with them."

@@ -1,0 +1,142 @@
+"""What cluster files and saved plans may contain."""
+
+import difflib
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from loftnn.errors import InputError
+from loftnn.files import PathLike
+from loftnn.units import parse_bytes, parse_bytes_per_second, parse_seconds
+
+CLUSTER_FORMAT = 1
+PLAN_FORMAT = 1
+
+
+def _both_ways(value: Any) -> tuple[float, ...]:
+    values = value if isinstance(value, list) else [value]
+    if len(values) not in (1, 2):
+        raise ValueError("give one rate, or two: from the first to the second, and back")
+    return parse_bytes_per_second(values[0]), parse_bytes_per_second(values[-1])
+
+
+def _name(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip() or not value.isprintable():
+        raise ValueError(f'{value!r} is no name. Write it in quotes, like "edge"')
+    return value.strip()
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("give a number")
+    return value
+
+
+Name = Annotated[str, BeforeValidator(_name)]
+Positive = Annotated[float, BeforeValidator(_number), Field(gt=0, allow_inf_nan=False)]
+Rates = Annotated[tuple[float, float], BeforeValidator(_both_ways)]
+Seconds = Annotated[float, BeforeValidator(parse_seconds)]
+
+
+class Table(BaseModel):
+    """Its keys may have any letter case, and none may be unknown."""
+
+    model_config = ConfigDict(frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise ValueError("it must be a table of keys and values")
+        cleaned = {}
+        for key, value in data.items():
+            name = key.strip().lower().replace("-", "_")
+            if name in cleaned:
+                raise ValueError(f"the key {name!r} is there twice. Keep one")
+            if name not in cls.model_fields:
+                close = difflib.get_close_matches(name, cls.model_fields, 1)
+                hint = f"Did you mean {close[0]!r}? " if close else ""
+                raise ValueError(
+                    f"unknown key {key!r}. {hint}The keys are {', '.join(cls.model_fields)}"
+                )
+            cleaned[name] = value
+        return cleaned
+
+
+class DeviceTable(Table):
+    name: Name
+    speed: Positive | None = None
+    gflops: Positive | None = None
+    memory: Annotated[int, BeforeValidator(parse_bytes)] | None = None
+    site: Name | None = None
+    data: bool = False
+    count: Annotated[int, BeforeValidator(_number), Field(ge=1)] = 1
+
+    @model_validator(mode="after")
+    def _one_speed(self) -> "DeviceTable":
+        if (self.speed is None) == (self.gflops is None):
+            raise ValueError("give either 'speed' (1.0 is one core of this machine) or 'gflops'")
+        return self
+
+
+class DefaultLinkTable(Table):
+    rate: Annotated[float, BeforeValidator(parse_bytes_per_second)] | None = None
+    delay: Seconds = 0.0
+
+
+class LinkTable(Table):
+    between: Annotated[list[Name], Field(min_length=2, max_length=2)]
+    rate: Rates
+    delay: Seconds = 0.0
+    shared: bool = False
+
+
+class ClusterFile(Table):
+    format_version: int = CLUSTER_FORMAT
+    device: Annotated[list[DeviceTable], Field(min_length=1)]
+    link: list[LinkTable] = []
+    default_link: DefaultLinkTable = DefaultLinkTable()
+
+
+class StageEntry(Table):
+    start: int | str
+    ranks: list[int]
+    shares: list[int | float] | None = None
+    budget: float = 1.0
+    in_flight: int | None = None
+    deferred: int | None = None
+
+
+class PlanFile(Table):
+    format_version: int
+    stages: list[StageEntry]
+    num_microbatches: int = 1
+    predicted_step_seconds: Positive | None = None
+    predicted_peak_bytes: dict[int, int] | None = None
+    model: str | None = None
+    explanation: list[str] = []
+
+
+Schema = TypeVar("Schema", bound=Table)
+
+
+def validated(schema: type[Schema], data: Any, path: PathLike, newest_format: int) -> Schema:
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if isinstance(version, int) and not 1 <= version <= newest_format:
+        raise InputError(
+            f"{path} has format_version {version}, and this LoftNN reads up to {newest_format}. "
+            "Upgrade LoftNN."
+        )
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+    place = ""
+    for part in first["loc"]:
+        place += f" {part + 1}" if isinstance(part, int) else f", {part}"
+    problem = first["msg"].removeprefix("Value error, ")
+    if first["type"] == "missing":
+        problem = "this key is missing. Add it"
+    elif first["type"] == "list_type" and place in (", device", ", link"):
+        problem = f"start each entry with two brackets: [[{place[2:]}]]"
+    raise InputError(f"{path}{place}: {problem}.")

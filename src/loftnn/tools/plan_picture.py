@@ -1,0 +1,146 @@
+"""A plan on its cluster's graph, above the predicted timeline of a step."""
+
+import itertools
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from loftnn.plan import Plan, shares_of
+from loftnn.planning.prices import Problem
+from loftnn.planning.schedule import Op
+from loftnn.planning.simulator import Simulation, Simulator
+from loftnn.tools.figures import COLOURS, GREY, new_figure, plain
+from loftnn.units import format_rate, format_seconds
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SHOWN_RANKS = 4  # of each stage, and of those left out
+_KINDS = {
+    Op.FORWARD: ("forward", COLOURS[0]),
+    Op.BACKWARD: ("backward", COLOURS[1]),
+    Op.BACKWARD_INPUTS: ("backward for inputs", COLOURS[5]),
+    Op.BACKWARD_WEIGHTS: ("backward for weights", COLOURS[6]),
+    Op.REDUCE: ("summing gradients", COLOURS[2]),
+}
+
+
+def draw_plan(plan: Plan, problem: Problem) -> "Figure":
+    simulation = Simulator(plan, problem.prices, problem.rows).run()
+    idle = sorted(set(problem.ranks).difference(*(stage.ranks for stage in plan.stages)))
+    columns = [list(stage.ranks) for stage in plan.stages] + ([idle] if idle else [])
+    shown = [rank for stage in plan.stages for rank in stage.ranks[:_SHOWN_RANKS]]
+    heights = [1.0 + 0.95 * min(_SHOWN_RANKS, max(map(len, columns))), 1.3 + 0.42 * len(shown)]
+    figure = new_figure(max(10, 2.6 * len(columns)), sum(heights))
+    above, below = figure.subplots(2, 1, height_ratios=heights)
+    _draw_cluster(above, plan, problem, columns, simulation)
+    _draw_timeline(below, problem, shown, simulation)
+    return figure
+
+
+def _draw_cluster(
+    axes: Any, plan: Plan, problem: Problem, columns: list[list[int]], simulation: Simulation
+) -> None:
+    cluster, names = problem.prices.cluster, problem.prices.costs.layer_names
+    starts = [*(int(stage.start) for stage in plan.stages), len(names)]
+    tallest = min(_SHOWN_RANKS, max(map(len, columns)))
+    places = {}
+    for number, ranks in enumerate(columns):
+        used = number < len(plan.stages)
+        title = (
+            f"Stage {number}: layers {starts[number]}-{starts[number + 1] - 1}"
+            if used
+            else "Left out"
+        )
+        if len(ranks) > _SHOWN_RANKS:
+            title += f"\n({_SHOWN_RANKS} of {len(ranks)} ranks)"
+        axes.text(
+            number, tallest / 2 + 0.05, title, ha="center", va="bottom", weight="bold", fontsize=10
+        )
+        for place, rank in enumerate(ranks[:_SHOWN_RANKS]):
+            places[rank] = (number, (len(ranks[:_SHOWN_RANKS]) - 1) / 2 - place)
+            speed = problem.prices.capacities[rank].speed
+            text = f"{plain(cluster.members[rank].name)}\nspeed {speed:.2g}"
+            text += f", {shares_of(plan.stages[number])[place]:g} rows" if used else ""
+            box = {
+                "boxstyle": "round,pad=0.4",
+                "fc": "white",
+                "ec": COLOURS[0] if used else GREY,
+                "lw": 2,
+            }
+            axes.text(*places[rank], text, ha="center", va="center", fontsize=9, bbox=box, zorder=3)
+    busy: Counter[tuple[int, ...]] = Counter()
+    for span in simulation.transfers:
+        busy[
+            tuple(sorted((span.rank, span.instruction.peer), key=lambda r: places.get(r, (0,))))
+        ] += 1
+    rings = {pair for stage in plan.stages for pair in itertools.pairwise(stage.ranks)}
+    few = len(places) <= 8
+    for a, b in itertools.combinations(
+        sorted(places, key=lambda r: (places[r][0], -places[r][1])), 2
+    ):
+        (x1, y1), (x2, y2) = places[a], places[b]
+        in_use = (a, b) in rings or (a, b) in busy
+        if in_use or (few and x2 - x1 == 1):
+            colour = COLOURS[2] if (a, b) in rings else "black" if in_use else "#CCCCCC"
+            bend = 0.25 if x2 - x1 > 1 else 0.0  # below the stages that it skips
+            line = {
+                "arrowstyle": "-",
+                "color": colour,
+                "lw": 1.6,
+                "connectionstyle": f"arc3,rad={bend / max(1, x2 - x1)}",
+            }
+            axes.annotate("", (x2, y2), (x1, y1), arrowprops=line, zorder=1)
+            if in_use or x2 == len(plan.stages):
+                rates = dict.fromkeys(
+                    format_rate(cluster.bytes_per_second[p]) for p in ((a, b), (b, a))
+                )
+                delay = cluster.delay_seconds[a, b]
+                label = ", back ".join(rates) + (
+                    f"\n{format_seconds(delay)}" if delay >= 1e-3 else ""
+                )
+                box = {"fc": "white", "ec": "none", "pad": 1}
+                axes.text(
+                    (x1 + x2) / 2,
+                    (y1 + y2) / 2 - 1.6 * bend,
+                    label,
+                    ha="center",
+                    va="center",
+                    fontsize=7,
+                    bbox=box,
+                )
+    axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(-tallest / 2, tallest / 2 + 0.5))
+    axes.set_axis_off()
+
+
+def _draw_timeline(axes: Any, problem: Problem, shown: list[int], simulation: Simulation) -> None:
+    labelled = set()
+    for row, rank in enumerate(shown):
+        for op, (label, colour) in _KINDS.items():
+            spans = [s for s in simulation.spans if s.rank == rank and s.instruction.op is op]
+            if bars := [(s.start_seconds, s.end_seconds - s.start_seconds) for s in spans]:
+                name = None if label in labelled else label
+                labelled.add(label)
+                axes.broken_barh(
+                    bars, (row - 0.35, 0.55), fc=colour, ec="white", lw=0.4, label=name
+                )
+        sends = [
+            (s.start_seconds, s.end_seconds - s.start_seconds)
+            for s in simulation.transfers
+            if s.rank == rank
+        ]
+        if any(length for _, length in sends):
+            name = None if "sending" in labelled else "sending"
+            labelled.add("sending")
+            axes.broken_barh(
+                sends, (row + 0.24, 0.12), fc="#444444", ec="white", lw=0.2, label=name
+            )
+    axes.set_yticks(
+        range(len(shown)), [plain(problem.prices.cluster.members[r].name) for r in shown]
+    )
+    axes.set(xlim=(0, simulation.step_seconds), ylim=(len(shown) - 0.5, -0.5), xlabel="Seconds")
+    axes.set_title(
+        f"Predicted step: {format_seconds(simulation.step_seconds)}", loc="left", fontsize=10
+    )
+    axes.legend(
+        ncols=len(labelled), loc="lower right", bbox_to_anchor=(1, 1), frameon=False, fontsize=8
+    )

@@ -1,0 +1,111 @@
+"""Models that are built on meta, and memory limits."""
+
+import copy
+
+import models
+import pytest
+import torch
+from models import build
+from ranks import on_ranks
+from reference import assert_covered, check_step, plan_of, trainer_for
+from safetensors.torch import save_file, save_model
+from torch import nn
+
+import loftnn
+from loftnn.errors import InputError
+from loftnn.measure.process_memory import held_bytes
+
+
+def on_meta(maker):
+    task = build(maker)
+    real = task.model
+    with torch.device("meta"):
+        task.model = maker(8).model.double()
+    return task, real
+
+
+@pytest.mark.parametrize("maker", [models.gpt, models.llama])
+def test_a_model_on_meta_gets_its_stage_from_safetensors(maker, tmp_path):
+    save_model(build(maker).model, tmp_path / "model.safetensors")  # a tied tensor is there once
+
+    @on_ranks(3)
+    def results(rank):
+        task, twin = on_meta(maker)
+        path = tmp_path if rank else str(tmp_path / "model.safetensors")
+        trainer = trainer_for(task, plan_of([14], [[1, 1], [1]], 2), weights=path)
+        assert any(parameter.is_meta for parameter in task.model.parameters())
+        torch.testing.assert_close(trainer.state_dict(), twin.state_dict(), rtol=0, atol=0)
+        return check_step(task, trainer, twin, rtol=1e-6, atol=1e-8)
+
+    assert_covered(results)
+
+
+def reset(module):
+    if hasattr(module, "reset_parameters"):
+        module.reset_parameters()
+
+
+def with_norm(rows):
+    task = models.mlp(rows)
+    task.model.insert(1, nn.BatchNorm1d(8))
+    return task
+
+
+def test_an_initialiser_gives_the_same_weights_under_every_plan():
+    @on_ranks(3)
+    def _(rank):
+        states = []
+        for plan in (plan_of([], [[1]], 1), plan_of([3], [[1], [1, 1]], 2), None):
+            task, _ = on_meta(with_norm)
+            generator = torch.get_rng_state()
+            with trainer_for(task, plan, weights=reset) as trainer:
+                assert torch.equal(generator, torch.get_rng_state())
+                states.append(trainer.state_dict())
+                trainer.step(task.inputs, task.targets)
+        torch.testing.assert_close(states[1:], [states[0]] * 2, rtol=0, atol=0)
+        assert (states[0]["1.running_var"] == 1).all()
+        assert not torch.equal(states[0]["3.weight"], states[0]["5.weight"])
+
+
+def test_weights_that_do_not_fit_are_an_error_on_every_rank(tmp_path):
+    state = build(models.mlp).model.state_dict()
+    save_file({**state, "4.bias": torch.ones(9)}, tmp_path / "misshapen")
+    save_file(
+        {name: value for name, value in state.items() if name != "4.bias"}, tmp_path / "short"
+    )
+    (tmp_path / "torn").write_bytes((tmp_path / "short").read_bytes()[:-9])
+
+    @on_ranks(2)
+    def _(rank):
+        for weights, message in [
+            (None, "'0.weight' has no data.*weights="),
+            (tmp_path / "misshapen", r"'4.bias' is \[9\]"),
+            (tmp_path / "short", "lacks 1 of the model's tensors, such as '4.bias'"),
+            (tmp_path / "torn", "Cannot read .*torn"),
+            (
+                lambda m: reset(m) if getattr(m, "out_features", 0) != 10 else None,
+                "'6.weight' no value",
+            ),
+        ]:
+            with pytest.raises(InputError, match=message):
+                trainer_for(on_meta(models.mlp)[0], plan_of([3], [[1], [1]], 2), weights=weights)
+
+
+def test_a_memory_limit_leads_to_recomputation_or_to_a_refusal():
+    @on_ranks(1)
+    def _(rank):
+        layers = [nn.Linear(6, 256), *(nn.Tanh() for _ in range(60)), nn.Linear(256, 10)]
+        task = models.Task(nn.Sequential(*layers), torch.randn(8192, 6), torch.randint(10, (8192,)))
+        twin, limit = copy.deepcopy(task.model), held_bytes(torch.device("cpu")) + (400 << 20)
+        with pytest.raises(loftnn.PlanError, match=r"No plan fits.*\nAllow recomputation"):
+            trainer_for(task, loftnn.PlanOptions("ecs", 1, limit, use_ambp=False))
+        trainer = trainer_for(task, loftnn.PlanOptions("ecs", 1, f"{limit >> 20} MiB"))
+        assert trainer.plan.stages[0].budget < 1 and trainer.plan.predicted_peak_bytes[0] <= limit
+        check_step(task, trainer, twin, rtol=1e-4, atol=1e-6)
+
+
+def test_a_rank_that_is_over_its_limit_under_a_hand_written_plan_says_so():
+    @on_ranks(1, LOFTNN_MEMORY_LIMIT="10 MiB")
+    def _(rank):
+        with pytest.warns(UserWarning, match="over its limit of 10 MiB"):
+            trainer_for(build(models.mlp), plan_of([], [[1]], 1))
