@@ -9,7 +9,7 @@ from synthetic import chain, prices, random_prices
 
 from loftnn import Plan, PlanError, PlanOptions, Stage
 from loftnn.planning import exact
-from loftnn.planning.estimate import Estimator
+from loftnn.planning.estimate import Cuts, Estimator
 from loftnn.planning.explain import explained_plan
 from loftnn.planning.prices import Problem
 from loftnn.planning.simulator import Simulator
@@ -176,7 +176,7 @@ def test_exact_equals_brute_force_over_cuts_groups_orders_and_shares():
         )
         microbatches = int(draw.integers(1, 7))
         problem = Problem(priced, rows * microbatches, own_loop=own_loop)
-        estimator = Estimator(problem, microbatches, 1, len(problem.ranks))
+        estimator = Estimator(problem, Cuts(problem), microbatches, 1, len(problem.ranks))
         best = min(map(estimator.price, every_plan(problem, estimator)), default=math.inf)
         found = exact.plan_exact(problem, [estimator], hints=[])
         assert (estimator.price(found[0]) if found else math.inf) == pytest.approx(best), seed

@@ -24,6 +24,7 @@ class Fitting:
     def __init__(self, plan: Plan, problem: Problem) -> None:
         self._plan, self._problem, self._prices = plan, problem, problem.prices
         self._blocks = list(itertools.pairwise(first_blocks(plan, problem.prices)))
+        self._memory = [problem.prices.memory.stages(*pair) for pair in self._blocks]
         pieces = cut_into_pieces(plan, problem.rows, problem.prices.costs.least_rows)
         self._microbatches = len(pieces)
         # The first and the last microbatch have the two sizes that there are.
@@ -68,7 +69,7 @@ class Fitting:
             again = memory.segments.recomputed_end(first, end, stage.budget)
             loads = {rank: self._load(stage, rank, held) for rank in stage.ranks}
             sizes = {
-                load: float(memory.peak_bytes(load, first, again, end))
+                load: float(self._memory[number].peak_bytes(load, again))
                 for load in set(loads.values())
             }
             for rank, load in loads.items():
@@ -102,11 +103,12 @@ class Fitting:
             load, room = self._load(stage, rank, held), self._prices.capacities[rank].room_bytes
             tightest[load] = min(room, tightest.get(load, room))
         needs = [
-            memory.least_recomputation(*entry, first, end, recompute) for entry in tightest.items()
+            self._memory[number].least_recomputation(*entry, recompute)
+            for entry in tightest.items()
         ]
         again = max(int(block) for block, _ in needs)
         if any(
-            memory.peak_bytes(load, first, again, end) > room for load, room in tightest.items()
+            self._memory[number].peak_bytes(load, again) > room for load, room in tightest.items()
         ):
             return None
         return memory.segments.budget(first, again, end)

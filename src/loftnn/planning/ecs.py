@@ -8,37 +8,37 @@ merges, splits, swaps and drops, for a fixed amount of work.
 import functools
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from loftnn.cluster import Array
 from loftnn.plan import Plan
-from loftnn.planning.estimate import FIRST, Estimator, Indices, Ranks, Tails
+from loftnn.planning.estimate import FIRST, Cuts, Estimator, Indices, Ranks, Tails
 from loftnn.planning.prices import Problem
 
 Layout = tuple[Ranks, ...]  # the ranks of each stage
 Candidate = tuple[Layout, int]  # with a place among the estimators
 
 _FINALISTS = 6
-_EXPLORED = 24  # of the best candidates, local search starts from this many
-_WORK = 2500  # stages priced, where a large group counts as several
+_PATIENCE = 1.2
+_WORK = 5000  # stages priced, where a large group counts as several
+_LARGE_WORK = 450
 _LARGE_CLUSTER = 16
-_COARSE_CUTS = 48
+_COARSE_CUTS = 32
 _STAGE_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
 
 class Search:
     """Finds the best cuts for layouts, and remembers them."""
 
-    def __init__(self, problem: Problem, estimators: Sequence[Estimator]) -> None:
+    def __init__(self, estimators: Sequence[Estimator]) -> None:
         self.estimators = estimators
         self.priced: dict[Candidate, tuple[float, Tails | None]] = {}
-        self.work = 0
-        self._cuts = _cuts(problem)
-        self._later = functools.cache(
-            lambda layout, choice: self._extend(layout, choice, self._cuts)
-        )
+        self.work = 0.0
+        cuts = estimators[0].cuts.blocks
+        self._later = functools.cache(lambda layout, choice: self._extend(layout, choice, cuts))
 
     def price(self, layout: Layout, choice: int) -> float:
         if (layout, choice) not in self.priced:
@@ -65,70 +65,95 @@ class Search:
         if not layout:
             return [estimator.end]
         groups = estimator.groups(layout[0])
-        self.work += max(1, len(groups)) * (1 + len(layout[0]) // 16)
+        self.work += max(1, len(groups)) * (1 + len(layout[0]) / 64)
         rests = self._later(layout[1:], choice) if groups else []
         found = (estimator.extend(group, rests, starts) for group in groups if rests)
         return [tails for tails in found if tails]
 
 
-def _cuts(problem: Problem) -> Indices:
-    """All, or for a large cluster the thinnest cut in each slice of the work."""
+def _coarse(problem: Problem, estimators: Sequence[Estimator]) -> Sequence[Estimator]:
+    """With only the thinnest cut in each slice of the work, if there are many."""
     prices = problem.prices
     cuts = np.arange(1, prices.blocks)
-    if len(problem.ranks) <= _LARGE_CLUSTER or len(cuts) <= 2 * _COARSE_CUTS:
-        return cuts
+    if len(cuts) <= 2 * _COARSE_CUTS:
+        return estimators
     done = prices.seconds(0, problem.rows).sum(0)
     held = np.cumsum(prices.costs.sizes.parameters)
     slices = (done[cuts] / done[-1] + held[cuts - 1] / max(held[-1], 1)) / 2 * _COARSE_CUTS // 1
     order = np.lexsort((prices.value_bytes[0, 0, cuts], slices))
-    return np.sort(cuts[order[np.unique(slices[order], return_index=True)[1]]])
+    thinnest = cuts[order[np.unique(slices[order], return_index=True)[1]]]
+    early = cuts[:4]  # a weak device that holds the data may want to do next to nothing
+    chosen = Cuts(problem, np.union1d(thinnest, early))
+    return [estimator.on(chosen) for estimator in estimators]
 
 
-def plan_layouts(
-    problem: Problem, estimators: Sequence[Estimator], layouts: Iterable[Layout]
-) -> list[Plan]:
+def plan_layouts(estimators: Sequence[Estimator], layouts: Iterable[Layout]) -> list[Plan]:
     """The best plans that have one of these layouts."""
-    search = Search(problem, estimators)
+    search = Search(estimators)
     for layout in layouts:
         search.price_microbatches(layout)
     return search.finalists()
 
 
 def plan_ecs(problem: Problem, estimators: Sequence[Estimator], refine: bool = True) -> list[Plan]:
-    search = Search(problem, estimators)
+    large = len(problem.ranks) > _LARGE_CLUSTER
+    work = _LARGE_WORK if large else _WORK
     seeds = list(dict.fromkeys(_with_data_first(layout, problem) for layout in _seeds(problem)))
-    if len(problem.ranks) > _LARGE_CLUSTER:
+    for tried in (_coarse(problem, estimators), estimators):
+        search = Search(tried)
         for layout in sorted(seeds, key=len):
-            if search.work < _WORK:
-                search.price(layout, _likely_choice(layout, estimators))
-    if not search.best(1):
-        for layout in seeds:
-            search.price_microbatches(layout)
-    budget = search.work + _WORK * refine // (1 if len(problem.ranks) <= _LARGE_CLUSTER else 3)
-    explored: set[Layout] = set()
-    while search.work < budget:
-        current = next((c for c in search.best(_EXPLORED) if c[0] not in explored), None)
-        if current is None:
+            if not large:
+                search.price_microbatches(layout)
+            elif search.work < work * (1 if search.best(1) else 10):
+                for factor in (1, 4, 64):  # more if memory is short
+                    if search.price(layout, _likely_choice(layout, estimators, factor)) < math.inf:
+                        break
+        if search.best(1) or tried is estimators:
             break
-        layout, _ = current
+    if refine:
+        _improve(search, problem, search.work + work)
+    if search.estimators is estimators:
+        return search.finalists()
+    fine = Search(estimators)
+    for candidate in search.best(2 if large else 4 * _FINALISTS):
+        fine.price(*candidate)
+    return fine.finalists()
+
+
+def _improve(search: Search, problem: Problem, budget: float) -> None:
+    """Tries the neighbours of the best layout that is not yet explored.
+
+    Near-copies of the best would use up the budget, so each that brings nothing makes layouts
+    with its number of stages wait.
+    """
+    explored: set[Layout] = set()
+    fruitless: Counter[int] = Counter()
+    choices = range(len(search.estimators))
+    while search.work < budget:
+        waiting = [c for c in search.best(len(search.priced)) if c[0] not in explored]
+        if not waiting:
+            return
+        layout, _ = min(waiting, key=lambda c: search.price(*c) * _PATIENCE ** fruitless[len(c[0])])
         explored.add(layout)
         search.price_microbatches(layout)
-        choice = min(range(len(estimators)), key=functools.partial(search.price, layout))
+        choice = min(choices, key=functools.partial(search.price, layout))
+        to_beat = 0.97 * search.price(layout, choice)
         for neighbour in _neighbours(layout, problem):
-            if search.work >= budget:
+            search.work += 0.1
+            wanted = {choice}
+            if len(neighbour) != len(layout) or max(map(len, neighbour)) > max(map(len, layout)):
+                wanted.add(_likely_choice(neighbour, search.estimators))
+            possible = {_nearest_possible(neighbour, n, search.estimators) for n in wanted}
+            if min(search.price(neighbour, n) for n in possible) < to_beat or search.work >= budget:
                 break
-            search.price(neighbour, _nearest_possible(neighbour, choice, estimators))
-    for layout, _ in search.best(2 if refine else 0):
-        search.price_microbatches(layout)
-    return search.finalists()
+        else:
+            fruitless[len(layout)] += 1
 
 
-def _likely_choice(layout: Layout, estimators: Sequence[Estimator]) -> int:
-    """Enough microbatches to fill the pipeline, or as many as there can be if memory is short."""
-    wanted = 4 * len(layout) - 3
-    enough = (
-        n for n, e in enumerate(estimators) if e.microbatches >= wanted and not e.memory_binds
-    )
+def _likely_choice(layout: Layout, estimators: Sequence[Estimator], factor: int = 1) -> int:
+    """Enough microbatches to fill the pipeline."""
+    wanted = (3 * len(layout) - 2) * factor
+    enough = (n for n, estimator in enumerate(estimators) if estimator.microbatches >= wanted)
     return _nearest_possible(layout, next(enough, len(estimators) - 1), estimators)
 
 
@@ -243,6 +268,14 @@ def _neighbours(layout: Layout, problem: Problem) -> Iterator[Layout]:
         yield replaced(n, n + 1, group[: (len(group) + 1) // 2])
     for a, b in itertools.combinations(range(len(layout)), 2):
         yield replaced(a, b + 1, layout[b], *layout[a + 1 : b], layout[a])
+    slow = sorted(used, key=lambda rank: problem.prices.whole_seconds(rank, problem.rows))
+    for gathered in dict.fromkeys(
+        tuple(sorted({*unused, *slow[n:]})) for n in range(len(slow), 1, -1)
+    ):
+        others = (tuple(rank for rank in group if rank not in gathered) for group in layout)
+        without = tuple(filter(None, others))
+        for n in range(len(without) + 1) if len(gathered) > 1 else ():
+            yield (*without[:n], gathered, *without[n:])
     for rank in (*unused, *used):
         without = tuple(g for g in (tuple(r for r in group if r != rank) for group in layout) if g)
         if without:

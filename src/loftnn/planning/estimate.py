@@ -64,13 +64,37 @@ class _Work(NamedTuple):
     optimizer_seconds_per_byte: float
 
 
+class Cuts:
+    """The blocks at which a search lets a stage start, and the memory of each stage between."""
+
+    def __init__(self, problem: Problem, blocks: Indices | None = None) -> None:
+        prices = problem.prices
+        self.blocks = np.arange(1, prices.blocks) if blocks is None else blocks
+        edges = np.array([0, *self.blocks, prices.blocks])
+        self._places = np.searchsorted(edges, np.arange(prices.blocks + 1))
+        self._memory = prices.memory.stages(edges[:, None], edges)
+        self._whole = prices.memory.stages(0, prices.blocks)
+        self._allowed = problem.options.use_ambp
+        self._table = functools.lru_cache(2048)(self._least_recomputation)
+        # Twice, since a part of the model has messages and copies that the whole has not.
+        self.roomy = functools.cache(lambda load, room: 2 * self._whole.peak_bytes(load, 0) <= room)
+
+    def recomputation(self, load: Load, room: float, firsts: Indices, ends: Indices) -> Indices:
+        """For each first and end, the block at which recomputation ends; -1 if nothing fits."""
+        return self._table(load, room)[self._places[firsts]][:, self._places[ends]]
+
+    def _least_recomputation(self, load: Load, room: float) -> Indices:
+        again, fits = self._memory.least_recomputation(load, room, self._allowed)
+        return np.where(fits, again, -1).astype(np.int16)
+
+
 class Estimator:
     """For one number of microbatches. No stage holds more than `most_held` at once."""
 
     def __init__(
-        self, problem: Problem, microbatches: int, least_rows: int, most_held: int
+        self, problem: Problem, cuts: Cuts, microbatches: int, least_rows: int, most_held: int
     ) -> None:
-        self.problem, self.microbatches = problem, microbatches
+        self.problem, self.cuts, self.microbatches = problem, cuts, microbatches
         self.rows = math.ceil(problem.rows / microbatches)
         self.least_rows = min(least_rows, self.rows)
         self._most_held = min(most_held, microbatches)
@@ -79,15 +103,15 @@ class Estimator:
         sizes = prices.costs.sizes
         self._owned = running_total(sizes.trainable if sizes.trainable.any() else sizes.parameters)
         self.end = Tails(None, 0, np.array([prices.blocks]), np.zeros(1), np.zeros(1))
-        room = min(capacity.room_bytes for capacity in prices.capacities)
+        self._rooms = [capacity.room_bytes for capacity in prices.capacities]
         worst = self.load(self.rows, min(self._most_held, len(problem.ranks)), True, True)
-        # Twice, since a part of the model has messages and copies that the whole has not.
-        self.memory_binds = room < math.inf and bool(
-            2 * prices.memory.peak_bytes(worst, 0, 0, prices.blocks) > room
-        )
+        self.memory_binds = not cuts.roomy(worst, min(self._rooms))
         self.groups = functools.cache(self._groups)
         self._work = functools.cache(self._work_of)
         self._hop = functools.cache(self._hop_between)
+
+    def on(self, cuts: Cuts) -> "Estimator":
+        return Estimator(self.problem, cuts, self.microbatches, self.least_rows, self._most_held)
 
     def load(self, rows: int, held: int, replicated: bool, on_gpu: bool) -> Load:
         return Load(
@@ -170,7 +194,7 @@ class Estimator:
         if len(ranks) == 1:
             return [Group(ranks, (self.rows,))] if limits[0] >= self.rows else []
         costs = [lambda place, rows: prices.whole_seconds(ranks[place], rows)]
-        rooms = [min(max(prices.capacities[rank].room_bytes, 1), 1e15) for rank in ranks]
+        rooms = [min(max(self._rooms[rank], 1), 1e15) for rank in ranks]
         if self.memory_binds and max(rooms) > 1.1 * min(rooms):
             costs.append(lambda place, rows: rows / rooms[place])
         if self._rigid.any():
@@ -196,9 +220,9 @@ class Estimator:
         again = firsts
         for rows, on_gpu, room in work.loads if self.memory_binds else ():
             load = self.load(rows, min(depth, self._most_held), len(group.ranks) > 1, on_gpu)
-            allowed = self.problem.options.use_ambp
-            needed, fits = prices.memory.least_recomputation(load, room, firsts, ends, allowed)
-            again, possible = np.maximum(again, needed), possible & fits
+            if not self.cuts.roomy(load, room):
+                needed = self.cuts.recomputation(load, room, firsts[:, 0], ends)
+                again, possible = np.maximum(again, needed), possible & (needed >= 0)
         forward = busy = np.zeros(1)
         for forwards, passes in work.seconds:
             forward = np.maximum(forward, forwards[ends] - forwards[firsts])
@@ -221,7 +245,7 @@ class Estimator:
             slowest[capacity.kind, rows] = min(entry, slowest.get((capacity.kind, rows), entry))
             if self.memory_binds:
                 key = (rows, capacity.on_gpu)
-                tightest[key] = min(capacity.room_bytes, tightest.get(key, math.inf))
+                tightest[key] = min(self._rooms[rank], tightest.get(key, math.inf))
         seconds = [prices.seconds(rank, rows) for (_, rows), (_, rank) in slowest.items()]
         return _Work(
             [(passes[FORWARD], passes.sum(0)) for passes in seconds],

@@ -5,6 +5,8 @@ arrays, so that a search can ask about many stages at once.
 """
 
 import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,48 +64,81 @@ class Memory:
             total += tie.fixed_bytes * (2 * lends + 3 * borrows)
         return total
 
-    def peak_bytes(self, load: Load, first: Any, recomputed_end: Any, end: Any) -> Array:
-        """Above what the process holds without the model."""
-        lasting, passing, piece, spike, stepping = self._parts(load, first, end)
-        saved, freed = _for_rows(self._saved, load.rows), _for_rows(self._freed, load.rows)
-        kept = piece - (freed[recomputed_end] - freed[first])
-        spike = np.minimum(spike, saved[recomputed_end] - saved[first])
-        spike = np.maximum(0, spike - (saved[end] - saved[recomputed_end]))
-        return np.asarray(lasting + np.maximum(load.held * kept + spike + passing, stepping))
+    def stages(self, first: Any, end: Any) -> "StageMemory":
+        per_row, fixed, parameter, segment = (table[first, end] for table in self._largest)
+        edges = [cuts[first] + cuts[end] for cuts in self._cuts]
+        return StageMemory(
+            first,
+            end,
+            self._saved,
+            self._freed,
+            lasting=self._state[end] - self._state[first] + self._tied[first, end],
+            output_per_row=(end == self._count) * 2 * self._output_per_row,
+            trainable=self._trainable[end] - self._trainable[first],
+            largest_parameter=parameter,
+            segment_per_row=segment,
+            piece=[
+                saved[end] - saved[first] + edge
+                for saved, edge in zip(self._saved, edges, strict=True)
+            ],
+            passing=[per_row + 2 * edges[0], fixed + parameter + 2 * edges[1]],
+        )
 
-    def least_recomputation(
-        self, load: Load, room_bytes: float, first: Any, end: Any, allowed: bool
-    ) -> tuple[Any, Any]:
+
+@dataclass(frozen=True)
+class StageMemory:
+    """Of the stages from block `first` to before `end`. Pairs are (for each row, fixed)."""
+
+    first: Any
+    end: Any
+    saved: Array  # running totals over all blocks
+    freed: Array
+    lasting: Array  # parameters, gradients and the optimizer's state
+    output_per_row: Array
+    trainable: Array
+    largest_parameter: Array
+    segment_per_row: Array
+    piece: Sequence[Array]  # its activations, if all are kept
+    passing: Sequence[Array]  # what backward and the messages need on top
+
+    def peak_bytes(self, load: Load, recomputed_end: Any) -> Array:
+        """Above what the process holds without the model."""
+        saved, freed = _for_rows(self.saved, load.rows), _for_rows(self.freed, load.rows)
+        kept = _for_rows(self.piece, load.rows) - (freed[recomputed_end] - freed[self.first])
+        before = saved[recomputed_end]
+        spike = np.minimum(self.segment_per_row * load.rows, before - saved[self.first])
+        spike = np.maximum(0, spike - (saved[self.end] - before))
+        # On a GPU torch's optimizers work on all parameters at once, and on a CPU on one.
+        stepping = self.trainable if load.on_gpu else 2 * self.largest_parameter
+        working = load.held * kept + spike + self._passing(load)
+        return np.asarray(self._lasting(load) + np.maximum(working, stepping))
+
+    def least_recomputation(self, load: Load, room_bytes: float, allowed: bool) -> tuple[Any, Any]:
         """The block at which recomputation can end, and whether the stage fits then."""
+        first, end = self.first, self.end
         ends = first + 0 * end
         if allowed:
-            lasting, passing, piece, spike, _ = self._parts(load, first, end)
-            saved, freed = _for_rows(self._saved, load.rows), _for_rows(self._freed, load.rows)
-            excess = lasting + passing + load.held * piece - room_bytes
+            saved, freed = _for_rows(self.saved, load.rows), _for_rows(self.freed, load.rows)
+            excess = self._lasting(load) + self._passing(load) - room_bytes
+            excess = excess + load.held * _for_rows(self.piece, load.rows)
             needed = np.searchsorted(freed, freed[first] + excess / load.held)
             if load.held > 1:  # a segment is recomputed beside the other pieces' activations
                 gain = np.maximum.accumulate(load.held * freed - saved)
-                short = excess + spike - (saved[end] - saved[first])
+                short = excess + self.segment_per_row * load.rows - (saved[end] - saved[first])
                 needed = np.maximum(needed, np.searchsorted(gain, gain[first] + short))
-            ends = np.where(excess > 0, np.clip(needed, first, end), ends)
-        return ends, self.peak_bytes(load, first, ends, end) <= room_bytes
+            ends = np.where(excess > 0, np.minimum(np.maximum(needed, first), end), ends)
+        return ends, self.peak_bytes(load, ends) <= room_bytes
 
-    def _parts(self, load: Load, first: Any, end: Any) -> tuple[Array, Array, Array, Array, Array]:
-        """What lasts, what backward needs, one piece, one segment, and the optimizer's step."""
-        saved, cuts = _for_rows(self._saved, load.rows), _for_rows(self._cuts, load.rows)
-        per_row, fixed, parameter, segment = self._largest[:, first, end]
-        trainable = self._trainable[end] - self._trainable[first]
-        lasting = self._state[end] - self._state[first] + self._tied[first, end]
-        lasting = lasting + (end == self._count) * (2 * load.output_rows * self._output_per_row)
-        edges = cuts[first] + cuts[end]
-        passing = per_row * load.rows + fixed + parameter + 2 * edges
+    def _lasting(self, load: Load) -> Array:
+        return self.lasting + load.output_rows * self.output_per_row
+
+    def _passing(self, load: Load) -> Array:
+        passing = _for_rows(self.passing, load.rows)
         if load.replicated:
-            bucket = np.maximum(parameter, _BUCKET_BYTES)
-            passing = passing + np.minimum(2 * trainable, _COPIES_WHILE_REDUCING * bucket)
-        # On a GPU torch's optimizers work on all parameters at once, and on a CPU on one.
-        stepping = trainable if load.on_gpu else 2 * parameter
-        return lasting, passing, saved[end] - saved[first] + edges, segment * load.rows, stepping
+            bucket = np.maximum(self.largest_parameter, _BUCKET_BYTES)
+            passing = passing + np.minimum(2 * self.trainable, _COPIES_WHILE_REDUCING * bucket)
+        return passing
 
 
-def _for_rows(sizes: Array, rows: int) -> Array:
+def _for_rows(sizes: Array | Sequence[Array], rows: int) -> Array:
     return np.asarray(sizes[0] * rows + sizes[1])

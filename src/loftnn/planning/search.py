@@ -9,7 +9,7 @@ from loftnn.plan import Plan, shares_of
 from loftnn.planning import exact
 from loftnn.planning.ambp import SLACKS, Fitting
 from loftnn.planning.ecs import Layout, plan_ecs, plan_layouts
-from loftnn.planning.estimate import Estimator
+from loftnn.planning.estimate import Cuts, Estimator
 from loftnn.planning.pieces import rows_for_norm
 from loftnn.planning.prices import Problem
 from loftnn.planning.simulator import first_blocks
@@ -18,6 +18,7 @@ _MICROBATCH_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # BatchNorm runs on two values for each channel, but learns little from so few.
 _GOOD_NORM_VALUES = 16
 _AUTO_EXACT_DEVICES = 6
+_POLISHED_DEVICES = 32
 _SIMULATED_PIECES = 12_000  # bounds the time that the simulator gets
 
 
@@ -31,6 +32,7 @@ def chosen_planner(problem: Problem) -> str:
 def estimators_for(problem: Problem) -> Iterator[list[Estimator]]:
     """The search that is wanted, and then ever more modest ones for when nothing fits."""
     costs, given = problem.prices.costs, problem.options.num_microbatches
+    cuts = Cuts(problem)
     good_rows = rows_for_norm(costs.norm_values, _GOOD_NORM_VALUES)
     for least_rows in dict.fromkeys((good_rows, costs.least_rows)):
         most = max(1, problem.rows // least_rows)
@@ -39,7 +41,9 @@ def estimators_for(problem: Problem) -> Iterator[list[Estimator]]:
         held = len(problem.ranks)
         for counts, most_held in ((usual, held), ([*many, most], held), ([usual[-1], most], 1)):
             counts = [given] if given else sorted(set(counts))
-            estimators = [Estimator(problem, count, least_rows, most_held) for count in counts]
+            estimators = [
+                Estimator(problem, cuts, count, least_rows, most_held) for count in counts
+            ]
             yield estimators
             if not (problem.row_limits or any(e.memory_binds for e in estimators)):
                 break
@@ -73,7 +77,7 @@ def _propose(
     problem: Problem, estimators: list[Estimator], quick: bool, layouts: Sequence[Layout]
 ) -> list[Plan]:
     if layouts:
-        return plan_layouts(problem, estimators, [layout for layout in layouts if all(layout)])
+        return plan_layouts(estimators, [layout for layout in layouts if all(layout)])
     finalists = plan_ecs(problem, estimators, refine=not quick)
     if not quick and chosen_planner(problem) == "exact":
         return list(dict.fromkeys([*exact.plan_exact(problem, estimators, finalists), *finalists]))
@@ -98,13 +102,16 @@ def _decide(
 
     best = None
     for plan in finalists:
-        if (best is None or budget > 0) and seconds(plan) < (seconds(best) if best else math.inf):
+        affordable = budget > 3 * plan.num_microbatches * sum(
+            len(stage.ranks) for stage in plan.stages
+        )
+        if (best is None or affordable) and seconds(plan) < (seconds(best) if best else math.inf):
             best = plan
     if best is None:
         return None
     estimator = next(e for e in estimators if e.microbatches == best.num_microbatches)
     improved = True
-    while improved and budget > 0:
+    while improved and budget > 0 and len(problem.ranks) <= _POLISHED_DEVICES:
         limit = 1.2 * estimator.price(best)
         improved = False
         for plan in _small_changes(best, problem):
