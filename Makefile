@@ -1,4 +1,4 @@
-.PHONY: demo test test-system lint
+.PHONY: demo test test-system lint bench
 
 demo: venv/.installed
 	venv/bin/loftnn train gpt --nproc 3
@@ -15,6 +15,11 @@ lint: venv/.installed
 	venv/bin/ruff format --check .
 	venv/bin/mypy
 	venv/bin/lint-imports
+
+# For one cell: make bench CELLS=edge/gpt
+bench: venv/.installed
+	venv/bin/pip install --quiet --editable '.[bench]'
+	venv/bin/python benchmarks/slow_links.py $(CELLS)
 
 venv/.installed: pyproject.toml
 	./setup.sh

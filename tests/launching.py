@@ -9,6 +9,7 @@ from pathlib import Path
 from loftnn.launch.local import free_port
 
 ROOT = Path(__file__).parents[1]
+CLUSTERS = ROOT / "benchmarks" / "clusters"
 LOFTNN = [sys.executable, "-m", "loftnn"]
 
 

@@ -7,7 +7,16 @@ from loftnn.planning.costs import Crossing, Footprints, ModelCosts, Timings
 from loftnn.planning.prices import Capacity, Prices
 
 
-def chain(seconds, cut_bytes, parameter_bytes, norm_values=np.inf, saved_bytes=0.0, overhead=0.0):
+def chain(
+    seconds,
+    cut_bytes,
+    parameter_bytes,
+    norm_values=np.inf,
+    saved_bytes=0.0,
+    overhead=0.0,
+    compressed_ratio=1.0,
+    codec_seconds=0.0,
+):
     """Blocks in a row. Each pass takes `seconds` for each row, and for `overhead` more rows."""
     count, weights = len(seconds), np.array(parameter_bytes, dtype=float)
     sizes = Footprints(
@@ -23,8 +32,17 @@ def chain(seconds, cut_bytes, parameter_bytes, norm_values=np.inf, saved_bytes=0
     )
     table = np.array([[seconds] * 3], dtype=float) * (np.array([1, 1000]) + overhead)[:, None, None]
     names = [f"layer{n}" for n in range(count)]
-    timings = {"cpu": Timings([1, 1000], table, 0.0)}
-    return ModelCosts(names, list(range(count)), [False] * count, norm_values, sizes, 2.0, timings)
+    timings = {"cpu": Timings([1, 1000], table, 0.0, codec_seconds)}
+    return ModelCosts(
+        names,
+        list(range(count)),
+        [False] * count,
+        norm_values,
+        sizes,
+        2.0,
+        timings,
+        compressed_ratio,
+    )
 
 
 def prices(costs, speeds, rates=np.inf, delay=0.0, memory=np.inf, data=()):

@@ -127,7 +127,7 @@ def test_probe_plan_and_train_work_together(tmp_path):
 
 def test_plan_takes_a_function_of_the_users(tmp_path):
     (tmp_path / "mine.py").write_text(
-        "from torch import *\ndef make(): return nn.Linear(2, 2), (ones(4, 2), ones(4))"
+        "from torch import nn, ones\ndef make(): return nn.Linear(2, 2), (ones(4, 2), ones(4))"
     )
     output = run(
         *LOFTNN, "plan", CLUSTERS / "edge.toml", "--model", "mine:make", cwd=tmp_path

@@ -25,9 +25,9 @@ def test_the_simulator_agrees_with_pencil_and_paper():
     costs = chain([1, 1], [100], [1000, 1000])
     assert simulate(Plan([Stage(0, [0])]), prices(costs, [0.5]), 4) == pytest.approx(48, abs=0.01)
     # Forward, 1 s on the link and 2 s of delay, forward and inputs, back again, and backward.
-    # The exchange that ends the step takes one more delay.
+    # The second stage hears of the step's end while the next forward is under way.
     slow = prices(costs, [1, 1], rates=100, delay=2)
-    assert simulate(Plan(TWO_STAGES), slow, 1) == pytest.approx(1 + 3 + 2 + 3 + 2 + 2, abs=0.01)
+    assert simulate(Plan(TWO_STAGES), slow, 1) == pytest.approx(1 + 3 + 2 + 3 + 2, abs=0.01)
     # The last stage is busy from the first forward on. Its deferred weights hide the drain.
     assert simulate(Plan(TWO_STAGES, 8), prices(costs, [1, 1]), 8) == pytest.approx(25, abs=0.01)
     data = Plan([Stage(0, [0, 1])])

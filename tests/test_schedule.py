@@ -73,8 +73,11 @@ def test_each_stage_passes_each_row_once_and_keeps_to_its_number_in_flight(step)
         sources = sum(sink == number for _, sink in wiring.crossings)
         assert covered(Op.FORWARD) == Counter(range(rows))
         assert covered(Op.RECEIVE) == Counter(list(range(rows)) * sources)
-        for half in (Op.BACKWARD_INPUTS, Op.BACKWARD_WEIGHTS):
-            assert covered(Op.BACKWARD, half) == Counter(range(rows * trains))
+        assert covered(Op.BACKWARD, Op.BACKWARD_INPUTS) == Counter(range(rows * trains))
+        for rank in stage.ranks:
+            halves = (Op.BACKWARD_INPUTS, Op.BACKWARD_WEIGHTS)
+            ops = [i.op for i in schedule[rank] if i.op in halves]
+            assert not ops or ops.index(Op.BACKWARD_WEIGHTS) == len(ops) - 1 > 0
         if trains and stage.in_flight:
             change = {Op.FORWARD: 1, Op.BACKWARD: -1, Op.BACKWARD_INPUTS: -1}
             for rank in stage.ranks:

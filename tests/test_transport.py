@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from loftnn.comm.collectives import all_reduce
+from loftnn.comm.all_reduce import all_reduce
 from loftnn.comm.link import FRAME_BYTES, gloo_pair
 from loftnn.comm.rendezvous import Meeting
 from loftnn.comm.transport import Transport
@@ -108,20 +108,28 @@ def test_a_link_is_rebuilt_alone_and_loses_and_repeats_nothing():
     on_threads(3, run)
 
 
-@pytest.mark.parametrize("count", [2, 3, 10])
-def test_all_reduce_gives_every_rank_the_same_bits(count):
+@pytest.mark.parametrize("codec", [None, "bf16", "int8"])
+@pytest.mark.parametrize(
+    "route",
+    [[[0], [1]], [[2], [0], [1]], [[1, 0, 2]], [[0, 3], [1], [4, 2]], [[n] for n in range(10)]],
+    ids=["pair", "ring", "star", "sites", "ten"],
+)
+def test_all_reduce_gives_every_rank_the_same_bits(route, codec):
+    count = sum(map(len, route))
     parts = {length: torch.randn(count, length) for length in (1, 7, 200_003)}
 
     def run(transport):
         with transport.call("sum") as call:
             sums = [values[call.rank].clone() for values in parts.values()]
             for flat in sums:
-                all_reduce(call, transport.ranks, f"sum {len(flat)}", flat)
+                all_reduce(call, route, f"sum {len(flat)}", flat, codec)
             assert call.exchange(call.rank * 2) == [2 * rank for rank in range(count)]
         return sums
 
     results = on_threads(count, run)
-    torch.testing.assert_close(results[0], [values.sum(0) for values in parts.values()])
+    tolerance = {"rtol": 0, "atol": 0.03 * count} if codec else {}
+    expected = [values.sum(0) for values in parts.values()]
+    torch.testing.assert_close(results[0], expected, **tolerance)
     torch.testing.assert_close(results, [results[0]] * count, rtol=0, atol=0)
 
 

@@ -9,7 +9,7 @@ from enum import Enum
 from typing import Any
 
 from loftnn.errors import InputError
-from loftnn.plan import listed, one_of, whole_number
+from loftnn.plan import checked_compression, listed, one_of, whole_number
 
 LAUNCH_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 DEFAULT_TIMEOUT = timedelta(minutes=30)
@@ -108,11 +108,13 @@ class PipelineConfiguration:
     microbatch_sample: Any
     loss_fn: Callable[[Any, Any], Any]
     loss_weight: Callable[[Any], Any] | None = None
+    compression: str | None = None
 
     def __post_init__(self) -> None:
         if self.split_points is not None:
             self.split_points = list(listed(self.split_points, "split_points"))
         whole_number(self.num_microbatches, "num_microbatches", 1)
+        checked_compression(self.compression)
 
 
 @dataclass
@@ -122,8 +124,10 @@ class HybridPipelineConfiguration:
     microbatch_sample: Any
     loss_fn: Callable[[Any, Any], Any]
     loss_weight: Callable[[Any], Any] | None = None
+    compression: str | None = None
 
     def __post_init__(self) -> None:
         names = [planner.value for planner in HybridPipelinePlanningAlgorithm]
         self.planner = HybridPipelinePlanningAlgorithm(one_of(self.planner, "planner", names))
         whole_number(self.num_microbatches, "num_microbatches", 1)
+        checked_compression(self.compression)

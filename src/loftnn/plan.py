@@ -4,7 +4,7 @@ import json
 import math
 import numbers
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, get_args
 
@@ -16,6 +16,9 @@ from loftnn.units import parse_bytes
 
 Planner = Literal["auto", "exact", "ecs"]
 Parallelism = Literal["none", "data", "pipeline", "hybrid"]
+Compression = Literal["bf16", "int8"]
+
+BUCKET_BYTES = 2 << 20  # replicas sum their gradients in parts of about this size
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
@@ -35,6 +38,10 @@ def one_of(value: Any, name: str, choices: Sequence[str]) -> str:
     if value not in choices:
         raise PlanError(f"{name} must be one of {', '.join(choices)}; it is {value!r}.")
     return choices[choices.index(value)]
+
+
+def checked_compression(value: Any) -> str | None:
+    return None if value is None else one_of(value, "compression, if any,", get_args(Compression))
 
 
 @dataclass(frozen=True)
@@ -90,11 +97,16 @@ class Stage:
 class Plan:
     """Stages in order, and the number of microbatches that a batch is split into.
 
+    With `compression`, the (sender, receiver) pairs in `compressed_links` compress, or all if that
+    is None. `channels_last` stores the weights of convolutions in that layout.
     A planner adds its predictions, its `explanation`, and a fingerprint of the `model`.
     """
 
     stages: Sequence[Stage]
     num_microbatches: int = 1
+    compression: str | None = field(default=None, kw_only=True)
+    compressed_links: Sequence[tuple[int, int]] | None = field(default=None, kw_only=True)
+    channels_last: bool = field(default=False, kw_only=True)
     predicted_step_seconds: float | None = field(default=None, kw_only=True, compare=False)
     predicted_peak_bytes: Mapping[int, int] | None = field(
         default=None, kw_only=True, compare=False
@@ -118,6 +130,13 @@ class Plan:
         object.__setattr__(self, "stages", stages)
         count = whole_number(self.num_microbatches, "num_microbatches", 1)
         object.__setattr__(self, "num_microbatches", count)
+        checked_compression(self.compression)
+        if not isinstance(self.channels_last, bool):
+            raise PlanError(f"channels_last must be True or False, not {self.channels_last!r}.")
+        if self.compressed_links is not None:
+            given = listed(self.compressed_links, "compressed_links")
+            links = sorted({_link(link, seen) for link in given})
+            object.__setattr__(self, "compressed_links", tuple(links))
 
     def save(self, path: PathLike) -> None:
         write_text(path, json.dumps(to_json(self), indent=2) + "\n")
@@ -132,6 +151,19 @@ class Plan:
             ) from None
         except InputError as error:
             raise PlanError(str(error)) from None
+
+
+def _link(link: Any, ranks: Collection[int]) -> tuple[int, int]:
+    if not (isinstance(link, Sequence) and len(link) == 2 and all(r in ranks for r in link)):
+        raise PlanError(
+            f"compressed_links has {link!r}. Give pairs of the plan's ranks: (sender, receiver)."
+        )
+    return int(link[0]), int(link[1])
+
+
+def codec_between(plan: Plan, sender: int, receiver: int) -> str | None:
+    chosen = plan.compressed_links is None or (sender, receiver) in plan.compressed_links
+    return plan.compression if chosen else None
 
 
 def to_json(plan: Plan) -> dict[str, Any]:
@@ -177,7 +209,8 @@ class PlanOptions:
 
     `memory_limit` is this rank's, in bytes or such as "2 GiB". A `cluster` takes the place of
     measuring speeds and links. `parallelism` narrows the search: "none" is one device alone,
-    "data" is one stage on all ranks, and "pipeline" is one stage for each rank.
+    "data" is one stage on all ranks, and "pipeline" is one stage for each rank. `compression` is
+    used on the links where it pays.
     """
 
     planner: str = "auto"
@@ -186,10 +219,12 @@ class PlanOptions:
     cluster: Cluster | None = None
     use_ambp: bool = True
     parallelism: str = field(default="hybrid", kw_only=True)
+    compression: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "planner", one_of(self.planner, "planner", get_args(Planner)))
         one_of(self.parallelism, "parallelism", get_args(Parallelism))
+        checked_compression(self.compression)
         memory_limit_bytes(self.memory_limit, "memory_limit")
         if self.num_microbatches is not None:
             whole_number(self.num_microbatches, "num_microbatches", 1)

@@ -111,6 +111,9 @@ class PlanFile(Table):
     format_version: int
     stages: list[StageEntry]
     num_microbatches: int = 1
+    compression: str | None = None
+    compressed_links: list[tuple[int, int]] | None = None
+    channels_last: bool = False
     predicted_step_seconds: Positive | None = None
     predicted_peak_bytes: dict[int, int] | None = None
     model: str | None = None

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 
 from loftnn.api.session import Session
 from loftnn.api.wrapper import Wrapper
-from loftnn.comm.collectives import merge_buffers, offer_buffers
-from loftnn.comm.reducer import Reduction
+from loftnn.comm.buffers import merge_buffers, offer_buffers
+from loftnn.comm.reducer import Reduction, Replicas
 from loftnn.comm.transport import Call
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import LoftError
 from loftnn.graph import randomness
+from loftnn.measure.links import network_for
+from loftnn.plan import checked_compression
 from loftnn.runtime.transaction import BufferWatch
 from loftnn.trees import map_leaves
 from loftnn.types import Device
@@ -31,10 +33,16 @@ class DataParallel(Wrapper):
         model: nn.Module,
         process_config: ProcessConfiguration,
         device: DeviceLike = Device.cpu,
+        *,
+        compression: str | None = None,
     ) -> None:
         session = Session(model, process_config, device)
-        with session.starting(), session.call("replicating the model") as call:
+        claims, remedy = {"compression": str(compression)}, "Pass the same on every rank."
+        with session.starting(), session.call("replicating the model", claims, remedy) as call:
             super().__init__(session)
+            ranks, size = session.transport.ranks, sum(p.nbytes for p in model.parameters())
+            route = network_for(call, [ranks]).route(ranks, size)
+            self._replicas = Replicas(route, checked_compression(compression))
             session.place(call, dict.fromkeys(session.holders, session.transport.ranks))
         self.require_backward_grad_sync = True
         self._sync_wanted = False
@@ -57,6 +65,7 @@ class DataParallel(Wrapper):
         session, device = self._session, self._session.device
         if self._reduction is not None:
             self._reduction = None
+            self._replicas.forget()
             with contextlib.suppress(LoftError), self._open_call:
                 raise LoftError(f"The backward pass on rank {session.rank} did not finish.")
         if torch.is_grad_enabled() and session.world_size > 1:
@@ -98,7 +107,9 @@ class DataParallel(Wrapper):
                 session.transport.call("a backward pass", claims, remedy)
             )
             ranks = session.transport.ranks
-            self._reduction = Reduction(call, ranks, list(trainable.values())[::-1], 1 / len(ranks))
+            self._reduction = Reduction(
+                call, self._replicas, list(trainable.values())[::-1], 1 / len(ranks)
+            )
             # The only way to run code when backward ends. torch's own DDP and FSDP use it.
             engine: Any = torch.autograd.Variable._execution_engine
             engine.queue_callback(functools.partial(self._finish, call, self._reduction))

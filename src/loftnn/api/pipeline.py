@@ -1,8 +1,9 @@
 """Planning for a session's model, and running batches under the plan."""
 
 import bisect
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,23 +11,30 @@ import torch
 from loftnn.api.memory_guard import MemoryGuard
 from loftnn.api.planner import plan_on_ranks
 from loftnn.api.session import Loss, Session
+from loftnn.comm.transport import Call
 from loftnn.errors import InputError, PlanError
 from loftnn.graph import randomness
 from loftnn.graph.capture import Captures
 from loftnn.graph.graph import Graph
 from loftnn.graph.inputs import Batch
+from loftnn.graph.layout import allows_channels_last
 from loftnn.measure import process_memory
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.footprints import measure_footprints
+from loftnn.measure.links import network_for
 from loftnn.measure.optimizers import OptimizerFactory
-from loftnn.plan import Plan, PlanOptions
+from loftnn.plan import Plan, PlanOptions, checked_compression, stage_of
+from loftnn.planning.network import Route
 from loftnn.planning.prices import Prices
 from loftnn.planning.recompute import Segments
+from loftnn.planning.simulator import Simulator
 from loftnn.runtime import checksums
 from loftnn.runtime.executor import Executor, Result
 from loftnn.runtime.loss import Objective
+from loftnn.runtime.placement import Holders
 from loftnn.runtime.programs import Programs
 from loftnn.runtime.step import Work
+from loftnn.runtime.trace import Trace, Tracer
 
 _SAME_BATCH = (
     "Every rank must pass the same batch, with the model in the same mode. Seed the data loader "
@@ -38,9 +46,15 @@ class Pipeline:
     """`inputs` is an example, and `rows` the size of a whole batch. All ranks make each call."""
 
     def __init__(
-        self, session: Session, inputs: Any, loss_fn: Loss, loss_weight: Any, repeats: int = 1
+        self,
+        session: Session,
+        inputs: Any,
+        loss_fn: Loss,
+        loss_weight: Any,
+        compression: str | None,
+        repeats: int = 1,
     ) -> None:
-        self.session = session
+        self.session, self._compression = session, checked_compression(compression)
         self._objective = Objective(loss_fn, loss_weight)
         self._captures = Captures(session.state, session.device)
         example = Batch.of_inputs(inputs)
@@ -48,6 +62,7 @@ class Pipeline:
         # A graph for one row would hold for no other number.
         self._sample = example.resized(max(self.rows, 2), torch.device("cpu"))
         self._executor: Executor | None = None
+        self._tracer: Tracer | None = None
         self.prices: Prices | None = None
         self.training_calls = self._other_calls = 0
 
@@ -68,6 +83,7 @@ class Pipeline:
         row_limits: Sequence[int] = (),
     ) -> Plan:
         """Measures and plans. Every rank gets the same plan."""
+        options = dataclasses.replace(options, compression=self._agreed(options.compression))
         plan, problem = plan_on_ranks(
             self.session,
             self._captures,
@@ -80,6 +96,15 @@ class Pipeline:
         )
         self.prices = problem.prices
         return plan
+
+    def _agreed(self, compression: str | None) -> str | None:
+        """A saved plan must not turn on a lossy choice that the script did not make."""
+        if compression not in (None, self._compression):
+            raise PlanError(
+                f"The plan is for compression={compression!r}, and training was given "
+                f"{self._compression!r}. Pass the same to both, or plan again."
+            )
+        return self._compression
 
     def _segments(self, graph: Graph, layers: range, budget: float) -> list[range]:
         blocks = Blocks(self.session.state, graph, self._sample, self.session.device)
@@ -97,9 +122,8 @@ class Pipeline:
     def follow(self, plan: Plan) -> None:
         """Checks the plan, and then gives each rank its stage."""
         session = self.session
-        with session.call(
-            "taking up a plan", {"the plan": str(plan)}, "Pass the same plan."
-        ) as call:
+        claims = {"the plan": str(plan), "compression": str(self._compression)}
+        with session.call("taking up a plan", claims, "Pass the same on every rank.") as call:
             needed = max(rank for stage in plan.stages for rank in stage.ranks) + 1
             if needed > session.world_size:
                 raise PlanError(
@@ -113,18 +137,65 @@ class Pipeline:
                     f"The plan was made for {plan.model}, and this model is {model}. Make a plan "
                     "for this model."
                 )
-            plan = dataclasses.replace(plan, model=model)
+            plan = dataclasses.replace(
+                plan, model=model, compression=self._agreed(plan.compression)
+            )
+            if plan.compressed_links and not plan.compression:
+                raise PlanError("The plan has compressed_links. Pass compression=, or drop them.")
+            if (
+                plan.channels_last
+                and not session.state.channels_last
+                and not allows_channels_last(session.state, self._sample, session.device)
+            ):
+                raise PlanError(
+                    "The model raises, or gives other outputs, in the channels-last layout. "
+                    "Use reshape in the place of view, or set channels_last=False."
+                )
+            session.state.channels_last = plan.channels_last
             limit: float | None = process_memory.stated_limit()
             programs = Programs(
                 plan, self._captures, session.model, self._sample, session.rank, self._segments
             )
-            session.place(call, {n: plan.stages[s].ranks for n, s in programs.owners.items()})
-        self._executor = Executor(programs, self._objective, session.rank)
+            holders = {name: plan.stages[stage].ranks for name, stage in programs.owners.items()}
+            route = self._route(call, plan, holders)
+            session.place(call, holders)
+        self._executor = Executor(programs, self._objective, session.rank, route)
         if self.prices:
             limit = self.prices.capacities[session.rank].limit_bytes
         self._guard = MemoryGuard(
             session.device, limit, (plan.predicted_peak_bytes or {}).get(session.rank)
         )
+
+    def _route(self, call: Call, plan: Plan, holders: Holders) -> Route:
+        """For the sum of this rank's stage."""
+        state, stage = self.session.state, stage_of(plan, call.rank)
+        ranks = (call.rank,) if stage is None else plan.stages[stage].ranks
+        network = (
+            self.prices.network
+            if self.prices
+            else network_for(call, [s.ranks for s in plan.stages])
+        )
+        held = (state[name] for name in state.parameters if call.rank in holders[name])
+        return network.route(ranks, sum(t.nbytes for t in held if t.requires_grad))
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[Trace]:
+        if self._tracer is not None:
+            raise InputError("A trace is already under way. End its `with` block first.")
+        names, predicted = [f"rank-{rank}" for rank in self.session.transport.ranks], None
+        if self.prices:
+            names = [member.name for member in self.prices.cluster.members]
+            predicted = Simulator(self.executor.plan, self.prices, self.rows).run()
+        trace, self._tracer = Trace(names, predicted), Tracer(self.session.transport)
+        try:
+            yield trace
+            with self.session.call("ending a trace") as call:
+                self._tracer.merge(call, trace, self.executor.plan.stages[0].ranks[0])
+        finally:
+            self._tracer = None
+
+    def traced_step(self) -> contextlib.AbstractContextManager[None]:
+        return self._tracer.step() if self._tracer else contextlib.nullcontext()
 
     def run(
         self,

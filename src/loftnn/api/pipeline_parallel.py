@@ -34,6 +34,7 @@ class _Pipelined(Wrapper):
             config.microbatch_sample,
             config.loss_fn,
             config.loss_weight,
+            config.compression,
             self._microbatches,
         )
 

@@ -13,10 +13,11 @@ from loftnn.cluster import Cluster
 from loftnn.errors import CaptureError, InputError, PlanError
 from loftnn.graph.capture import Captures
 from loftnn.graph.inputs import Batch
+from loftnn.graph.layout import allows_channels_last, gains_from_channels_last
 from loftnn.graph.state import ModelState, uncompiled
 from loftnn.measure import process_memory
 from loftnn.measure.blocks import Blocks
-from loftnn.measure.optimizers import OptimizerFactory
+from loftnn.measure.optimizers import OptimizerFactory, takes_any_layout
 from loftnn.measure.progress import log
 from loftnn.measure.survey import Subject, survey, survey_here
 from loftnn.plan import Plan, PlanOptions, from_json, to_json
@@ -65,9 +66,9 @@ def problem_for(
     inputs, targets = split_sample(sample)
     loss = loss_fn and (loss_fn, targets)
     example = inputs.resized(max(inputs.rows, 2), _CPU)
-    subject = _subject(
-        Captures(state, _CPU), example, inputs.rows, options, optimizer, loss or None
-    )
+    captures = Captures(state, _CPU)
+    state.channels_last = _wants_channels_last(captures, example, optimizer)
+    subject = _subject(captures, example, inputs.rows, options, optimizer, loss or None, False)
     return Problem(survey_here(subject, cluster), inputs.rows, options)
 
 
@@ -102,13 +103,28 @@ def plan_on_ranks(
                 f"{session.world_size} ranks. Start one rank for each device, in file order."
             )
         _check_size(options, session.world_size)
-        prices = survey(call, _subject(captures, example, rows, options, optimizer, None), cluster)
+        if not own_loop:  # a script's own code may count on its parameters' layout
+            wishes = call.exchange(_wants_channels_last(captures, example, optimizer))
+            session.state.channels_last = all(wishes)
+        subject = _subject(captures, example, rows, options, optimizer, None, own_loop)
+        prices = survey(call, subject, cluster)
         problem = Problem(prices, rows, options, own_loop, row_limits)
         found = to_json(plan_for(problem, session.state)) if session.rank == 0 else None
         plan = from_json(call.exchange(found)[0], "Rank 0's plan")
     if session.rank == 0:
         log.info("%s", plan.explanation)
     return plan, problem
+
+
+def _wants_channels_last(
+    captures: Captures, example: Batch, optimizer: OptimizerFactory | None
+) -> bool:
+    state, device = captures.state, captures.device
+    return (
+        gains_from_channels_last(state, device)
+        and takes_any_layout(optimizer, state)
+        and allows_channels_last(state, example, device)
+    )
 
 
 def _check_size(options: PlanOptions, devices: int, blocks: int = 0) -> None:
@@ -123,6 +139,7 @@ def _subject(
     options: PlanOptions,
     optimizer: OptimizerFactory | None,
     loss: tuple[Loss, Batch] | None,
+    own_loop: bool,
 ) -> Subject:
     if (options.num_microbatches or 1) > rows:
         raise PlanError(
@@ -141,4 +158,6 @@ def _subject(
     _check_size(options, 0, len(blocks))
     most_rows = -(-rows // (options.num_microbatches or 1))
     limit = process_memory.stated_limit(options.memory_limit)
-    return Subject(blocks, outline.norm_values, most_rows, optimizer, limit)
+    return Subject(
+        blocks, outline.norm_values, most_rows, optimizer, limit, options.compression, own_loop
+    )

@@ -150,13 +150,24 @@ class Session:
             tensors = fetch(call, self.state, self.holders, wanted)
             call.exchange()
         for name in wanted:
-            tensors[name] = tensors.get(name, self.state[name]).detach().to("cpu", copy=True)
+            tensors[name] = (
+                tensors.get(name, self.state[name])
+                .detach()
+                .to("cpu", copy=True, memory_format=torch.contiguous_format)
+            )
         return {
             name: tensors.get(first_name.get(name, ""), value) for name, value in entries.items()
         }
 
     def close(self) -> None:
         self._job.leave()
+        if self.state.channels_last:  # the caller gets the model back as it was given
+            self.state.channels_last = False
+            for name in self.state.parameters:
+                parameter = self.state[name]
+                parameter.data = parameter.data.contiguous()
+                if parameter.grad is not None and parameter.dim() == 4:
+                    parameter.grad = parameter.grad.contiguous()
 
     def _entries(self, **options: Any) -> dict[str, Any]:
         with warnings.catch_warnings():

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from loftnn.api.optimizer import build_optimizer
 from loftnn.api.pipeline import Pipeline
 from loftnn.api.planner import split_sample
 from loftnn.api.session import Loss, Session, positive_norm
@@ -17,6 +18,8 @@ from loftnn.errors import InputError, PlanError
 from loftnn.measure import process_memory
 from loftnn.measure.optimizers import OptimizerFactory
 from loftnn.plan import Plan, PlanOptions, Stage, one_of
+from loftnn.planning.schedule import Instruction, Op
+from loftnn.runtime.trace import Trace, recorded
 from loftnn.runtime.transaction import clip
 from loftnn.runtime.weights import WeightsLike
 from loftnn.worker_utils import DeviceLike
@@ -42,6 +45,7 @@ class Trainer:
         max_grad_norm: float | None = None,
         loss_weight: Callable[[Any], Any] | None = None,
         data: str = "shared",
+        compression: str | None = None,
         weights: WeightsLike | None = None,
         device: DeviceLike | None = None,
         process_config: ProcessConfiguration | None = None,
@@ -59,17 +63,9 @@ class Trainer:
             if max_grad_norm is not None:
                 max_grad_norm = positive_norm(max_grad_norm, "max_grad_norm")
             self._max_grad_norm = max_grad_norm
-            self._pipeline = Pipeline(self._session, sample[0], loss_fn, loss_weight)
+            self._pipeline = Pipeline(self._session, sample[0], loss_fn, loss_weight, compression)
             self._pipeline.follow(self._choose(PlanOptions() if plan is None else plan, optimizer))
-            self._optimizer = optimizer(list(named := self._named_parameters()))
-            if not isinstance(self._optimizer, Optimizer):
-                raise InputError(f"optimizer returned {self._optimizer!r}, not an optimizer.")
-            stepped = {p for group in self._optimizer.param_groups for p in group["params"]}
-            if stepped and stepped.isdisjoint([*model.parameters(), *(p for _, p in named)]):
-                raise InputError(
-                    "The optimizer has none of the model's parameters. Build it from the "
-                    "(name, parameter) pairs that it is given."
-                )
+            self._optimizer = build_optimizer(optimizer, self._session)
             self._scheduler = None if scheduler is None else scheduler(self._optimizer)
 
     def _choose(self, plan: Plan | PlanOptions, optimizer: OptimizerFactory) -> Plan:
@@ -81,17 +77,8 @@ class Trainer:
             )
         limited = process_memory.stated_limit(plan.memory_limit) or plan.cluster
         if self._session.world_size == 1 and not limited:  # there is nothing to choose
-            return Plan([Stage(0, [0])], plan.num_microbatches or 1)
+            return Plan([Stage(0, [0])], plan.num_microbatches or 1, compression=plan.compression)
         return self._pipeline.plan(plan, optimizer)
-
-    def _named_parameters(self) -> list[tuple[str, nn.Parameter]]:
-        named = list(self._session.named_parameters())
-        if not any(parameter.requires_grad for _, parameter in named):
-            # torch's optimizers refuse an empty list, and scripts read the rate on every rank.
-            named.append(
-                ("placeholder", nn.Parameter(torch.empty(0, 0, device=self._session.device)))
-            )
-        return named
 
     @property
     def plan(self) -> Plan:
@@ -112,23 +99,37 @@ class Trainer:
         for parameter in parameters:  # the optimizer may leave some out
             parameter.grad = None
         clipping = self._max_grad_norm is not None
-        result = self._pipeline.run(
-            "a training step", inputs, targets, with_loss=True, backward=True, with_norm=clipping
-        )
-        assert result.loss is not None
+        with self._pipeline.traced_step():
+            result = self._pipeline.run(
+                "a training step",
+                inputs,
+                targets,
+                with_loss=True,
+                backward=True,
+                with_norm=clipping,
+            )
+            assert result.loss is not None
+            with recorded(self._session.transport.recorder, Instruction(Op.UPDATE)):
+                self._update(parameters, result.loss, result.gradient_norm)
+        return result.loss
+
+    def _update(self, parameters: list[Tensor], loss: float, gradient_norm: float) -> None:
         try:
             if self._max_grad_norm is not None:
-                clip(parameters, result.gradient_norm, self._max_grad_norm)
+                clip(parameters, gradient_norm, self._max_grad_norm)
             self._optimizer.step()
             torch.clear_autocast_cache()  # it would hold the old weights until autocast ends
             if isinstance(self._scheduler, ReduceLROnPlateau):
-                self._scheduler.step(result.loss)
+                self._scheduler.step(loss)
             elif self._scheduler is not None:
                 self._scheduler.step()
         except BaseException as error:
             self._session.transport.report(error)  # the other ranks have stepped, so this is final
             raise
-        return result.loss
+
+    def tracing(self) -> contextlib.AbstractContextManager[Trace]:
+        """Records the steps inside a `with` block, which every rank enters."""
+        return self._pipeline.tracing()
 
     def evaluate(self, inputs: Any, targets: Any = None) -> float:
         """The batch's loss in eval mode, on every rank."""

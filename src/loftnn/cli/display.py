@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
 
 from loftnn.cluster import Cluster
-from loftnn.units import format_bytes, format_rate, format_seconds
+from loftnn.units import format_bytes, format_rate, format_seconds, format_table
 
 _PLAIN_LINES = 10
 _LONGEST_SILENCE_SECONDS = 30.0
@@ -32,26 +31,19 @@ class Display:
         self._console.print(shown, soft_wrap=True)
 
     def cluster(self, cluster: Cluster) -> None:
-        table = Table(
-            "Rank",
-            "Name",
-            "GFLOPS",
-            "Memory",
-            "Slowest link out",
-            "Longest delay",
-            box=None,
-            pad_edge=False,
-        )
-        for rank, member in enumerate(cluster.members):
-            table.add_row(
+        rows = [
+            [
                 str(rank),
-                printable(member.name),
+                member.name,
                 f"{member.gflops:.3g}",
                 format_bytes(member.memory_bytes or 0),
                 format_rate(cluster.bytes_per_second[rank].min()),
                 format_seconds(cluster.delay_seconds[rank].max()),
-            )
-        self._console.print(table)
+            ]
+            for rank, member in enumerate(cluster.members)
+        ]
+        headings = ["Rank", "Name", "GFLOPS", "Memory", "Slowest link out", "Longest delay"]
+        self.say(format_table(headings, rows))
 
     @contextlib.contextmanager
     def progress(self, steps: int) -> Iterator[Callable[[float, int], None]]:

@@ -14,8 +14,9 @@ from loftnn.cli.settings import MODELS, TrainSettings
 from loftnn.cluster import Cluster
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError, LoftError
+from loftnn.launch import emulation
 from loftnn.launch.local import MOST_LOCAL_RANKS, run_ranks
-from loftnn.plan import Parallelism, Plan, Planner, PlanOptions, one_of
+from loftnn.plan import Compression, Parallelism, Plan, Planner, PlanOptions, one_of
 from loftnn.planning import exact
 from loftnn.tools.figures import check_format
 
@@ -58,6 +59,9 @@ Search = Annotated[Planner, typer.Option(help="How to search for a hybrid plan."
 Microbatches = Annotated[int | None, typer.Option(min=1, help="By default the planner's choice.")]
 MemoryLimit = Annotated[str | None, typer.Option(help='For each rank, such as "2 GiB".')]
 NoAmbp = Annotated[bool, typer.Option("--no-ambp", help="Never recompute activations.")]
+Lossy = Annotated[
+    Compression | None, typer.Option(help="For activations and gradients, on links where it pays.")
+]
 DeviceName = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.")
 ]
@@ -78,6 +82,7 @@ def train(
     no_ambp: NoAmbp = False,
     microbatches: Microbatches = None,
     memory_limit: MemoryLimit = None,
+    compression: Lossy = None,
     cluster: Annotated[
         Path | None, typer.Option(help="A cluster file, in the place of measuring.")
     ] = None,
@@ -97,6 +102,12 @@ def train(
     ] = "gloo",
     nproc: Nproc = None,
     out: Annotated[Path | None, typer.Option(help="A folder for model.safetensors.")] = None,
+    trace: Annotated[
+        Path | None, typer.Option(help="A folder for a trace of the last steps, and its picture.")
+    ] = None,
+    tensorboard: Annotated[
+        Path | None, typer.Option(help="A folder for TensorBoard's log.")
+    ] = None,
 ) -> None:
     """Train a ready-made model. Under torchrun, or with its five variables set, join the job."""
     described = Cluster.load(cluster) if cluster else None
@@ -117,7 +128,10 @@ def train(
         seed=seed,
         device=device,
         backend=backend,
+        compression=compression,
         out=out,
+        trace=trace,
+        tensorboard=tensorboard,
     )
     _launch_or_join(nproc)
     from loftnn.cli.train import run
@@ -152,13 +166,20 @@ def plan(
     no_ambp: NoAmbp = False,
     microbatches: Microbatches = None,
     memory_limit: MemoryLimit = None,
+    compression: Lossy = None,
     out: Annotated[Path | None, typer.Option(help="Save the plan, as JSON.")] = None,
     picture: Annotated[Path | None, typer.Option(help="Draw it: a .png, .svg or .pdf.")] = None,
 ) -> None:
     """Plan for a cluster file on this machine, and explain the plan."""
     described = Cluster.load(cluster)
     options = PlanOptions(
-        planner, microbatches, memory_limit, None, not no_ambp, parallelism=parallelism
+        planner,
+        microbatches,
+        memory_limit,
+        None,
+        not no_ambp,
+        parallelism=parallelism,
+        compression=compression,
     )
     if ":" not in model:
         model = MODELS.get(model.lower(), [model.lower()])[0]
@@ -172,6 +193,21 @@ def plan(
     from loftnn.cli import plan
 
     plan.plan(described, model, data, batch_size, image_size, options, out, picture)
+
+
+@app.command()
+def emulate(
+    cluster: Annotated[Path, typer.Argument(help="A cluster file.")],
+    command: Annotated[list[str], typer.Argument(help="What each device runs, after --.")],
+) -> None:
+    """Run a command once for each device, on this machine, under the cluster's speeds and links."""
+    described, core = Cluster.load(cluster), 1.0
+    if any(member.gflops for member in described.members):
+        from loftnn.measure.devices import core_gflops
+
+        core = core_gflops()
+    speeds = [member.speed or (member.gflops or 0.0) / core for member in described.members]
+    raise typer.Exit(emulation.emulate(described, speeds, command))
 
 
 def _launch_or_join(nproc: int | None) -> None:

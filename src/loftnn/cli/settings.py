@@ -25,7 +25,10 @@ class TrainSettings:
     seed: int
     device: str | None
     backend: str
+    compression: str | None
     out: Path | None
+    trace: Path | None
+    tensorboard: Path | None
 
     @classmethod
     def checked(

@@ -5,12 +5,14 @@ import dataclasses
 import itertools
 import math
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 
 from loftnn.api.trainer import Trainer
 from loftnn.cli.display import Display, printable
+from loftnn.cli.logs import tensorboard, write_trace
 from loftnn.cli.settings import TrainSettings
 from loftnn.comm.job import Job
 from loftnn.configuration import ProcessConfiguration
@@ -20,14 +22,40 @@ from loftnn.plan import Plan
 from loftnn.recipes.language import LanguageRecipe
 from loftnn.recipes.recipe import Recipe
 from loftnn.recipes.weights import prepare_folder, write_weights
+from loftnn.tools.figures import new_figure
 from loftnn.units import format_ranks
 from loftnn.worker_utils import resolve_device
+
+_TRACED_STEPS = 5
 
 
 def run(settings: TrainSettings) -> None:
     process = dataclasses.replace(ProcessConfiguration.from_env(), backend=settings.backend)
+    with contextlib.ExitStack() as stack:
+        with _telling_the_others(process):
+            resolve_device(settings.device)
+            if process.rank == 0:
+                for folder in filter(None, (settings.out, settings.trace)):
+                    prepare_folder(folder)
+                if settings.trace:
+                    new_figure(1, 1)  # fails now if matplotlib is missing
+            log = stack.enter_context(tensorboard(None if process.rank else settings.tensorboard))
+            torch.manual_seed(settings.seed)
+            recipe = load_recipe(
+                settings.recipe,
+                settings.model,
+                settings.data,
+                settings.batch_size,
+                settings.seed,
+                settings.image_size,
+            )
+        _train(settings, process, recipe, log)
+
+
+def _train(
+    settings: TrainSettings, process: ProcessConfiguration, recipe: Recipe, log: Callable[..., None]
+) -> None:
     display = Display(quiet=process.rank > 0)
-    recipe = _load(settings, process)
     size = sum(parameter.numel() for parameter in recipe.model.parameters())
     display.say(f"Model: {settings.recipe} {settings.model}, {size:,} parameters")
     display.say(f"Data: {recipe.summary}")
@@ -48,17 +76,25 @@ def run(settings: TrainSettings) -> None:
         plan=settings.plan,
         scheduler=lambda built: torch.optim.lr_scheduler.LambdaLR(built, rate),
         max_grad_norm=1.0,
+        compression=settings.compression,
         device=settings.device,
         process_config=process,
     ) as trainer:
         display.say(f"\n{trainer.plan.explanation or describe(trainer.plan)}\n")
-        with display.progress(settings.steps) as advance:
+        trace, first_traced = None, max(0, settings.steps - _TRACED_STEPS)
+        with display.progress(settings.steps) as advance, contextlib.ExitStack() as tracing:
             for inputs, targets in itertools.islice(
                 itertools.chain([sample], batches), settings.steps
             ):
+                if settings.trace and trainer.steps == first_traced:
+                    trace = tracing.enter_context(trainer.tracing())
+                learning_rate = trainer.optimizer.param_groups[0]["lr"]
                 advance(loss := trainer.step(inputs, targets), len(inputs))
+                log(trainer.steps, loss, learning_rate, len(inputs))
                 if not math.isfinite(loss):
                     raise LoftError(f"The loss is {loss} at step {trainer.steps}. Lower --lr.")
+        if trace and settings.trace and process.rank == 0:
+            write_trace(trace, settings.trace, display)
         if settings.out is not None:
             state = trainer.state_dict()
             if process.rank == 0:
@@ -95,20 +131,10 @@ def load_recipe(
     return VisionRecipe(model, data, batch_size, seed, image_size)
 
 
-def _load(settings: TrainSettings, process: ProcessConfiguration) -> Recipe:
-    torch.manual_seed(settings.seed)
+@contextlib.contextmanager
+def _telling_the_others(process: ProcessConfiguration) -> Iterator[None]:
     try:
-        resolve_device(settings.device)
-        if settings.out is not None and process.rank == 0:
-            prepare_folder(settings.out)
-        return load_recipe(
-            settings.recipe,
-            settings.model,
-            settings.data,
-            settings.batch_size,
-            settings.seed,
-            settings.image_size,
-        )
+        yield
     except LoftError as error:
         if process.world_size == 1:
             raise

@@ -1,8 +1,10 @@
 """Joining the job that a launcher started, and leaving it."""
 
 import functools
+import json
 import multiprocessing.util
 import os
+import socket
 import sys
 
 import torch
@@ -13,6 +15,7 @@ from loftnn.comm.rendezvous import Meeting, interface_of, open_store
 from loftnn.comm.transport import Transport
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError
+from loftnn.host import usable_cores
 
 
 class Job:
@@ -27,6 +30,7 @@ class Job:
         host = "127.0.0.1"
         if process.world_size > 1:
             host = meeting.own_address(os.environ.get("MASTER_ADDR"))
+        _share_cores(meeting)
         nccl_ranks = meeting.exchange("nccl", "yes" if on_nccl else "no").count("yes")
         if process.backend == "nccl" and not nccl_ranks:
             raise InputError(
@@ -60,6 +64,18 @@ class Job:
         if (uncaught := getattr(sys, "last_value", None)) and not hasattr(sys, "ps1"):
             self.transport.report(uncaught)
         self.leave()
+
+
+def _share_cores(meeting: Meeting) -> None:
+    """Each rank would take a thread for every core, and all would then wait for each other."""
+    cores = usable_cores()
+    found = map(json.loads, meeting.exchange("cores", json.dumps([socket.gethostname(), cores])))
+    sharing = sum(
+        host == socket.gethostname() and not set(cores).isdisjoint(theirs) for host, theirs in found
+    )
+    fair = max(1, len(cores) // sharing)
+    if sharing > 1 and "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > fair:
+        torch.set_num_threads(fair)
 
 
 def _start_default_group(

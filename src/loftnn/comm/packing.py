@@ -44,10 +44,8 @@ class Layout:
         """The values, with the tensors as views of `data`."""
         values = [entry.get("value") for entry in self.entries]
         for index, (start, end, dtype) in self._spans.items():
-            shape, order = self.entries[index]["shape"], self.entries[index]["order"]
-            stored = data[start:end].view(dtype).view([shape[dim] for dim in order])
-            # `.data` gives each its own version counter: a write to one is no write to the rest.
-            values[index] = stored.permute([order.index(dim) for dim in range(len(order))]).data
+            entry = self.entries[index]
+            values[index] = restored(data[start:end].view(dtype), entry["shape"], entry["order"])
         return values
 
     def fill(self, data: Tensor, values: Sequence[Any]) -> None:
@@ -64,12 +62,25 @@ class Layout:
 def _describe(value: Any) -> dict[str, Any]:
     if not isinstance(value, Tensor):
         return {"value": value}
-    strides = value.stride()
-    order = list(range(value.dim()))
-    if not value.is_contiguous() and 0 not in strides:
-        order.sort(key=lambda dim: -strides[dim])
     dtype = str(value.dtype).removeprefix("torch.")
-    return {"dtype": dtype, "shape": list(value.shape), "order": order}
+    return {"dtype": dtype, "shape": list(value.shape), "order": memory_order(value)}
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """The dimensions, from the outermost in memory to the innermost."""
+    strides, order = tensor.stride(), list(range(tensor.dim()))
+    if not tensor.is_contiguous() and 0 not in strides:
+        order.sort(key=lambda dim: -strides[dim])
+    return order
+
+
+def restored(flat: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+    """A view of values that lie in that memory order."""
+    strides, stride = [0] * len(shape), 1
+    for dim in reversed(order):
+        strides[dim], stride = stride, stride * max(shape[dim], 1)
+    # `.data` gives each its own version counter: a write to one is no write to the rest.
+    return flat.as_strided(shape, strides).data
 
 
 def new_message(head: dict[str, Any], body_bytes: int, pinned: bool) -> tuple[Tensor, Tensor]:

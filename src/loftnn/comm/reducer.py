@@ -1,6 +1,7 @@
 """Summing gradients over replicas, in buckets, while backward still runs."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -9,19 +10,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loftnn.comm.collectives import all_reduce
+from loftnn.comm.all_reduce import Route, all_reduce
+from loftnn.comm.packing import restored
 from loftnn.comm.transport import Call
 from loftnn.comm.workers import Workers
 from loftnn.errors import LoftError
+from loftnn.plan import BUCKET_BYTES
 
-BUCKET_BYTES = 4 << 20
-_CONCURRENT_BUCKETS = 4  # one bucket's transfer hides another's link delay
+_CONCURRENT_CHUNKS = 6  # one chunk's transfer hides another's link delay
+
+
+class Replicas:
+    """A group that sums its gradients again and again, and what it keeps between the sums.
+
+    With `channels_last`, four-dimensional gradients travel in that layout.
+    """
+
+    def __init__(self, route: Route, codec: str | None = None, channels_last: bool = False) -> None:
+        self.route, self.codec, self.channels_last = route, codec, channels_last
+        self.workers = Workers(_CONCURRENT_CHUNKS, "loftnn-reduce")
+        self._residuals: dict[tuple[int, ...], Tensor] = {}
+
+    def residuals(self, buckets: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        """What compression has held back from the earlier sums of each bucket."""
+        before, self._residuals = self._residuals, {}
+        for parameters in buckets:
+            key = tuple(map(id, parameters))
+            if key not in before:
+                before[key] = parameters[0].new_zeros(sum(map(torch.numel, parameters)))
+            self._residuals[key] = before[key]
+        return list(self._residuals.values())
+
+    def forget(self) -> None:
+        """After a failed call, the residuals hold parts of gradients that do not count."""
+        self._residuals = {}
 
 
 @dataclass
 class _Bucket:
     parameters: list[Tensor] = field(default_factory=list)
     size_bytes: int = 0
+    # Once it is started: a view for each gradient, two flags for each (some rank has it dense,
+    # or sparse), and the sums of the chunks.
+    views: list[Tensor] = field(default_factory=list)
+    flags: Any = None
+    sums: "list[Future[None]]" = field(default_factory=list)
 
 
 def _into_buckets(parameters: Iterable[Tensor]) -> list[_Bucket]:
@@ -37,56 +70,60 @@ def _into_buckets(parameters: Iterable[Tensor]) -> list[_Bucket]:
 
 
 class Reduction:
-    """One sum of `.grad`, times `scale`, over `ranks`.
+    """One sum of `.grad`, times `scale`, over the replicas.
 
     Every rank gives the same parameters, in the order in which their gradients get ready. A
     gradient that no rank has stays None.
     """
 
     def __init__(
-        self, call: Call, ranks: Sequence[int], parameters: Sequence[Tensor], scale: float = 1.0
+        self, call: Call, replicas: Replicas, parameters: Sequence[Tensor], scale: float = 1.0
     ) -> None:
-        self._call, self._ranks, self._scale = call, ranks, scale
+        self._call, self._replicas, self._scale = call, replicas, scale
         self._buckets = _into_buckets(parameters)
+        self._residuals: list[Tensor] = []
+        if replicas.codec:
+            self._residuals = replicas.residuals([bucket.parameters for bucket in self._buckets])
         self._ready: set[int] = set()
-        self._started: list[Future[Tensor]] = []
-        self._pool = Workers(_CONCURRENT_BUCKETS, "loftnn-reduce")
+        self._started = 0
 
     def ready(self, parameter: Tensor) -> None:
         """Tells that this rank will add no more to the parameter's gradient."""
         self._ready.add(id(parameter))
-        for bucket in self._buckets[len(self._started) :]:  # the same order on every rank
+        for bucket in self._buckets[self._started :]:  # the same order on every rank
             if not all(id(member) in self._ready for member in reversed(bucket.parameters)):
                 break
             self._start(bucket)
 
     def finish(self) -> None:
         """Waits for the sums, and puts them into `.grad`."""
-        for bucket in self._buckets[len(self._started) :]:
+        for bucket in self._buckets[self._started :]:
             self._start(bucket)
-        self._pool.close()
-        for bucket, summing in zip(self._buckets, self._started, strict=True):
-            views, flags = _views(summing.result(), bucket)
+        for bucket in self._buckets:
+            for chunk in bucket.sums:
+                chunk.result()
             for parameter, view, (dense, sparse) in zip(
-                bucket.parameters, views, flags.tolist(), strict=True
+                bucket.parameters, bucket.views, bucket.flags.tolist(), strict=True
             ):
                 if parameter.grad is not None:
                     raise LoftError(
                         "A parameter got a second gradient in one backward pass, after its first "
                         "was sent. Use torch.utils.checkpoint with use_reentrant=False."
                     )
-                if dense and not parameter.is_contiguous():
+                if dense and view.stride() != parameter.stride():
                     # Fused optimizers need a gradient that is laid out like its parameter.
                     parameter.grad = torch.empty_like(parameter).copy_(view)
                 elif dense or sparse:
                     parameter.grad = view if dense else view.to_sparse(1)
 
     def _start(self, bucket: _Bucket) -> None:
-        first = bucket.parameters[0]
-        flat = first.new_empty(sum(member.numel() + 2 for member in bucket.parameters))
-        views, flags = _views(flat, bucket)
+        sizes = [parameter.numel() for parameter in bucket.parameters]
+        flat = bucket.parameters[0].new_empty(sum(sizes) + 2 * len(sizes))
+        *parts, flags = flat.split([*sizes, 2 * len(sizes)])
         kinds = []
-        for parameter, view in zip(bucket.parameters, views, strict=True):
+        for parameter, part in zip(bucket.parameters, parts, strict=True):
+            last = self._replicas.channels_last and parameter.dim() == 4
+            view = restored(part, parameter.shape, [0, 2, 3, 1] if last else range(parameter.dim()))
             gradient, parameter.grad = parameter.grad, None
             if gradient is None:
                 view.zero_()
@@ -94,25 +131,21 @@ class Reduction:
             else:
                 torch.mul(gradient.detach().to_dense(), self._scale, out=view)
                 kinds.append((0, 1) if gradient.is_sparse else (1, 0))
-        flags.copy_(torch.tensor(kinds))
-        tag = f"gradient bucket {len(self._started)}"
+            bucket.views.append(view)
+        bucket.flags = flags.view(-1, 2).copy_(torch.tensor(kinds))
+        count = max(1, math.floor(bucket.size_bytes / BUCKET_BYTES))
+        chunks: list[tuple[Any, ...]] = [(chunk,) for chunk in flat.tensor_split(count)]
+        if codec := self._replicas.codec:  # the flags must stay exact
+            values, residual = flat[: sum(sizes)], self._residuals[self._started]
+            pairs = zip(values.tensor_split(count), residual.tensor_split(count), strict=True)
+            chunks = [*((chunk, codec, kept) for chunk, kept in pairs), (flags,)]
         stream = torch.cuda.current_stream(flat.device) if flat.is_cuda else None
-        self._started.append(self._pool.submit(_sum, self._call, self._ranks, tag, flat, stream))
+        for number, chunk in enumerate(chunks):
+            tag = f"gradient bucket {self._started}.{number}"
+            bucket.sums.append(self._replicas.workers.submit(self._sum, stream, tag, *chunk))
+        self._started += 1
 
-
-def _sum(call: Call, ranks: Sequence[int], tag: str, flat: Tensor, stream: Any) -> Tensor:
-    # On the stream that filled the bucket, and not on this thread's.
-    with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-        all_reduce(call, ranks, tag, flat)
-    return flat
-
-
-def _views(flat: Tensor, bucket: _Bucket) -> tuple[list[Tensor], Tensor]:
-    """A view for each gradient, and two flags for each: some rank has it dense, or sparse."""
-    sizes = [parameter.numel() for parameter in bucket.parameters]
-    *parts, flags = flat.split([*sizes, 2 * len(sizes)])
-    views = [
-        part.view(parameter.shape).data
-        for part, parameter in zip(parts, bucket.parameters, strict=True)
-    ]
-    return views, flags.view(-1, 2)
+    def _sum(self, stream: Any, tag: str, *chunk: Any) -> None:
+        # On the stream that filled the bucket, and not on this thread's.
+        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+            all_reduce(self._call, self._replicas.route, tag, *chunk)

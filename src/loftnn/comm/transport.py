@@ -5,6 +5,7 @@ import functools
 import json
 import secrets
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -18,6 +19,7 @@ from loftnn.comm.lane import GroupBuilder, Lane
 from loftnn.comm.link import Link, PairStore, Stamp
 from loftnn.comm.mailbox import Mailbox
 from loftnn.comm.packing import Layout, new_message, open_message
+from loftnn.comm.recorder import Recorder
 from loftnn.comm.rendezvous import Meeting
 from loftnn.errors import InputError, LoftError, PeerLostError
 
@@ -37,7 +39,8 @@ class Transport:
         self, meeting: Meeting, host: str, device: torch.device, lanes: GroupBuilder | None = None
     ) -> None:
         self.rank, self.ranks, self.device = meeting.rank, range(meeting.size), device
-        self.generation = 0
+        self.generation, self.hosts = 0, [host]
+        self.recorder: Recorder | None = None
         self.mailbox = Mailbox(self.rank, meeting.timeout_seconds)
         self._host, self._timeout_seconds = host, meeting.timeout_seconds
         self._build_lane = lanes
@@ -68,6 +71,7 @@ class Transport:
         except BaseException:
             listener.close()
             raise
+        self.hosts = [other["host"] for other in cards]
         if card["lanes"]:
             self._lane_ranks = {rank for rank, other in enumerate(cards) if other["lanes"]}
         self._control = Control(
@@ -226,7 +230,7 @@ class Transport:
             arriving = lane.receive(layout.size_bytes)
             arriving.add_done_callback(self.after_lane)
         if stamp.generation >= self.generation:
-            self.mailbox.put(stamp.step, peer, head["tag"], (layout, arriving))
+            self.mailbox.put(stamp.step, peer, head["tag"], (layout, arriving, time.perf_counter()))
 
 
 class Call:
@@ -250,13 +254,18 @@ class Call:
         if lane:
             body = torch.empty(layout.size_bytes, dtype=torch.uint8, device=device)
         layout.fill(body, values)
+        if recorder := self.transport.recorder:
+            size = len(message) + (len(body) if lane else 0)
+            recorder.sent.append((peer, self._stamp.step, tag, size, time.perf_counter()))
         self.transport.link(peer).send(self._stamp, message)
         if lane:
             lane.send(body).add_done_callback(self.transport.after_lane)
 
     def receive(self, peer: int, tag: str) -> list[Any]:
         """The values that `peer` sent under `tag`, with the tensors on this rank's device."""
-        layout, body = self._mailbox.take(self._stamp.step, peer, tag)
+        layout, body, arrival = self._mailbox.take(self._stamp.step, peer, tag)
+        if recorder := self.transport.recorder:
+            recorder.received.append((peer, self._stamp.step, tag, arrival))
         if isinstance(body, Future):
             self._mailbox.wait(self._stamp.step, peer, tag, body.done)
             body = body.result()

@@ -118,7 +118,8 @@ class Captures:
     def _context(self, batch: Batch) -> Hashable:
         kind = self.device.type
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        return batch.form(), autocast, tuple(m.training for m in self.state.modules.values())
+        modes = tuple(module.training for module in self.state.modules.values())
+        return batch.form(), autocast, modes, self.state.channels_last
 
     def _changed(self, capture: Capture) -> list[nn.Module]:
         return [module for module, was in capture.settings.items() if _settings(module) != was]
@@ -217,11 +218,11 @@ def _verify(graph: Graph, stand_ins: StandIns, trial: Trial) -> None:
     if reached_by_backward(got, tensors) != trial.reached:
         raise Untraceable("its graph would run another backward pass than it does itself")
     for ours, theirs in zip(got, expected, strict=True):
-        if isinstance(theirs, Tensor) and not _close(ours, theirs):
+        if isinstance(theirs, Tensor) and not is_close(ours, theirs):
             raise differs()
 
 
-def _close(ours: Any, theirs: Tensor) -> bool:
+def is_close(ours: Any, theirs: Tensor) -> bool:
     if not isinstance(ours, Tensor) or ours.shape != theirs.shape:
         return False
     if ours.requires_grad != theirs.requires_grad:

@@ -1,6 +1,5 @@
 """Backward for the inputs now, and backward for the weights later."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -46,29 +45,55 @@ class Deferred:
 
     @torch.no_grad()
     def run(self, done: Callable[[Tensor], None] = lambda _: None) -> None:
-        """Adds the gradients to `.grad`, and tells when each weight has got its last."""
-        remaining = Counter(map(id, self.weights()))
-        while self._waiting:
-            form, gradient, x, weight = self._waiting.pop(0)
+        """Adds the gradients to `.grad` one weight after another, and tells when each is whole."""
+        by_weight: dict[Tensor, list[tuple[Any, Tensor, Tensor]]] = {}
+        for entry in self._waiting:
+            by_weight.setdefault(entry[3], []).append(entry[:3])
+        self._waiting.clear()
+        for weight in list(by_weight):
+            uses = by_weight.pop(weight)
             if weight.grad is not None and weight.grad.is_sparse:
                 weight.grad = weight.grad.to_dense()
-            if isinstance(form, tuple):
-                mask = [False, True, False]
-                result = aten.convolution_backward(gradient, x, weight, None, *form, mask)[1]
-                if weight.grad is None:
-                    weight.grad = torch.empty_like(weight).copy_(result)
-                else:
-                    weight.grad += result
-            else:
-                left, right = (t.reshape(-1, t.shape[-1]) for t in (gradient, x))
-                left, right = (right, left) if form else (left, right)
-                if weight.grad is None:
-                    weight.grad = torch.mm(left.T, right, out=torch.empty_like(weight))
-                else:
-                    weight.grad.addmm_(left.T, right)
-            remaining[id(weight)] -= 1
-            if not remaining[id(weight)]:
-                done(weight)
+            for use in _joined(uses, weight):
+                _add_gradient(weight, *use)
+            done(weight)
+
+
+def _joined(
+    uses: list[tuple[Any, Tensor, Tensor]], weight: Tensor
+) -> list[tuple[Any, Tensor, Tensor]]:
+    """Each call passes over the whole weight, which costs more than joining small pieces."""
+    form, gradient, x = uses[0]
+    alike = all(use[0] == form and use[2].shape[1:] == x.shape[1:] for use in uses)
+    passes = 4 if isinstance(form, tuple) else 0.5
+    if (
+        len(uses) == 1
+        or x.dim() < 2
+        or not alike
+        or gradient.numel() + x.numel() > passes * weight.numel()
+    ):
+        return uses
+    return [(form, torch.cat([use[1] for use in uses]), torch.cat([use[2] for use in uses]))]
+
+
+def _add_gradient(weight: Tensor, form: Any, gradient: Tensor, x: Tensor) -> None:
+    if isinstance(form, tuple):
+        result = aten.convolution_backward(gradient, x, weight, None, *form, [False, True, False])[
+            1
+        ]
+        if weight.grad is not None:
+            weight.grad += result
+        elif result.stride() == weight.stride():
+            weight.grad = result
+        else:
+            weight.grad = torch.empty_like(weight).copy_(result)
+        return
+    left, right = (t.reshape(-1, t.shape[-1]) for t in (gradient, x))
+    left, right = (right, left) if form else (left, right)
+    if weight.grad is None:
+        weight.grad = torch.mm(left.T, right, out=torch.empty_like(weight))
+    else:
+        weight.grad.addmm_(left.T, right)
 
 
 class _InputsOnly(torch.autograd.Function):

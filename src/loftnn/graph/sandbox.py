@@ -32,7 +32,9 @@ class StandIns:
         state, tensors = self.state, dict[str, Tensor]()
         for name in state.parameters:
             real = state[name]
-            data = self._pools[_pool_key(real)][: real.numel()].view(real.shape).data
+            data = self._pools[_pool_key(real)][: real.numel()]
+            strides = state.laid_out(torch.empty(real.shape, device="meta")).stride()
+            data = data.as_strided(real.shape, strides).data
             tensors[name] = nn.Parameter(data, data.is_floating_point() or data.is_complex())
         for name in (*state.buffers, *state.attributes()):
             real = state[name].detach()

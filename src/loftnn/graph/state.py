@@ -20,6 +20,7 @@ class ModelState:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
+        self.channels_last = False  # how parameters with four dimensions are to be stored
         self.modules: dict[str, nn.Module] = dict(model.named_modules())
         self.module_names = {module: name for name, module in self.modules.items()}
         self.first_name: dict[str, str] = {}
@@ -45,6 +46,12 @@ class ModelState:
         path, _, attribute = name.rpartition(".")
         tensor: Tensor = getattr(self.modules[path], attribute)
         return tensor
+
+    def laid_out(self, data: Tensor) -> Tensor:
+        """The data of a parameter, as it is to be stored."""
+        if self.channels_last and data.dim() == 4:
+            return data.to(memory_format=torch.channels_last)
+        return data
 
     def attributes(self) -> list[str]:
         """The names of tensors that modules keep without registering them."""

@@ -2,18 +2,21 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
+from typing import Any
 
-import psutil
+from loftnn.host import usable_cores
 
 MOST_LOCAL_RANKS = 64
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 # A rank that sees another fail says why and ends by itself, so it gets time for that.
 _GRACE_SECONDS = 3.0
@@ -27,10 +30,8 @@ def free_port() -> int:
 
 
 def rank_environment(rank: int, count: int, port: int) -> dict[str, str]:
-    process = psutil.Process()
-    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
     return {
-        "OMP_NUM_THREADS": str(max(1, (cores or 1) // count)),
+        "OMP_NUM_THREADS": str(max(1, len(usable_cores()) // count)),
         **os.environ,
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),
@@ -40,41 +41,75 @@ def rank_environment(rank: int, count: int, port: int) -> dict[str, str]:
     }
 
 
+class Ranks(contextlib.ExitStack):
+    """Processes that get this one's Ctrl-C and SIGTERM, and that end with the `with` block."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.processes: list[subprocess.Popen[bytes]] = []
+        self._status, self._deadline = 0, math.inf
+        self._signalled = False
+        for number in ENDING_SIGNALS:
+            self.callback(signal.signal, number, signal.signal(number, self._pass_on))
+
+    def start(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        prepare: Callable[[], None] = lambda: None,
+        **streams: Any,
+    ) -> "subprocess.Popen[bytes]":
+        """`prepare` runs in the new process, before the command."""
+
+        def in_child() -> None:
+            end_with_parent()
+            prepare()
+
+        process = subprocess.Popen(
+            command,
+            env=environment,
+            start_new_session=True,  # so that Ctrl-C reaches a rank once, from here
+            preexec_fn=in_child,
+            **streams,
+        )
+        self.processes.append(process)
+        self.callback(process.wait)
+        self.callback(process.kill)
+        return process
+
+    def outcome(self) -> int | None:
+        """Once it is over: the status of the first rank that failed, or 0."""
+        codes = [process.poll() for process in self.processes]
+        if not self._status and (failed := next(filter(None, codes), 0)):
+            self._wind_down(failed if failed > 0 else 128 - failed)
+            if failed < 0:
+                name = signal.Signals(-failed).name
+                print(f"Rank {codes.index(failed)} was ended by {name}.", file=sys.stderr)
+        return self._status if None not in codes or time.monotonic() > self._deadline else None
+
+    def _wind_down(self, status: int) -> None:
+        self._status = self._status or status
+        self._deadline = min(self._deadline, time.monotonic() + _GRACE_SECONDS)
+
+    def _pass_on(self, number: int, _frame: FrameType | None) -> None:
+        if not self._signalled:
+            self._signalled = True
+            self._wind_down(128 + number)
+            for process in self.processes:
+                process.send_signal(number)
+
+
 def run_ranks(command: Sequence[str], count: int) -> int:
     """Returns the status of the first rank that failed, or 0. No rank outlives this call."""
-    port, ranks = free_port(), list[subprocess.Popen[bytes]]()
-    status, deadline = 0, float("inf")
-
-    def pass_on(number: int, _frame: FrameType | None) -> None:
-        nonlocal status, deadline
-        status, deadline = status or 128 + number, min(deadline, time.monotonic() + _GRACE_SECONDS)
-        for rank in ranks:
-            rank.send_signal(number)
-
-    with contextlib.ExitStack() as stack:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            stack.callback(signal.signal, number, signal.signal(number, pass_on))
+    port = free_port()
+    with Ranks() as ranks:
         for rank in range(count):
-            process = subprocess.Popen(
-                command,
-                env=rank_environment(rank, count, port),
-                start_new_session=True,  # so that Ctrl-C reaches a rank once, from here
-                preexec_fn=_end_with_parent if sys.platform == "linux" else None,
-            )
-            ranks.append(stack.enter_context(process))
-            stack.callback(process.kill)
-        while True:
-            codes = [process.poll() for process in ranks]
-            if not status and (failed := next(filter(None, codes), 0)):
-                status = failed if failed > 0 else 128 - failed
-                deadline = time.monotonic() + _GRACE_SECONDS
-                if failed < 0:
-                    name = signal.Signals(-failed).name
-                    print(f"Rank {codes.index(failed)} was ended by {name}.", file=sys.stderr)
-            if None not in codes or time.monotonic() > deadline:
-                return status
+            ranks.start(command, rank_environment(rank, count, port))
+        while (status := ranks.outcome()) is None:
             time.sleep(_POLL_SECONDS)
+        return status
 
 
-def _end_with_parent() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def end_with_parent() -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

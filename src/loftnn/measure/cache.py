@@ -31,7 +31,7 @@ def cache_file(blocks: Blocks, least_rows: int, most_rows: int) -> Path:
         [(tensor.dtype, tensor.shape[1:]) for tensor in blocks.sample.tensors],
         torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
         getattr(loss_fn, "__qualname__", type(loss_fn).__name__),
-        (operations, blocks.starts, least_rows, most_rows),
+        (operations, state.channels_last, blocks.starts, least_rows, most_rows),
     )
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "loftnn"  # noqa: PTH111
     folder = Path(os.environ.get("LOFTNN_CACHE_DIR") or home)

@@ -52,6 +52,12 @@ def gflops(
     return count * 2 * side**3 / elapsed / 1e9
 
 
+def core_gflops() -> float:
+    """Of one core of this machine, which is what a speed of 1 means in a cluster file."""
+    with one_thread():
+        return gflops(torch.device("cpu"), work_clock)
+
+
 @contextlib.contextmanager
 def one_thread() -> Iterator[None]:
     threads = torch.get_num_threads()

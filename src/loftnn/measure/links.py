@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from loftnn.cluster import Array
+from loftnn.cluster import Array, Member, unshared
 from loftnn.comm.transport import Call
+from loftnn.planning.network import Network
 
+_LOCAL_BYTES_PER_SECOND = 1e9
 _LONG_ENOUGH_SECONDS = 0.08
 _SMALLEST_BYTES, _LARGEST_BYTES = 8 << 10, 8 << 20
 
@@ -25,6 +27,15 @@ def probe_links(call: Call) -> tuple[Array, Array]:
             elif receiver == call.rank:
                 _serve(call, sender)
     return fill_in(call.exchange(found))
+
+
+def network_for(call: Call, groups: Sequence[Sequence[int]]) -> Network:
+    """Every rank calls this. It probes only if a group has a choice of routes between hosts."""
+    hosts = call.transport.hosts
+    rates, delays = np.full((len(hosts),) * 2, _LOCAL_BYTES_PER_SECOND), np.zeros((len(hosts),) * 2)
+    if any(len(group) > 2 and len({hosts[rank] for rank in group}) > 1 for group in groups):
+        rates, delays = probe_links(call)
+    return Network(unshared(list(map(Member, hosts)), rates, delays))
 
 
 def probed_pairs(count: int) -> Iterator[tuple[int, int]]:

@@ -18,8 +18,43 @@ _SAMPLED_PARAMETERS = 12
 _MOST_NUMBERS = 1 << 18  # of each
 
 
+def fused_where_free(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """Adam's fused kernel is several times quicker, and torch leaves it off unless asked."""
+    if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not optimizer.state:
+        for group in optimizer.param_groups:
+            chosen = group["fused"] is not None or group["foreach"] is not None
+            special = (
+                group["capturable"] or group["differentiable"] or isinstance(group["lr"], Tensor)
+            )
+            if not (chosen or special) and all(map(_can_fuse, group["params"])):
+                group["fused"] = True
+    return optimizer
+
+
+def _can_fuse(parameter: Tensor) -> bool:
+    return (
+        type(parameter) is nn.Parameter
+        and parameter.dtype in (torch.float32, torch.float64)
+        and not parameter.is_meta
+        and (
+            parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
+        )
+    )
+
+
+def takes_any_layout(factory: OptimizerFactory | None, state: ModelState) -> bool:
+    """torch's own optimizers do. Others may `view` a gradient."""
+    named = [(name, nn.Parameter(torch.ones([1] * state[name].dim()))) for name in state.parameters]
+    try:
+        with randomness.protected(torch.device("cpu")), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return type((factory or torch.optim.AdamW)(named)).__module__.startswith("torch.optim.")
+    except Exception:
+        return False
+
+
 def measure_optimizer(
-    factory: OptimizerFactory | None, state: ModelState, device: torch.device
+    factory: OptimizerFactory | None, state: ModelState, device: torch.device, fuse: bool
 ) -> tuple[float, float]:
     """Seconds of a step, and bytes of state. On stand-ins for a few of the parameters."""
     names = [name for name in state.parameters if state[name].requires_grad and state[name].numel()]
@@ -29,13 +64,13 @@ def measure_optimizer(
     with randomness.protected(device), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            return _measure(factory or torch.optim.AdamW, state, names, device)
+            return _measure(factory or torch.optim.AdamW, state, names, device, fuse)
         except Exception:  # it needs all parameters or a closure; a real fault shows later
-            return _measure(torch.optim.AdamW, state, names, device)
+            return _measure(torch.optim.AdamW, state, names, device, fuse)
 
 
 def _measure(
-    factory: Any, state: ModelState, names: list[str], device: torch.device
+    factory: Any, state: ModelState, names: list[str], device: torch.device, fuse: bool
 ) -> tuple[float, float]:
     named = []
     for name in names:
@@ -49,6 +84,8 @@ def _measure(
     ours = {parameter for _, parameter in named}
     if not all(p in ours for group in optimizer.param_groups for p in group["params"]):
         raise ValueError("a step would change parameters that are no stand-ins")
+    if fuse:
+        fused_where_free(optimizer)
     for _ in range(3):
         start = work_clock(device)
         optimizer.step()

@@ -4,11 +4,11 @@ import ctypes
 import os
 import platform
 import sys
-from pathlib import Path
 
 import psutil
 import torch
 
+from loftnn.host import peak_resident_bytes
 from loftnn.plan import memory_limit_bytes
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -36,8 +36,7 @@ def peak_bytes(device: torch.device) -> int:
         return torch.cuda.max_memory_allocated(device)
     if sys.platform != "linux":
         return held_bytes(device)
-    # getrusage would also count the peak of the process that started this one.
-    return 1024 * int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    return peak_resident_bytes()
 
 
 def return_freed_memory_at_once() -> None:

@@ -11,13 +11,16 @@ from typing import Any
 import torch
 
 from loftnn.cluster import Cluster, Member, unshared
+from loftnn.comm.codecs import size_ratio
 from loftnn.comm.transport import Call
 from loftnn.measure import cache, process_memory
 from loftnn.measure.blocks import Blocks
-from loftnn.measure.devices import gflops, kind_of, one_thread, wall_clock, work_clock
+from loftnn.measure.codecs import measure_codec
+from loftnn.measure.devices import core_gflops, gflops, kind_of, one_thread, wall_clock, work_clock
 from loftnn.measure.footprints import measure_footprints
 from loftnn.measure.links import probe_links
 from loftnn.measure.optimizers import OptimizerFactory, measure_optimizer
+from loftnn.measure.pace import pace
 from loftnn.measure.profiler import Profile, profile
 from loftnn.planning.costs import Footprints, ModelCosts, Timings, over_each_cut
 from loftnn.planning.pieces import rows_for_norm
@@ -40,10 +43,27 @@ class Subject:
     most_rows: int
     optimizer: OptimizerFactory | None
     limit_bytes: int | None  # this process's
+    compression: str | None
+    own_loop: bool  # the caller builds and steps the optimizer
 
     @property
     def least_rows(self) -> int:
         return rows_for_norm(self.norm_values)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the largest parameter, which stands for all that travels."""
+        tensors = (self.blocks.state[name] for name in self.blocks.state.parameters)
+        floats = (tensor for tensor in tensors if tensor.is_floating_point())
+        return max(floats, key=torch.numel, default=torch.empty(0)).dtype
+
+    def measure_extras(self) -> tuple[float, float, float]:
+        """For each byte: the optimizer's seconds and its state, and the codec's seconds."""
+        state, device = self.blocks.state, self.blocks.device
+        return (
+            *measure_optimizer(self.optimizer, state, device, not self.own_loop),
+            measure_codec(self.compression, self.dtype, device),
+        )
 
 
 def measure_members(call: Call) -> list[Member]:
@@ -76,8 +96,7 @@ def survey(call: Call, subject: Subject, given: Cluster | None) -> Prices:
     members = measure_members(call)
     in_file = given.members[call.rank].memory_bytes if given else None
     limit = min(
-        filter(None, [subject.limit_bytes, in_file]),
-        default=None,
+        filter(None, [subject.limit_bytes, in_file]), default=members[call.rank].memory_bytes or 0
     )
     file = cache.cache_file(blocks, subject.least_rows, subject.most_rows)
     found = cache.load(file, len(blocks))
@@ -85,45 +104,37 @@ def survey(call: Call, subject: Subject, given: Cluster | None) -> Prices:
     alike = [rank for rank, kind in enumerate(kinds) if kind == kinds[call.rank]]
     own: dict[str, Any] = {}
     if call.rank == max(alike, key=lambda rank: (cached[rank], members[rank].gflops, -rank)):
-        found = found or _profile_within(subject, sizes, limit or members[call.rank].memory_bytes)
-        own = {
-            "profile": cache.as_json(found),
-            "optimizer": measure_optimizer(subject.optimizer, blocks.state, device),
-        }
+        found = found or _profile_within(subject, sizes, limit)
+        own = {"profile": cache.as_json(found), "extras": subject.measure_extras()}
     if given and call.rank == 0:
-        with one_thread():
-            own["core"] = gflops(torch.device("cpu"), work_clock)
+        own["core"] = core_gflops()
     reports = call.exchange(own)
     profiles = {kinds[r]: report for r, report in enumerate(reports) if "profile" in report}
     measured = {
         kind: cache.from_json(report["profile"], len(blocks)) for kind, report in profiles.items()
     }
-    if not cached[call.rank] and (mine := measured[kinds[call.rank]]):
+    mine = measured[kinds[call.rank]]
+    assert mine is not None
+    if not cached[call.rank]:
         cache.store(file, mine)
+    if given:
+        member = given.members[call.rank]
+        speed = (member.gflops or (member.speed or 1.0) * reports[0]["core"]) / mine.gflops
+    else:  # all at once, so that ranks which share a processor see that
+        room = _room_bytes(blocks, limit)
+        now = pace(blocks, mine, sizes, room, wall_clock, call.exchange)
+        speed = now or (members[call.rank].gflops or 0.0) / mine.gflops
     cluster = given or unshared(members, *probe_links(call))
-    memory = [
-        limit or members[call.rank].memory_bytes,
-        _base_bytes(blocks),
-        process_memory.peak_bytes(device),
-    ]
-    capacities = []
-    for member, kind, (*amounts, on_gpu) in zip(
-        cluster.members, kinds, call.exchange([*memory, device.type == "cuda"]), strict=True
-    ):
-        rate = member.gflops or (member.speed or 1.0) * reports[0]["core"]
-        limit_bytes, base_bytes, peak_bytes = amounts
-        capacities.append(
-            Capacity(
-                kind,
-                rate / profiles[kind]["profile"]["gflops"],
-                limit_bytes,
-                base_bytes,
-                peak_bytes,
-                on_gpu,
-            )
+    memory = [limit, _base_bytes(blocks), process_memory.peak_bytes(device), device.type == "cuda"]
+    speeds, memories = zip(*call.exchange([speed, memory]), strict=True)
+    capacities = [
+        Capacity(kind, speed, *memory)
+        for kind, speed, memory in zip(
+            kinds, speeds if given else _evened(speeds, kinds), memories, strict=True
         )
-    optimizers = {kind: report["optimizer"] for kind, report in profiles.items()}
-    return Prices(_costs(subject, sizes, measured, optimizers), cluster, capacities)
+    ]
+    extras = {kind: report["extras"] for kind, report in profiles.items()}
+    return Prices(_costs(subject, sizes, measured, extras), cluster, capacities)
 
 
 def survey_here(subject: Subject, cluster: Cluster) -> Prices:
@@ -131,16 +142,14 @@ def survey_here(subject: Subject, cluster: Cluster) -> Prices:
     blocks = subject.blocks
     sizes = measure_footprints(blocks)
     with one_thread():
-        kind, file = (
-            kind_of(blocks.device),
-            cache.cache_file(blocks, subject.least_rows, subject.most_rows),
-        )
+        kind = kind_of(blocks.device)
+        file = cache.cache_file(blocks, subject.least_rows, subject.most_rows)
         if not (found := cache.load(file, len(blocks))):
             found = _profile_within(
                 subject, sizes, process_memory.held_bytes(blocks.device) + free_memory("cpu")
             )
             cache.store(file, found)
-        optimizer = measure_optimizer(subject.optimizer, blocks.state, blocks.device)
+        extras = subject.measure_extras()
     base = min(_base_bytes(blocks), _FRESH_PROCESS_BYTES)
     capacities = [
         Capacity(
@@ -151,23 +160,25 @@ def survey_here(subject: Subject, cluster: Cluster) -> Prices:
         )
         for member in cluster.members
     ]
-    return Prices(_costs(subject, sizes, {kind: found}, {kind: optimizer}), cluster, capacities)
+    return Prices(_costs(subject, sizes, {kind: found}, {kind: extras}), cluster, capacities)
 
 
-def _profile_within(subject: Subject, sizes: Footprints, limit_bytes: int | None) -> Profile:
+def _profile_within(subject: Subject, sizes: Footprints, limit_bytes: int) -> Profile:
     """With no more rows than its hungriest block can take inside the limit."""
     blocks = subject.blocks
     live = over_each_cut(sizes.values, len(blocks))[0, 0, :-1]
     per_row = (sizes.saved[0] + 2 * sizes.working[0] + live).max()
     fixed = (sizes.saved[1] + 4 * sizes.largest_trainable + sizes.trainable).max()
-    room = (
-        (limit_bytes or math.inf)
-        - process_memory.held_bytes(blocks.device)
-        - _RUNTIME_BYTES
-        - fixed
+    room = _room_bytes(blocks, limit_bytes)
+    rows = min(subject.most_rows, 0.5 * (room - fixed) / max(per_row, 1))
+    found = profile(blocks, subject.least_rows, int(max(subject.least_rows, rows)))
+    return replace(
+        found, seconds=found.seconds / (pace(blocks, found, sizes, room, work_clock) or 1)
     )
-    rows = int(max(subject.least_rows, min(subject.most_rows, 0.5 * room / max(per_row, 1))))
-    return profile(blocks, subject.least_rows, rows)
+
+
+def _room_bytes(blocks: Blocks, limit_bytes: float) -> float:
+    return limit_bytes - process_memory.held_bytes(blocks.device) - _RUNTIME_BYTES
 
 
 def _base_bytes(blocks: Blocks) -> float:
@@ -183,13 +194,15 @@ def _costs(
     subject: Subject,
     sizes: Footprints,
     profiles: Mapping[str, Profile | None],
-    optimizers: Mapping[str, Sequence[float]],
+    extras: Mapping[str, Sequence[float]],
 ) -> ModelCosts:
     blocks = subject.blocks
     timings = {
-        kind: Timings(p.rows, p.seconds, optimizers[kind][0]) for kind, p in profiles.items() if p
+        kind: Timings(p.rows, p.seconds, extras[kind][0], extras[kind][2])
+        for kind, p in profiles.items()
+        if p
     }
-    state_bytes = max(size for _, size in optimizers.values())
+    state_bytes = max(size for _, size, _ in extras.values())
     return ModelCosts(
         blocks.layer_names,
         blocks.starts,
@@ -198,6 +211,8 @@ def _costs(
         sizes,
         state_bytes,
         timings,
+        size_ratio(subject.compression, subject.dtype) if subject.compression else 1.0,
+        blocks.state.channels_last,
     )
 
 

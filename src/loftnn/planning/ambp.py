@@ -4,6 +4,7 @@ For a plan's cuts and shares it finds each stage's number in flight, and the lea
 with which that number fits the stage's tightest rank. The simulator weighs one against the other.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +16,11 @@ from loftnn.planning.prices import Problem
 from loftnn.planning.schedule import deferred_microbatches
 from loftnn.planning.simulator import Simulator, first_blocks
 
-SLACKS = (1.0, 1.5, 2.0, 3.0)  # times the number in flight that covers the links in theory
+# Times the number in flight that covers the links in theory. The first leaves room for jitter.
+SLACKS = (1.5, 1.0, 2.0, 3.0)
+_SETUP_PIECES = 10  # a simulation takes as long to start as for this many pieces
+_HELD_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
+_LEAST_GAIN = 1.003  # for which a stage holds more
 
 
 class Fitting:
@@ -26,7 +31,9 @@ class Fitting:
         self._blocks = list(itertools.pairwise(first_blocks(plan, problem.prices)))
         self._memory = [problem.prices.memory.stages(*pair) for pair in self._blocks]
         pieces = cut_into_pieces(plan, problem.rows, problem.prices.costs.least_rows)
-        self._microbatches = len(pieces)
+        self._microbatches, self.simulated_pieces = len(pieces), 0
+        self._seconds = functools.cache(self._simulate)
+        self._fits = functools.cache(lambda n, held: self._budget(n, held, False) is not None)
         # The first and the last microbatch have the two sizes that there are.
         self._rows = {
             rank: max(len(stages[number].get(rank, ())) for stages in (pieces[0], pieces[-1]))
@@ -35,11 +42,9 @@ class Fitting:
         }
 
     def best(self, slacks: Sequence[float] = SLACKS) -> Plan | None:
-        """With its predictions. Among times within 1%, the one with the fewest in flight."""
-        simulator, count = (
-            Simulator(self._plan, self._prices, self._problem.rows),
-            len(self._blocks),
-        )
+        """With its predictions. Among times within 1%, the one with the earliest of `slacks`."""
+        simulator = Simulator(self._plan, self._prices, self._problem.rows)
+        count = len(self._blocks)
         wishes = [simulator.in_flight(slack) for slack in slacks]
         options = [self._fitted(wish, self._problem.options.use_ambp) for wish in wishes]
         if any(
@@ -47,16 +52,65 @@ class Fitting:
         ):
             depths = [min(count - number, self._microbatches) for number in range(count)]
             options += [self._fitted(depths, True), self._fitted(wishes[0], False)]
-        seconds = {
-            plan: Simulator(plan, self._prices, self._problem.rows).run().step_seconds
-            for plan in dict.fromkeys(options)
-            if plan
-        }
+        seconds = {plan: self._seconds(plan) for plan in dict.fromkeys(options) if plan}
         if not seconds:
             return None
         near = [plan for plan in seconds if seconds[plan] <= 1.01 * min(seconds.values())]
-        chosen = min(near, key=lambda plan: sum(stage.in_flight or 0 for stage in plan.stages))
+        chosen = max(near, key=lambda plan: sum(stage.budget for stage in plan.stages))
         return replace(chosen, predicted_step_seconds=seconds[chosen])
+
+    def tuned(self, plan: Plan) -> Plan:
+        """A result of `best`, whose stages hold more microbatches where that fits and pays.
+
+        Deferring often pays only together with more in flight, so it also starts from both.
+        """
+        count, most = len(plan.stages), self._microbatches
+        if count == 1:  # it runs the model as it is
+            return plan
+        for deferred in (most // 2, most):
+            plan = self._better(plan, [(most, deferred)] * (count - 1) + [(1, deferred)])
+        counts = sorted({0, most, *(n for n in _HELD_COUNTS if n < most)})
+        for number, which in itertools.product(reversed(range(count)), (1, 0)):
+            for value in counts[1 - which :]:
+                held = list(map(list, _held(plan)))
+                held[number][which] = value
+                plan = self._better(plan, held)
+        return plan
+
+    def like(self, other: Plan) -> Plan | None:
+        """Holding as many microbatches as a similar plan, if that needs no recomputation."""
+        return self._holding(self._plan, _held(other))
+
+    def _better(self, plan: Plan, held: Sequence[Sequence[int]]) -> Plan:
+        if not (other := self._holding(plan, held)):
+            return plan
+        more = sum(map(sum, _held(other))) > sum(map(sum, _held(plan)))
+        seconds = (other.predicted_step_seconds or 0) * (_LEAST_GAIN if more else 1)
+        # Fewer in flight would leave no room for jitter, so that too must gain.
+        fewer = any(new[0] < old[0] for new, old in zip(_held(other), _held(plan), strict=True))
+        return (
+            other
+            if seconds * (_LEAST_GAIN if fewer else 1) <= (plan.predicted_step_seconds or 0)
+            else plan
+        )
+
+    def _holding(self, plan: Plan, held: Sequence[Sequence[int]]) -> Plan | None:
+        stages, most = [], self._microbatches
+        for number, (stage, (in_flight, deferred)) in enumerate(
+            zip(plan.stages, held, strict=True)
+        ):
+            most = min(most, in_flight)
+            if (most, deferred) != (stage.in_flight, stage.deferred):
+                if stage.budget < 1 or not self._fits(number, max(most, deferred)):
+                    return None
+                stage = replace(stage, in_flight=most, deferred=deferred)
+            stages.append(stage)
+        found = Plan(stages, plan.num_microbatches)
+        return replace(found, predicted_step_seconds=self._seconds(found))
+
+    def _simulate(self, plan: Plan) -> float:
+        self.simulated_pieces += self._microbatches * len(self._rows) + _SETUP_PIECES
+        return Simulator(plan, self._prices, self._problem.rows).run().step_seconds
 
     def peak_bytes(self) -> dict[int, int]:
         """Of every rank while it trains, under the plan's own budgets and numbers in flight."""
@@ -87,7 +141,7 @@ class Fitting:
             if not most:
                 return None
             deferred = deferred_microbatches(Stage(0, [0], budget=budget), number)
-            while deferred > most and self._budget(number, deferred, False) is None:
+            while deferred > most and not self._fits(number, deferred):
                 deferred -= 1
             stages.append(replace(stage, budget=budget, in_flight=most, deferred=deferred))
         return Plan(stages, self._plan.num_microbatches)
@@ -117,3 +171,7 @@ class Fitting:
         rows, on_gpu = self._rows[rank], self._prices.capacities[rank].on_gpu
         outputs = rows * self._microbatches * self._problem.own_loop
         return Load(rows, min(held, self._microbatches), len(stage.ranks) > 1, on_gpu, outputs)
+
+
+def _held(plan: Plan) -> list[tuple[int, int]]:
+    return [(stage.in_flight or 1, stage.deferred or 0) for stage in plan.stages]

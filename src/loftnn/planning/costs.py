@@ -31,6 +31,7 @@ class Timings:
     rows: Sequence[int]
     seconds: Array
     optimizer_seconds_per_byte: float
+    codec_seconds_per_byte: float = 0.0  # the mean of encoding and decoding
 
     def at(self, rows: int) -> Array:
         """Between measured sizes it interpolates. Beyond them the cost of a row stays as it is."""
@@ -67,6 +68,8 @@ class ModelCosts:
     sizes: Footprints
     optimizer_bytes_per_byte: float
     timings: Mapping[str, Timings]
+    compressed_ratio: float = 1.0  # bytes on a link that compresses, for each byte
+    channels_last: bool = False  # the layout that the times are for
 
     @property
     def least_rows(self) -> int:

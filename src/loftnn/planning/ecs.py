@@ -15,7 +15,8 @@ import numpy as np
 
 from loftnn.cluster import Array
 from loftnn.plan import Plan
-from loftnn.planning.estimate import FIRST, Cuts, Estimator, Indices, Ranks, Tails
+from loftnn.planning.estimate import FIRST, Cuts, Estimator, Indices, Tails
+from loftnn.planning.network import Ranks
 from loftnn.planning.prices import Problem
 
 Layout = tuple[Ranks, ...]  # the ranks of each stage
@@ -177,13 +178,10 @@ def _with_data_first(layout: Layout, problem: Problem) -> Layout:
 
 
 def _seeds(problem: Problem) -> Iterator[Layout]:
-    cluster, count = problem.prices.cluster, len(problem.ranks)
-    # A link is as good as the time that it takes for a typical message.
-    lag = 1e6 / cluster.bytes_per_second + cluster.delay_seconds
-    rates = 1 / (np.maximum(lag, lag.T) + 1e-9)
+    network, count = problem.prices.network, len(problem.ranks)
     seconds = [problem.prices.whole_seconds(rank, problem.rows) for rank in range(count)]
     if problem.own_loop:
-        for islands in _islands(rates):
+        for islands in network.islands(problem.ranks):
             island_of = {rank: n for n, island in enumerate(islands) for rank in island}
             runs = itertools.groupby(range(count), island_of.__getitem__)
             yield from _into_stages([tuple(run) for _, run in runs])
@@ -193,39 +191,15 @@ def _seeds(problem: Problem) -> Iterator[Layout]:
         : 8 if count <= _LARGE_CLUSTER else 1
     ]:
         yield ((rank,),)
-    for islands in _islands(rates):
+    for islands in network.islands(problem.ranks):
         ordered = [tuple(sorted(island, key=seconds.__getitem__)) for island in islands]
         ordered.sort(key=lambda island: -sum(1 / seconds[rank] for rank in island))
-        chain = _chain(ordered, rates)
+        chain = _chain(ordered, network.closeness)
         for length in {n for n in (*_STAGE_COUNTS, len(chain)) if n <= min(len(chain), 32)}:
             yield from _into_stages(chain[:length])
             yield from _into_stages(chain[:length][::-1])
         for size in (2**power for power in range(1, len(chain[0]).bit_length())):
             yield from _into_stages([chain[0][:size]], most_stages=2)
-
-
-def _islands(rates: Array) -> Iterator[list[Ranks]]:
-    """All devices as one island, and then the islands that ever faster links hold together."""
-    count = len(rates)
-    yield [tuple(range(count))]
-    # Prim's algorithm: the edges of the spanning tree with the fastest links.
-    reach, via = rates[0].copy(), np.zeros(count, dtype=np.intp)
-    outside, edges = np.arange(count) > 0, []
-    for _ in range(count - 1):
-        rank = int(np.where(outside, reach, -1).argmax())
-        edges.append((rank, int(via[rank]), reach[rank]))
-        outside[rank] = False
-        via[rates[rank] > reach] = rank
-        reach = np.maximum(reach, rates[rank])
-    for slower, faster in itertools.pairwise(sorted({rate for _, _, rate in edges})):
-        if faster > 1.5 * slower:
-            leader = {0: 0}
-            for rank, parent, rate in edges:
-                leader[rank] = leader[parent] if rate >= faster else rank
-            members: dict[int, list[int]] = {}
-            for rank in range(count):
-                members.setdefault(leader[rank], []).append(rank)
-            yield list(map(tuple, members.values()))
 
 
 def _chain(islands: list[Ranks], rates: Array) -> list[Ranks]:

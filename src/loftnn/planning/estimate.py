@@ -24,10 +24,10 @@ from loftnn.plan import Plan, Stage, shares_of
 from loftnn.planning import shares
 from loftnn.planning.costs import FORWARD, running_total
 from loftnn.planning.memory import Load
-from loftnn.planning.prices import PIECE_SECONDS, Problem
+from loftnn.planning.network import Ranks, SumCost
+from loftnn.planning.prices import PIECE_SECONDS, Problem, after_backward_seconds
 
 Indices = NDArray[np.intp]
-Ranks = tuple[int, ...]
 
 FIRST = np.array([0])
 
@@ -60,7 +60,8 @@ class _Work(NamedTuple):
     seconds: list[tuple[Array, Array]]  # forward, and all passes, of each rank that may be last
     loads: list[tuple[int, bool, float]]  # rows, on a GPU, and room, of each that may be tightest
     overhead_seconds: float
-    ring: tuple[float, float]
+    summing: SumCost
+    summing_seconds_per_byte: float  # of the slowest processor
     optimizer_seconds_per_byte: float
 
 
@@ -232,7 +233,9 @@ class Estimator:
         size = prices.trainable_bytes[ends] - prices.trainable_bytes[firsts]
         after = size * work.optimizer_seconds_per_byte
         if len(group.ranks) > 1:
-            after += prices.after_backward_seconds(work.ring, size, busy - forward)
+            after += after_backward_seconds(
+                work.summing, work.summing_seconds_per_byte, size, busy - forward
+            )
         return np.stack([forward, np.where(possible, busy + work.overhead_seconds, np.inf), after])
 
     def _work_of(self, group: Group) -> _Work:
@@ -247,11 +250,14 @@ class Estimator:
                 key = (rows, capacity.on_gpu)
                 tightest[key] = min(self._rooms[rank], tightest.get(key, math.inf))
         seconds = [prices.seconds(rank, rows) for (_, rows), (_, rank) in slowest.items()]
+        network = prices.network
+        summing = network.sum_cost(network.route(group.ranks, prices.trainable_bytes[-1] / 2))
         return _Work(
             [(passes[FORWARD], passes.sum(0)) for passes in seconds],
             [(*key, room) for key, room in tightest.items()],
             PIECE_SECONDS / min(slowest.values())[0],
-            prices.ring(group.ranks),
+            summing,
+            prices.summing_seconds_per_byte(min(slowest.values())[1], summing),
             max(prices.optimizer_seconds_per_byte(rank) for _, rank in slowest.values()),
         )
 
@@ -269,8 +275,8 @@ class Estimator:
         for pairs, (per_row, fixed) in zip(
             ((senders, receivers), (receivers, senders)), prices.value_bytes, strict=True
         ):
-            per_byte = prices.link_seconds(*pairs, 1.0)
-            busy.append(per_row * prices.link_seconds(*pairs, rows) + fixed * per_byte)
+            per_byte = prices.network.seconds(*pairs, 1.0)
+            busy.append(per_row * prices.network.seconds(*pairs, rows) + fixed * per_byte)
             delay = prices.cluster.delay_seconds[pairs].max()
             latency.append(busy[-1] + delay + prices.tied_bytes * per_byte)
         media = (

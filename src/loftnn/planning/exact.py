@@ -17,7 +17,8 @@ from loftnn.errors import PlanError
 from loftnn.plan import Plan
 from loftnn.planning import shares
 from loftnn.planning.costs import FORWARD, running_total
-from loftnn.planning.estimate import Estimator, Group, Ranks, Tails
+from loftnn.planning.estimate import Estimator, Group, Tails
+from loftnn.planning.network import Ranks
 from loftnn.planning.prices import Problem
 
 MOST_DEVICES = 10

@@ -1,24 +1,21 @@
 """A plan with its predictions, and the reasons for it in words."""
 
-import io
 import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from rich.console import Console
-from rich.table import Table
-
 from loftnn.errors import PlanError
 from loftnn.plan import Plan, shares_of, stage_of
 from loftnn.planning.ambp import Fitting
+from loftnn.planning.compression import with_compression
 from loftnn.planning.prices import Problem
 from loftnn.planning.refusal import why_nothing_fits
-from loftnn.planning.schedule import Op
-from loftnn.planning.search import chosen_planner, find_plan
+from loftnn.planning.schedule import COMPUTING, Op
+from loftnn.planning.search import chosen_planner, find_plan, seconds_of
 from loftnn.planning.simulator import Simulation, Simulator
-from loftnn.units import format_bytes, format_ranks, format_rate, format_seconds
+from loftnn.units import format_bytes, format_ranks, format_rate, format_seconds, format_table
 
 _PEERS = {"none": "One device", "data": "Data parallelism", "pipeline": "A plain pipeline"}
 _MOST_REASONS = 4
@@ -34,9 +31,12 @@ def explained_plan(problem: Problem) -> Plan:
         if len(problem.ranks) > 1 and name != problem.options.parallelism
     }
     if problem.options.parallelism == "hybrid" and not problem.own_loop:
-        plan = min(filter(None, (plan, *peers.values())), key=_seconds, default=None)
+        plan = min(filter(None, (plan, *peers.values())), key=seconds_of, default=None)
     if plan is None:
         raise PlanError(why_nothing_fits(problem))
+    plan = with_compression(
+        replace(plan, channels_last=problem.prices.costs.channels_last), problem
+    )
     peaks = Fitting(plan, problem).peak_bytes()
     simulation = Simulator(plan, problem.prices, problem.rows).run()
     how = (
@@ -47,15 +47,19 @@ def explained_plan(problem: Problem) -> Plan:
     lines = [
         _table(plan, problem, simulation, peaks),
         "",
-        f"Predicted: {format_seconds(_seconds(plan))} a step, for {problem.rows} samples in "
+        f"Predicted: {format_seconds(seconds_of(plan))} a step, for {problem.rows} samples in "
         f"{plan.num_microbatches} microbatch{'es' if plan.num_microbatches > 1 else ''}, by {how}.",
         _bottleneck(plan, problem, simulation),
     ]
+    if plan.compression:
+        links = [f"{sender} to {receiver}" for sender, receiver in plan.compressed_links or ()]
+        where = f"from rank {_brief(links, ', ')}" if links else "no link, since it pays on none"
+        lines.append(f"{plan.compression} compresses {where}.")
     for name, peer in peers.items():
         verdict = "does not fit"
         if peer:
-            ratio = _seconds(peer) / _seconds(plan)
-            verdict = f"takes {format_seconds(_seconds(peer))}, {ratio:.2f} times as long"
+            ratio = seconds_of(peer) / seconds_of(plan)
+            verdict = f"takes {format_seconds(seconds_of(peer))}, {ratio:.2f} times as long"
         lines.append(f"{_PEERS[name]} {verdict}.")
     if problem.options.parallelism == "hybrid":
         lines += [*_why_this_order(plan, problem), *_why_left_out(plan, problem)]
@@ -64,14 +68,10 @@ def explained_plan(problem: Problem) -> Plan:
     return replace(plan, predicted_peak_bytes=peaks, explanation="\n".join(lines))
 
 
-def _seconds(plan: Plan) -> float:
-    return plan.predicted_step_seconds or math.inf
-
-
 def _busy_seconds(simulation: Simulation) -> Mapping[int, float]:
     busy: Counter[int] = Counter()
     for span in simulation.spans:
-        if span.instruction.op is not Op.REDUCE:
+        if span.instruction.op in COMPUTING:
             busy[span.rank] += span.end_seconds - span.start_seconds  # type: ignore[assignment]
     return busy
 
@@ -85,18 +85,7 @@ def _brief(values: list[str], separator: str) -> str:
 def _table(plan: Plan, problem: Problem, simulation: Simulation, peaks: Mapping[int, int]) -> str:
     prices, busy = problem.prices, _busy_seconds(simulation)
     names = prices.costs.layer_names
-    table = Table(
-        "Stage",
-        "Layers",
-        "Ranks",
-        "Shares",
-        "Busy",
-        "Memory",
-        "Kept",
-        "In flight",
-        box=None,
-        pad_edge=False,
-    )
+    rows = []
     starts = [*(int(stage.start) for stage in plan.stages), len(names)]
     for number, stage in enumerate(plan.stages):
         first, last = starts[number], starts[number + 1] - 1
@@ -104,26 +93,25 @@ def _table(plan: Plan, problem: Problem, simulation: Simulation, peaks: Mapping[
             stage.ranks, key=lambda r: (peaks[r] / prices.capacities[r].limit_bytes, peaks[r])
         )
         limit = prices.capacities[tightest].limit_bytes
-        table.add_row(
-            str(number),
-            f"{first}-{last} from {names[first]}" if len(names) > 1 else "all",
-            _brief(
-                [
-                    f"{r} {prices.cluster.members[r].name}".removesuffix(f" rank-{r}")
-                    for r in stage.ranks
-                ],
-                ", ",
-            ),
-            _brief([f"{share:g}" for share in shares_of(stage)], ":"),
-            format_seconds(max(busy[rank] for rank in stage.ranks)),
-            format_bytes(peaks[tightest])
-            + (f" of {format_bytes(limit)}" if limit < math.inf else ""),
-            f"{stage.budget:.0%}",
-            str(stage.in_flight),
+        ranks = [
+            f"{r} {prices.cluster.members[r].name}".removesuffix(f" rank-{r}") for r in stage.ranks
+        ]
+        rows.append(
+            [
+                str(number),
+                f"{first}-{last} from {names[first]}" if len(names) > 1 else "all",
+                _brief(ranks, ", "),
+                _brief([f"{share:g}" for share in shares_of(stage)], ":"),
+                format_seconds(max(busy[rank] for rank in stage.ranks)),
+                format_bytes(peaks[tightest])
+                + (f" of {format_bytes(limit)}" if limit < math.inf else ""),
+                f"{stage.budget:.0%}",
+                str(stage.in_flight),
+                str(stage.deferred),
+            ]
         )
-    text = io.StringIO()
-    Console(file=text, width=200, markup=False, emoji=False, color_system=None).print(table)
-    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+    headings = ["Stage", "Layers", "Ranks", "Shares", "Busy", "Memory", "Kept"]
+    return format_table([*headings, "In flight", "Deferred"], rows)
 
 
 def _bottleneck(plan: Plan, problem: Problem, simulation: Simulation) -> str:
@@ -161,7 +149,7 @@ def _why_this_order(plan: Plan, problem: Problem) -> Iterator[str]:
         in_order = iter(sorted(used))
         layout = tuple(tuple(itertools.islice(in_order, len(stage.ranks))) for stage in plan.stages)
         other = find_plan(problem, quick=True, layouts=[layout])
-        cost = f"would take {format_seconds(_seconds(other))}" if other else "are not possible"
+        cost = f"would take {format_seconds(seconds_of(other))}" if other else "are not possible"
         yield f"The devices are reordered: in rank order these stages {cost}."
 
 
@@ -190,7 +178,7 @@ def _why_left_out(plan: Plan, problem: Problem) -> Iterator[str]:
         reason = "no stage fits there"
         if other:
             which = "it" if len(ranks) == 1 else "one more"
-            reason = f"with {which} a step takes {format_seconds(_seconds(other))}"
+            reason = f"with {which} a step takes {format_seconds(seconds_of(other))}"
         rate = format_rate(min(rates[rank, nearest], rates[nearest, rank]))
         speed = fastest / prices.whole_seconds(rank, problem.rows)
         yield f"Left out: {format_ranks(ranks)} (speed {speed:.2g}, link {rate}); {reason}."

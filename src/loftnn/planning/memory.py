@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from loftnn.cluster import Array
+from loftnn.plan import BUCKET_BYTES
 from loftnn.planning.costs import ModelCosts, over_each_cut, running_total
 from loftnn.planning.recompute import Segments
 
-_BUCKET_BYTES = 4 << 20
-_COPIES_WHILE_REDUCING = 8  # a few buckets at once, each with a message out and one in
+_COPIES_WHILE_REDUCING = 12  # a few chunks at once, each with a message out and one in
 
 
 class Load(NamedTuple):
@@ -40,7 +40,7 @@ class Memory:
         self._saved = running_total(sizes.saved)
         self._freed = running_total(sizes.saved * self.segments.freed)
         self._cuts = over_each_cut(sizes.values, count)[0]
-        self._sizes = sizes
+        self._sizes, self._compressing = sizes, costs.compressed_ratio < 1
 
     @functools.cached_property
     def _largest(self) -> Array:
@@ -77,6 +77,7 @@ class Memory:
             trainable=self._trainable[end] - self._trainable[first],
             largest_parameter=parameter,
             segment_per_row=segment,
+            compressing=self._compressing,
             piece=[
                 saved[end] - saved[first] + edge
                 for saved, edge in zip(self._saved, edges, strict=True)
@@ -98,6 +99,7 @@ class StageMemory:
     trainable: Array
     largest_parameter: Array
     segment_per_row: Array
+    compressing: bool
     piece: Sequence[Array]  # its activations, if all are kept
     passing: Sequence[Array]  # what backward and the messages need on top
 
@@ -130,13 +132,14 @@ class StageMemory:
         return ends, self.peak_bytes(load, ends) <= room_bytes
 
     def _lasting(self, load: Load) -> Array:
-        return self.lasting + load.output_rows * self.output_per_row
+        residuals = self.trainable * (load.replicated and self.compressing)
+        return np.asarray(self.lasting + load.output_rows * self.output_per_row + residuals)
 
     def _passing(self, load: Load) -> Array:
         passing = _for_rows(self.passing, load.rows)
         if load.replicated:
-            bucket = np.maximum(self.largest_parameter, _BUCKET_BYTES)
-            passing = passing + np.minimum(2 * self.trainable, _COPIES_WHILE_REDUCING * bucket)
+            messages = np.minimum(2 * self.trainable, _COPIES_WHILE_REDUCING * BUCKET_BYTES)
+            passing = passing + self.largest_parameter + messages
         return passing
 
 

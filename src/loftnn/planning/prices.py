@@ -7,14 +7,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from loftnn.cluster import OWN_MEDIUM, Array, Cluster
-from loftnn.plan import PlanOptions
+from loftnn.cluster import Array, Cluster
+from loftnn.plan import BUCKET_BYTES, PlanOptions
 from loftnn.planning.costs import ModelCosts, over_each_cut, running_total
 from loftnn.planning.memory import Memory
+from loftnn.planning.network import Network, SumCost
 
 PIECE_SECONDS = 4e-4  # the executor's own work for a piece: slicing, packing, sending
-COPY_SECONDS_PER_BYTE = 5e-10  # a processor's work to send a byte, or to receive it
-_REDUCE_BUCKET_BYTES = 4 << 20
+MESSAGE_SECONDS = 3e-4  # at each end, in the threads of a link
+_COPY_SECONDS_PER_BYTE = 7e-10
 _USABLE_MEMORY = 0.96  # the rest is for the error of the prediction
 
 
@@ -41,7 +42,8 @@ class Prices:
         self.trainable_bytes = running_total(costs.sizes.trainable)
         self.value_bytes = over_each_cut(costs.sizes.values, self.blocks)
         self.tied_bytes = over_each_cut(costs.sizes.ties, self.blocks)[1, 1]
-        self.has_shared_links = bool((cluster.media != OWN_MEDIUM).any())
+        codec = [costs.timings[c.kind].codec_seconds_per_byte / c.speed for c in capacities]
+        self.network = Network(cluster, costs.compressed_ratio, np.array(codec))
         self._totals = functools.cache(
             lambda kind, rows: running_total(costs.timings[kind].at(rows))
         )
@@ -63,34 +65,28 @@ class Prices:
         capacity = self.capacities[rank]
         return self.costs.timings[capacity.kind].optimizer_seconds_per_byte / capacity.speed
 
-    def link_seconds(self, senders: Array, receivers: Array, sizes: Array | float) -> float:
-        """Until the last of those transfers has left, if all start together."""
-        pairs = np.asarray(senders, dtype=np.intp), np.asarray(receivers, dtype=np.intp)
-        seconds = sizes / self.cluster.bytes_per_second[pairs]
-        longest = float(seconds.max())
-        if self.has_shared_links and (shared := self.cluster.media[pairs] != OWN_MEDIUM).any():
-            turns = np.bincount(self.cluster.media[pairs][shared], seconds[shared])
-            longest = max(longest, float(turns.max()))
-        return longest
+    def handling_seconds_per_byte(self, rank: int, compressed: bool) -> float:
+        """A processor's work to send a byte, or to receive it."""
+        copying = _COPY_SECONDS_PER_BYTE / self.capacities[rank].speed
+        if not compressed:
+            return copying
+        return copying * self.costs.compressed_ratio + float(self.network.codec_seconds[rank])
 
-    def ring(self, ranks: Sequence[int]) -> tuple[float, float]:
-        """A sum over `ranks`: seconds for each byte, and seconds of delay."""
-        if len(ranks) == 1:
-            return 0.0, 0.0
-        senders, receivers = np.array(ranks), np.array([*ranks[1:], ranks[0]])
-        hops = 1 if len(ranks) == 2 else 2 * (len(ranks) - 1)
-        per_byte = self.link_seconds(senders, receivers, 2 * (len(ranks) - 1) / len(ranks))
-        return per_byte, hops * float(self.cluster.delay_seconds[senders, receivers].max())
+    def summing_seconds_per_byte(self, rank: int, cost: SumCost) -> float:
+        """A processor's work on a sum: sending, receiving, and about half as much again."""
+        return (5 if cost.compressed else 3) * self.handling_seconds_per_byte(rank, cost.compressed)
 
-    def after_backward_seconds(
-        self, ring: tuple[float, float], size_bytes: Array, backward_seconds: Array
-    ) -> Array:
-        """How long a sum outlasts the last backward pass, during which its buckets leave."""
-        per_byte, delay = ring
-        last_bucket = np.minimum(size_bytes, _REDUCE_BUCKET_BYTES) * per_byte
-        exposed = np.maximum(size_bytes * per_byte - 0.8 * backward_seconds, last_bucket)
-        copies = 4 * COPY_SECONDS_PER_BYTE * size_bytes
-        return np.asarray(np.where(size_bytes > 0, exposed + delay + copies, 0.0))
+
+def after_backward_seconds(
+    cost: SumCost, work_seconds_per_byte: float, size_bytes: Array, backward_seconds: Array
+) -> Array:
+    """How long a sum outlasts the last backward pass, during which its buckets leave."""
+    last_bucket = np.minimum(size_bytes, BUCKET_BYTES) * cost.seconds_per_byte
+    exposed = np.maximum(
+        size_bytes * cost.seconds_per_byte - 0.8 * backward_seconds,
+        size_bytes * work_seconds_per_byte + last_bucket,
+    )
+    return np.asarray(np.where(size_bytes > 0, exposed + cost.delay_seconds, 0.0))
 
 
 @dataclass(frozen=True)

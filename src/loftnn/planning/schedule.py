@@ -25,13 +25,17 @@ class Op(Enum):
     RECEIVE_GRADIENT = auto()
     BACKWARD = auto()  # for inputs and weights at once
     BACKWARD_INPUTS = auto()
-    BACKWARD_WEIGHTS = auto()
+    BACKWARD_WEIGHTS = auto()  # for all microbatches that left theirs
     SEND_GRADIENT = auto()
     REPAY = auto()  # send the gradients of borrowed tensors to their owner
     COLLECT = auto()
     REDUCE = auto()  # finish the sum over replicas that the last backward began
+    # These two follow every rank's instructions.
+    COMMIT = auto()
+    UPDATE = auto()  # the optimizer
 
 
+COMPUTING = {Op.FORWARD, Op.BACKWARD, Op.BACKWARD_INPUTS, Op.BACKWARD_WEIGHTS, Op.UPDATE}
 # Sends never block. Each of these waits for one.
 WAITS_FOR = {
     Op.BORROW: Op.LEND,
@@ -99,6 +103,7 @@ def make_schedule(
         owners = [owner for owner, borrower in loans if borrower == rank]
         yield from (Instruction(Op.LEND, peer=peer) for peer in borrowers)
         yield from (Instruction(Op.BORROW, peer=peer) for peer in owners)
+        weights_wait = False
         for op, microbatch in _passes(len(pieces), limits[stage], deferred, backward):
             if rows := pieces[microbatch][stage].get(rank):
                 before, after = sources[rank, microbatch], sinks[rank, microbatch]
@@ -106,12 +111,13 @@ def make_schedule(
                     yield from (Instruction(Op.RECEIVE, microbatch, *part) for part in before)
                     yield Instruction(op, microbatch, rows)
                     yield from (Instruction(Op.SEND, microbatch, *part) for part in after)
-                elif op is Op.BACKWARD_WEIGHTS:
-                    yield Instruction(op, microbatch, rows)
                 else:
+                    weights_wait |= op is Op.BACKWARD_INPUTS
                     yield from (Instruction(Op.RECEIVE_GRADIENT, microbatch, *p) for p in after)
                     yield Instruction(op, microbatch, rows)
                     yield from (Instruction(Op.SEND_GRADIENT, microbatch, *p) for p in before)
+        if weights_wait:
+            yield Instruction(Op.BACKWARD_WEIGHTS)
         if backward:
             yield from (Instruction(Op.REPAY, peer=peer) for peer in owners)
             yield from (Instruction(Op.COLLECT, peer=peer) for peer in borrowers)
@@ -141,4 +147,3 @@ def _passes(count: int, in_flight: int, deferred: int, backward: bool) -> Iterat
             yield Op.BACKWARD if microbatch < first_deferred else Op.BACKWARD_INPUTS, microbatch
             if microbatch + ahead < count:
                 yield Op.FORWARD, microbatch + ahead
-        yield from ((Op.BACKWARD_WEIGHTS, number) for number in range(first_deferred, count))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from loftnn.plan import Plan, shares_of
+from loftnn.plan import Plan, Stage, shares_of
 from loftnn.planning import exact
 from loftnn.planning.ambp import SLACKS, Fitting
 from loftnn.planning.ecs import Layout, plan_ecs, plan_layouts
@@ -19,7 +19,7 @@ _MICROBATCH_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 _GOOD_NORM_VALUES = 16
 _AUTO_EXACT_DEVICES = 6
 _POLISHED_DEVICES = 32
-_SIMULATED_PIECES = 12_000  # bounds the time that the simulator gets
+_SIMULATED_PIECES = 60_000  # bounds the time that the simulator gets
 
 
 def chosen_planner(problem: Problem) -> str:
@@ -53,7 +53,7 @@ def find_plan(problem: Problem, quick: bool = False, layouts: Sequence[Layout] =
     """None if no plan fits. `quick` skips all refinement, and `layouts` narrows the search."""
     for estimators in estimators_for(problem):
         finalists = _propose(problem, estimators, quick, layouts or _fixed_layouts(problem))
-        if plan := _decide(problem, estimators, finalists, 0 if quick else _SIMULATED_PIECES):
+        if plan := _decide(problem, estimators, finalists, not quick):
             return plan
     return None
 
@@ -85,42 +85,51 @@ def _propose(
 
 
 def _decide(
-    problem: Problem, estimators: list[Estimator], finalists: list[Plan], budget: int
+    problem: Problem, estimators: list[Estimator], finalists: list[Plan], thorough: bool
 ) -> Plan | None:
     """Simulates the finalists, and then small changes to the best, as far as the budget goes."""
-    fitted: dict[Plan, Plan | None] = {}
+    budget = _SIMULATED_PIECES if thorough else 0
 
-    def seconds(plan: Plan) -> float:
+    def fitted(plan: Plan, like: Plan | None = None) -> Plan | None:
         nonlocal budget
-        if plan not in fitted:
-            pieces = plan.num_microbatches * sum(len(stage.ranks) for stage in plan.stages)
-            slacks = SLACKS if len(plan.stages) > 1 and pieces * 20 < _SIMULATED_PIECES else (1.5,)
-            budget -= (pieces + 10) * len(slacks)
-            fitted[plan] = Fitting(plan, problem).best(slacks)
-        found = fitted[plan]
-        return (found and found.predicted_step_seconds) or math.inf
+        fitting, pieces = Fitting(plan, problem), _pieces(plan)
+        found = like and fitting.like(like)
+        if not found:
+            several = len(plan.stages) > 1 and 100 * pieces < _SIMULATED_PIECES
+            found = fitting.best(SLACKS if several else SLACKS[:1])
+            if found and 20 * len(plan.stages) * pieces < budget / 4:
+                found = fitting.tuned(found)
+        budget -= fitting.simulated_pieces
+        return found
 
     best = None
     for plan in finalists:
-        affordable = budget > 3 * plan.num_microbatches * sum(
-            len(stage.ranks) for stage in plan.stages
-        )
-        if (best is None or affordable) and seconds(plan) < (seconds(best) if best else math.inf):
-            best = plan
-    if best is None:
-        return None
+        if best is None or budget > 15 * _pieces(plan):
+            best = min(best, fitted(plan), key=seconds_of)
+    if best is None or not thorough or len(problem.ranks) > _POLISHED_DEVICES:
+        return best
     estimator = next(e for e in estimators if e.microbatches == best.num_microbatches)
-    improved = True
-    while improved and budget > 0 and len(problem.ranks) <= _POLISHED_DEVICES:
-        limit = 1.2 * estimator.price(best)
-        improved = False
-        for plan in _small_changes(best, problem):
-            if (budget := budget - 10) < 0:
-                break
-            if estimator.price(plan) < limit and seconds(plan) < 0.998 * seconds(best):
-                best, improved = plan, True
-                break
-    return fitted[best]
+    budget, tried = max(budget, _SIMULATED_PIECES // 3), set[Plan]()
+    while budget > 0:
+        limit = 1.3 * estimator.price(best)
+        for plan in (plan for plan in _small_changes(best, problem) if plan not in tried):
+            tried.add(plan)
+            if (budget := budget - 20) > 0 and estimator.price(plan) < limit:
+                found = fitted(plan, best)
+                if found and seconds_of(found) < 0.998 * seconds_of(best):
+                    best = found
+                    break
+        else:
+            break
+    return Fitting(best, problem).tuned(best) if 80 * _pieces(best) < _SIMULATED_PIECES else best
+
+
+def seconds_of(plan: Plan | None) -> float:
+    return (plan and plan.predicted_step_seconds) or math.inf
+
+
+def _pieces(plan: Plan) -> int:
+    return plan.num_microbatches * sum(len(stage.ranks) for stage in plan.stages)
 
 
 def _small_changes(plan: Plan, problem: Problem) -> Iterator[Plan]:
@@ -128,7 +137,7 @@ def _small_changes(plan: Plan, problem: Problem) -> Iterator[Plan]:
     starts, blocks = problem.prices.costs.starts, first_blocks(plan, problem.prices)
 
     def changed(number: int, **fields: object) -> Plan:
-        stages = list(plan.stages)
+        stages = [Stage(stage.start, stage.ranks, stage.shares) for stage in plan.stages]
         stages[number] = replace(stages[number], **fields)  # type: ignore[arg-type]
         return Plan(stages, plan.num_microbatches)
 

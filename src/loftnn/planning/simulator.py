@@ -15,7 +15,7 @@ from loftnn.errors import PlanError
 from loftnn.plan import Plan
 from loftnn.planning.costs import FORWARD, INPUTS, WEIGHTS, between_stages
 from loftnn.planning.pieces import cut_into_pieces
-from loftnn.planning.prices import COPY_SECONDS_PER_BYTE, PIECE_SECONDS, Prices
+from loftnn.planning.prices import MESSAGE_SECONDS, PIECE_SECONDS, Prices, after_backward_seconds
 from loftnn.planning.schedule import (
     WAITS_FOR,
     Instruction,
@@ -29,7 +29,6 @@ _PASSES = {
     Op.FORWARD: [FORWARD],
     Op.BACKWARD: [INPUTS, WEIGHTS],
     Op.BACKWARD_INPUTS: [INPUTS],
-    Op.BACKWARD_WEIGHTS: [WEIGHTS],
 }
 
 
@@ -38,6 +37,15 @@ class Span(NamedTuple):
     instruction: Instruction
     start_seconds: float
     end_seconds: float
+
+
+class _Transfer(NamedTuple):
+    """Seconds."""
+
+    sending: float
+    on_link: float
+    delay: float
+    receiving: float
 
 
 @dataclass(frozen=True)
@@ -69,8 +77,14 @@ class Simulator:
         self._values = between_stages(prices.costs.sizes.values, self._first)
         self._ties = between_stages(prices.costs.sizes.ties, self._first)
         self._pieces = cut_into_pieces(plan, rows, prices.costs.least_rows)
+        self._network = prices.network.compressing(plan.compressed_links)
+        self._sizes = np.diff(prices.trainable_bytes[self._first])
+        self.routes = [
+            prices.network.route(stage.ranks, size)
+            for stage, size in zip(plan.stages, self._sizes, strict=True)
+        ]
         self._compute: dict[tuple[int, int, Op], float] = {}
-        self._transfer: dict[tuple[int, int, int, Op], tuple[float, float, float] | None] = {}
+        self._transfer: dict[tuple[int, int, int, Op], _Transfer | None] = {}
 
     def in_flight(self, slack: float = 1.0) -> list[int]:
         pieces = self._pieces[0]
@@ -95,18 +109,30 @@ class Simulator:
         wiring = Wiring(tuple(self._values), tuple(self._ties))
         schedule = make_schedule(self._plan, wiring, self._pieces, in_flight or self.in_flight())
         spans, transfers = list[Span](), list[Span]()
-        clocks = dict.fromkeys(schedule, 0.0)
+        # Steps follow each other. One starts when the first stage has its new weights, and the
+        # other ranks get theirs in the meantime.
+        lead, delays = self._plan.stages[0].ranks[0], self._prices.cluster.delay_seconds
+        updates = {
+            rank: float(self._sizes[stage] * self._prices.optimizer_seconds_per_byte(rank))
+            for rank, stage in self._stage.items()
+        }
+        clocks = {
+            r: max(0.0, float(delays[lead, r]) + updates[r] - updates[lead]) for r in schedule
+        }
         places = dict.fromkeys(schedule, 0)
         arrivals: dict[tuple[Op, int, int, int], tuple[float, float]] = {}
         sleepers: set[tuple[Op, int, int, int]] = set()
         link_free: dict[tuple[int, int] | int, float] = defaultdict(float)
-        queue = [(0.0, rank) for rank in sorted(schedule)]
+        queue = sorted((clock, rank) for rank, clock in clocks.items())
         while queue:
             now, rank = heapq.heappop(queue)
             for instruction in schedule[rank][places[rank] :]:
                 op, microbatch, rows, peer = instruction
                 if op in _PASSES:
                     start, now = now, now + self._compute_seconds(rank, len(rows), op)
+                    spans.append(Span(rank, instruction, start, now))
+                elif op is Op.BACKWARD_WEIGHTS:
+                    start, now = now, now + self._weights_seconds(rank, schedule[rank])
                     spans.append(Span(rank, instruction, start, now))
                 elif op in WAITS_FOR:
                     key = (WAITS_FOR[op], microbatch, peer, rank)
@@ -118,45 +144,56 @@ class Simulator:
                 elif op is not Op.REDUCE and (
                     transfer := self._transfer_seconds(rank, peer, len(rows), op)
                 ):
-                    copying, busy, delay = transfer
+                    sending, busy, delay, receiving = transfer
                     medium = int(self._prices.cluster.media[rank, peer])
                     if medium != OWN_MEDIUM and queue and queue[0][0] < now:
                         heapq.heappush(queue, (now, rank))  # another rank may get there first
                         break
                     link = (rank, peer) if medium == OWN_MEDIUM else medium
-                    now += copying
+                    now += sending
                     start = max(now, link_free[link])
                     link_free[link] = start + busy
                     transfers.append(Span(rank, instruction, start, start + busy))
                     key = (op, microbatch, rank, peer)
-                    arrivals[key] = (start + busy + delay, copying)
+                    arrivals[key] = (start + busy + delay, receiving)
                     if key in sleepers:
                         heapq.heappush(queue, (max(clocks[peer], arrivals[key][0]), peer))
                 places[rank] += 1
             clocks[rank] = now
         if any(places[rank] < len(schedule[rank]) for rank in schedule):
             raise PlanError("The schedule deadlocks. This is a fault in LoftNN; please report it.")
-        return Simulation(self._finish(clocks, spans), spans, transfers)
+        self._add_sums(clocks, spans)
+        done = float(max(clock + delays[rank, lead] for rank, clock in clocks.items()))
+        spans += [Span(r, Instruction(Op.UPDATE), done, done + updates[r]) for r in schedule]
+        return Simulation(done + updates[lead], spans, transfers)
 
-    def _finish(self, clocks: dict[int, float], spans: list[Span]) -> float:
-        """Adds the sums over replicas, the exchange that ends the step, and the optimizer."""
+    def _add_sums(self, clocks: dict[int, float], spans: list[Span]) -> None:
         prices = self._prices
         last = {span.rank: span.end_seconds - span.start_seconds for span in spans}
-        done = optimizer = 0.0
-        for number, stage in enumerate(self._plan.stages):
-            size = np.diff(prices.trainable_bytes[self._first[number : number + 2]])[0]
-            slowest = max(stage.ranks, key=clocks.__getitem__)
-            end = clocks[slowest]
+        for stage, route, size in zip(self._plan.stages, self.routes, self._sizes, strict=True):
             if len(stage.ranks) > 1:
-                overlap = np.asarray(last.get(slowest, 0.0))
-                end += float(prices.after_backward_seconds(prices.ring(stage.ranks), size, overlap))
+                slowest, cost = (
+                    max(stage.ranks, key=clocks.__getitem__),
+                    self._network.sum_cost(route),
+                )
+                work, overlap = (
+                    prices.summing_seconds_per_byte(slowest, cost),
+                    last.get(slowest, 0.0),
+                )
+                end = clocks[slowest] + float(
+                    after_backward_seconds(cost, work, size, np.asarray(overlap))
+                )
                 spans += [Span(r, Instruction(Op.REDUCE), clocks[r], end) for r in stage.ranks]
-            done = max(done, end)
-            optimizer = max(
-                optimizer, size * max(map(prices.optimizer_seconds_per_byte, stage.ranks))
-            )
-        used = list(clocks)
-        return float(done + prices.cluster.delay_seconds[np.ix_(used, used)].max() + optimizer)
+                clocks.update(dict.fromkeys(stage.ranks, end))
+
+    def _weights_seconds(self, rank: int, instructions: Sequence[Instruction]) -> float:
+        """A layer takes its waiting pieces as one, where that is quicker."""
+        rows = [len(i.rows) for i in instructions if i.op is Op.BACKWARD_INPUTS]
+        blocks = slice(*self._first[self._stage[rank] : self._stage[rank] + 2])
+        one, together = (
+            np.diff(self._prices.seconds(rank, n)[WEIGHTS])[blocks] for n in (rows[0], sum(rows))
+        )
+        return float(np.minimum(one * sum(rows) / rows[0], together).sum())
 
     def _compute_seconds(self, rank: int, rows: int, op: Op) -> float:
         if (rank, rows, op) not in self._compute:
@@ -170,10 +207,8 @@ class Simulator:
             self._compute[rank, rows, op] = float(seconds)
         return self._compute[rank, rows, op]
 
-    def _transfer_seconds(
-        self, sender: int, receiver: int, rows: int, op: Op
-    ) -> tuple[float, float, float] | None:
-        """Each end's copying, the link's busy time and its delay. None if nothing is sent."""
+    def _transfer_seconds(self, sender: int, receiver: int, rows: int, op: Op) -> _Transfer | None:
+        """None if nothing is sent."""
         key = (sender, receiver, rows, op)
         if key not in self._transfer:
             back = op in (Op.SEND_GRADIENT, Op.REPAY)
@@ -185,9 +220,17 @@ class Simulator:
                 per_row, fixed = sizes[int(back or op is Op.LEND)]
                 size, cluster = float(per_row * rows + fixed), self._prices.cluster
                 if size or not back:
-                    self._transfer[key] = (
-                        size * COPY_SECONDS_PER_BYTE,
-                        size / float(cluster.bytes_per_second[sender, receiver]),
+                    lossy = table is self._values and self._network.compressed[sender, receiver]
+                    rates = self._network.rates if lossy else cluster.bytes_per_second
+                    sending, receiving = (
+                        MESSAGE_SECONDS / self._prices.capacities[rank].speed
+                        + size * self._prices.handling_seconds_per_byte(rank, lossy)
+                        for rank in (sender, receiver)
+                    )
+                    self._transfer[key] = _Transfer(
+                        sending,
+                        size / float(rates[sender, receiver]),
                         float(cluster.delay_seconds[sender, receiver]),
+                        receiving,
                     )
         return self._transfer[key]

@@ -23,7 +23,7 @@ def prepare_folder(folder: Path) -> None:
             raise IsADirectoryError(0, "model.safetensors is a folder there")
     except OSError as error:
         raise InputError(
-            f"Cannot write to {folder}: {error.strerror}. Choose another --out."
+            f"Cannot write to {folder}: {error.strerror}. Choose another folder."
         ) from None
 
 

@@ -11,18 +11,22 @@ import torch
 from torch import Tensor, nn
 
 from loftnn.comm.agreement import alike
-from loftnn.comm.collectives import merge_buffers, offer_buffers
+from loftnn.comm.buffers import merge_buffers, offer_buffers
 from loftnn.comm.packing import digest
+from loftnn.comm.reducer import Replicas
 from loftnn.comm.transport import Call
 from loftnn.errors import InputError
 from loftnn.graph import randomness
 from loftnn.graph.trial import BATCH_NORMS
+from loftnn.plan import codec_between
+from loftnn.planning.network import Route, ring_of
 from loftnn.planning.pieces import Pieces, cut_into_pieces, rows_for_norm
-from loftnn.planning.schedule import Instruction, Wiring, in_flight_for, make_schedule
+from loftnn.planning.schedule import Instruction, Op, Wiring, in_flight_for, make_schedule
 from loftnn.runtime import checksums, loss, outputs
 from loftnn.runtime.loans import Ledger
 from loftnn.runtime.programs import Programs
 from loftnn.runtime.step import Step, Work
+from loftnn.runtime.trace import recorded
 from loftnn.runtime.transaction import BufferWatch, Transaction, squared_norm
 from loftnn.units import format_ranks
 
@@ -47,12 +51,17 @@ class Result:
 
 
 class Executor:
-    def __init__(self, programs: Programs, objective: loss.Objective, rank: int) -> None:
+    def __init__(
+        self, programs: Programs, objective: loss.Objective, rank: int, route: Route
+    ) -> None:
+        """`route` is how this rank's stage sums its gradients."""
         plan = self.plan = programs.plan
         self._programs, self._objective, self._rank = programs, objective, rank
         self._state, self.stage, self.owners = programs.state, programs.stage, programs.owners
         self.owned = [name for name, stage in self.owners.items() if stage == self.stage]
         self._ledger = Ledger(self._state)
+        codecs = (codec_between(plan, *link) for link in ring_of(route))
+        self._replicas = Replicas(route, next(filter(None, codecs), None), plan.channels_last)
         self._has_norm = any(isinstance(m, BATCH_NORMS) for m in self._state.modules.values())
         stages = len(plan.stages)
         self._in_flight = tuple(in_flight_for([1.0] * stages, [0.5] * (stages - 1)))
@@ -94,7 +103,12 @@ class Executor:
         }
         kept: outputs.Outputs = []
         with contextlib.ExitStack() as undo:
-            for action in (transaction.abandon, buffers.restore, self._ledger.forget):
+            for action in (
+                transaction.abandon,
+                buffers.restore,
+                self._ledger.forget,
+                self._replicas.forget,
+            ):
                 undo.callback(action)
             if self.stage is not None:
                 on_leaf = functools.partial(self._adopt, transaction if work.backward else None)
@@ -116,7 +130,7 @@ class Executor:
                     randomness.protected(call.transport.device),
                     torch.set_grad_enabled(work.backward),
                 ):
-                    step.run(self._instructions(*key))
+                    step.run(self._instructions(*key), self._replicas)
                 self._merge_buffers(call, buffers, pieces)
                 kept = step.outputs
                 written = [t for name, t in parameters.items() if t._version != versions[name]]
@@ -127,7 +141,8 @@ class Executor:
             joined = kept[0][1] if kept else None
             if len(kept) > 1:
                 joined = outputs.join(kept, outline())
-            reports = call.exchange(report)
+            with recorded(call.transport.recorder, Instruction(Op.COMMIT)):
+                reports = call.exchange(report)
             value, factor = self._conclude(reports, work)
             undo.pop_all()
         transaction.commit(factor)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from loftnn.comm.packing import digest
 from loftnn.comm.transport import Call
@@ -79,3 +79,9 @@ def materialise(state: ModelState, name: str, device: torch.device) -> None:
     elif tensor.device != device:
         tensor.grad = None
         state.replace(name, tensor.detach().to(device))
+    if (
+        isinstance(tensor, nn.Parameter)
+        and (data := state.laid_out(state[name].data)).stride() != state[name].stride()
+    ):
+        state[name].grad = None
+        state.replace(name, data)

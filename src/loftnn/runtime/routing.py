@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from loftnn.errors import LoftError
-from loftnn.graph.deferred import Deferred
 from loftnn.graph.flow import Travel
 from loftnn.graph.graph import Graph
 from loftnn.graph.nodes import Node
@@ -26,7 +25,6 @@ class Piece:
     """Gradients go back to a peer exactly if something that it sent needs one."""
 
     rows: range
-    deferred: Deferred | None = None
     produced: dict[Node, Any] = field(default_factory=dict)
     roots: list[Tensor] = field(default_factory=list)
     root_gradients: list[Tensor] = field(default_factory=list)

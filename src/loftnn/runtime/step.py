@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loftnn.comm.reducer import Reduction
+from loftnn.comm.codecs import MASK_MAGNITUDE, decode, encode
+from loftnn.comm.reducer import Reduction, Replicas
 from loftnn.comm.transport import Call
 from loftnn.errors import InputError
 from loftnn.graph import randomness
 from loftnn.graph.cutting import Cutting, StageCode
 from loftnn.graph.deferred import Deferred
 from loftnn.graph.inputs import Batch
-from loftnn.plan import Plan, stage_of
+from loftnn.plan import Plan, codec_between, stage_of
 from loftnn.planning.pieces import Pieces
 from loftnn.planning.schedule import Instruction, Op
 from loftnn.runtime.loans import Ledger
@@ -24,6 +25,7 @@ from loftnn.runtime.loss import Objective, PieceLoss
 from loftnn.runtime.recompute import RecomputingCode
 from loftnn.runtime.reductions import Watcher
 from loftnn.runtime.routing import Piece
+from loftnn.runtime.trace import recorded
 from loftnn.trees import flatten, map_leaves
 
 _BACKWARD_PASSES = (Op.BACKWARD, Op.BACKWARD_INPUTS, Op.BACKWARD_WEIGHTS)
@@ -77,6 +79,7 @@ class Step:
         self._device, self._on_leaf, self._loss_inside = call.transport.device, on_leaf, loss_inside
         self._pieces: dict[int, Piece] = {}
         self._deferring: set[int] = set()
+        self._deferred = Deferred()
         self._last_backward: Instruction | None = None
         self._reduction: Reduction | None = None
         lent = {
@@ -88,18 +91,18 @@ class Step:
         self.outputs: list[tuple[range, Any]] = []
         self.busy_seconds = 0.0
 
-    def run(self, instructions: Sequence[Instruction]) -> None:
+    def run(self, instructions: Sequence[Instruction], replicas: Replicas) -> None:
         for instruction in instructions:
             if instruction.op is Op.BACKWARD_INPUTS:
                 self._deferring.add(instruction.microbatch)
             if instruction.op in _BACKWARD_PASSES:
                 self._last_backward = instruction
             if instruction.op is Op.REDUCE:
-                ranks = self._program.plan.stages[self._stage].ranks
-                self._reduction = Reduction(self._call, ranks, [*self._own, *self._lent])
+                self._reduction = Reduction(self._call, replicas, [*self._own, *self._lent])
         for instruction in instructions:
             self._call.check()
-            _HANDLERS[instruction.op](self, instruction)
+            with recorded(self._call.transport.recorder, instruction):
+                _HANDLERS[instruction.op](self, instruction)
 
     def _stage_of(self, rank: int) -> int:
         stage = stage_of(self._program.plan, rank)
@@ -109,9 +112,7 @@ class Step:
     def _piece(self, microbatch: int) -> Piece:
         if microbatch not in self._pieces:
             rows = self._all_pieces[microbatch][self._stage][self._call.rank]
-            self._pieces[microbatch] = Piece(
-                rows, Deferred() if microbatch in self._deferring else None
-            )
+            self._pieces[microbatch] = Piece(rows)
         return self._pieces[microbatch]
 
     @contextlib.contextmanager
@@ -124,7 +125,7 @@ class Step:
         _, microbatch, rows, peer = instruction
         cutting = self._program.cutting
         assert cutting is not None
-        message = self._call.receive(peer, f"microbatch {microbatch}")
+        message = decode(self._call.receive(peer, f"microbatch {microbatch}"))
         nodes = cutting.crossings[self._stage_of(peer), self._stage]
         self._piece(microbatch).incoming(cutting.graph, nodes, peer, rows, message)
 
@@ -147,7 +148,7 @@ class Step:
                 piece.produced, computed = code(
                     self._work.inputs.piece(piece.rows, self._device, code.inputs_read).tensors,
                     piece.assemble(cutting.graph),
-                    piece.deferred.swap if piece.deferred else None,
+                    self._deferred.swap if instruction.microbatch in self._deferring else None,
                 )
                 if self._stage < len(cutting.starts) - 1:
                     return
@@ -157,6 +158,10 @@ class Step:
 
     def _finish_forward(self, piece: Piece, outputs: Any, watcher: Watcher) -> None:
         work = self._work
+        if self._program.plan.channels_last:  # the caller's code may count on the usual layout
+            outputs = map_leaves(
+                lambda x: x.contiguous() if isinstance(x, Tensor) and x.dim() == 4 else x, outputs
+            )
         if work.keep_outputs:
             kept = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, outputs)
             self.outputs.append((piece.rows, kept))
@@ -190,12 +195,18 @@ class Step:
         first = rows.start == self._all_pieces[microbatch][stage][peer].start
         nodes = cutting.crossings[self._stage, stage]
         message = self._pieces[microbatch].outgoing(cutting.graph, nodes, peer, rows, first)
-        self._call.send(peer, f"microbatch {microbatch}", message)
+        # Only training is lossy, so that an evaluation tells how good the model itself is.
+        codec = (
+            codec_between(self._program.plan, self._call.rank, peer)
+            if self._work.backward
+            else None
+        )
+        self._call.send(peer, f"microbatch {microbatch}", encode(message, codec, MASK_MAGNITUDE))
 
     def _receive_gradient(self, instruction: Instruction) -> None:
         _, microbatch, _, peer = instruction
         if (piece := self._pieces[microbatch]).sent[peer]:
-            piece.add_gradients(peer, self._call.receive(peer, f"gradient {microbatch}"))
+            piece.add_gradients(peer, decode(self._call.receive(peer, f"gradient {microbatch}")))
 
     def _backward(self, instruction: Instruction) -> None:
         with self._computing(), contextlib.ExitStack() as hooks:
@@ -205,11 +216,10 @@ class Step:
                     hooks.callback(hook.remove)
             self._pieces[instruction.microbatch].backward()
 
-    def _backward_weights(self, instruction: Instruction) -> None:
-        deferred, reduction = self._pieces[instruction.microbatch].deferred, self._reduction
-        assert deferred is not None
+    def _backward_weights(self, _: Instruction) -> None:
+        deferred, reduction = self._deferred, self._reduction
         with self._computing(), torch.autocast(self._device.type, enabled=False):
-            if reduction is None or instruction is not self._last_backward:
+            if reduction is None:
                 return deferred.run()
             waiting, own = set(map(id, deferred.weights())), set(map(id, self._own))
             for parameter in self._own:
@@ -220,7 +230,10 @@ class Step:
     def _send_gradient(self, instruction: Instruction) -> None:
         _, microbatch, _, peer = instruction
         if leaves := self._pieces[microbatch].received.pop(peer):
-            self._call.send(peer, f"gradient {microbatch}", [leaf.grad for leaf in leaves])
+            codec = codec_between(self._program.plan, self._call.rank, peer)
+            self._call.send(
+                peer, f"gradient {microbatch}", encode([leaf.grad for leaf in leaves], codec)
+            )
 
     def _loan(self, instruction: Instruction) -> None:
         op, _, _, peer = instruction

@@ -6,22 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from loftnn.plan import Plan, shares_of
 from loftnn.planning.prices import Problem
-from loftnn.planning.schedule import Op
 from loftnn.planning.simulator import Simulation, Simulator
 from loftnn.tools.figures import COLOURS, GREY, new_figure, plain
+from loftnn.tools.timeline import draw_timeline, timeline_inches
 from loftnn.units import format_rate, format_seconds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _SHOWN_RANKS = 4  # of each stage, and of those left out
-_KINDS = {
-    Op.FORWARD: ("forward", COLOURS[0]),
-    Op.BACKWARD: ("backward", COLOURS[1]),
-    Op.BACKWARD_INPUTS: ("backward for inputs", COLOURS[5]),
-    Op.BACKWARD_WEIGHTS: ("backward for weights", COLOURS[6]),
-    Op.REDUCE: ("summing gradients", COLOURS[2]),
-}
 
 
 def draw_plan(plan: Plan, problem: Problem) -> "Figure":
@@ -29,11 +22,12 @@ def draw_plan(plan: Plan, problem: Problem) -> "Figure":
     idle = sorted(set(problem.ranks).difference(*(stage.ranks for stage in plan.stages)))
     columns = [list(stage.ranks) for stage in plan.stages] + ([idle] if idle else [])
     shown = [rank for stage in plan.stages for rank in stage.ranks[:_SHOWN_RANKS]]
-    heights = [1.0 + 0.95 * min(_SHOWN_RANKS, max(map(len, columns))), 1.3 + 0.42 * len(shown)]
+    heights = [1.0 + 0.95 * min(_SHOWN_RANKS, max(map(len, columns))), timeline_inches(len(shown))]
     figure = new_figure(max(10, 2.6 * len(columns)), sum(heights))
     above, below = figure.subplots(2, 1, height_ratios=heights)
     _draw_cluster(above, plan, problem, columns, simulation)
-    _draw_timeline(below, problem, shown, simulation)
+    members = problem.prices.cluster.members
+    draw_timeline(below, {r: members[r].name for r in shown}, simulation, "Predicted step")
     return figure
 
 
@@ -110,37 +104,3 @@ def _draw_cluster(
                 )
     axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(-tallest / 2, tallest / 2 + 0.5))
     axes.set_axis_off()
-
-
-def _draw_timeline(axes: Any, problem: Problem, shown: list[int], simulation: Simulation) -> None:
-    labelled = set()
-    for row, rank in enumerate(shown):
-        for op, (label, colour) in _KINDS.items():
-            spans = [s for s in simulation.spans if s.rank == rank and s.instruction.op is op]
-            if bars := [(s.start_seconds, s.end_seconds - s.start_seconds) for s in spans]:
-                name = None if label in labelled else label
-                labelled.add(label)
-                axes.broken_barh(
-                    bars, (row - 0.35, 0.55), fc=colour, ec="white", lw=0.4, label=name
-                )
-        sends = [
-            (s.start_seconds, s.end_seconds - s.start_seconds)
-            for s in simulation.transfers
-            if s.rank == rank
-        ]
-        if any(length for _, length in sends):
-            name = None if "sending" in labelled else "sending"
-            labelled.add("sending")
-            axes.broken_barh(
-                sends, (row + 0.24, 0.12), fc="#444444", ec="white", lw=0.2, label=name
-            )
-    axes.set_yticks(
-        range(len(shown)), [plain(problem.prices.cluster.members[r].name) for r in shown]
-    )
-    axes.set(xlim=(0, simulation.step_seconds), ylim=(len(shown) - 0.5, -0.5), xlabel="Seconds")
-    axes.set_title(
-        f"Predicted step: {format_seconds(simulation.step_seconds)}", loc="left", fontsize=10
-    )
-    axes.legend(
-        ncols=len(labelled), loc="lower right", bbox_to_anchor=(1, 1), frameon=False, fontsize=8
-    )

@@ -1,4 +1,4 @@
-"""Pictures of a model."""
+"""Pictures of a model, and of its traced steps."""
 
 import math
 from pathlib import Path
@@ -9,17 +9,20 @@ import torch
 from torch import nn
 
 from loftnn.errors import CaptureError
+from loftnn.files import PathLike
 from loftnn.graph.capture import Captures
 from loftnn.graph.flow import Travel
 from loftnn.graph.inputs import Batch
 from loftnn.graph.layers import layers
 from loftnn.graph.state import ModelState, uncompiled
+from loftnn.runtime.trace import Trace
 from loftnn.tools.figures import COLOURS, FORMATS, GREY, new_figure, plain, save
+from loftnn.tools.timeline import draw_trace
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["plot_model", "plot_parameters_by_layer"]
+__all__ = ["plot_model", "plot_parameters_by_layer", "plot_trace"]
 
 _MOST_LABELS = 400
 _ROW_INCHES = 0.17
@@ -69,6 +72,12 @@ def plot_parameters_by_layer(model: nn.Module) -> "Figure":
     axes.margins(x=0.14)
     _label_rows(axes, list(counts))
     save(figure, "parameters_by_layer.png")
+    return figure
+
+
+def plot_trace(trace: Trace, path: PathLike) -> "Figure":
+    """Draws a traced step, under the predicted one if the trainer made the plan."""
+    save(figure := draw_trace(trace), path)
     return figure
 
 

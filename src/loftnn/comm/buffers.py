@@ -1,4 +1,4 @@
-"""Operations of a group of ranks, over their links."""
+"""Keeping the buffers of replicas equal."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,26 +6,6 @@ import torch
 from torch import Tensor
 
 from loftnn.comm.transport import Call
-
-
-def all_reduce(call: Call, ranks: Sequence[int], tag: str, flat: Tensor) -> None:
-    """Sums `flat` over `ranks` in place. All of them end with the same bits."""
-    count, place = len(ranks), ranks.index(call.rank)
-    after, before = ranks[(place + 1) % count], ranks[place - 1]
-    if count == 2:
-        # As many bytes as a ring, in one hop. a + b has the bits of b + a.
-        call.send(after, tag, [flat])
-        flat += call.receive(before, tag)[0]
-        return
-    chunks = flat.tensor_split(count)
-    for hop in range(2 * (count - 1)):
-        call.send(after, f"{tag}, hop {hop}", [chunks[(place - hop) % count]])
-        (arrived,) = call.receive(before, f"{tag}, hop {hop}")
-        chunk = chunks[(place - hop - 1) % count]
-        if hop < count - 1:
-            chunk += arrived
-        else:
-            chunk.copy_(arrived)
 
 
 def offer_buffers(

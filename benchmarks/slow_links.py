@@ -1,0 +1,235 @@
+"""LoftNN beside one device, DDP, torch's pipelining and DeepSpeed's, on emulated clusters.
+
+venv/bin/python benchmarks/slow_links.py [CLUSTER/MODEL...] [--systems NAME...] [--rounds N]
+
+Results and each peer's best settings stay in build/bench/. Delete that folder to search anew.
+"""
+
+import argparse
+import itertools
+import json
+import operator
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import systems
+import torch
+from turns import System
+
+import loftnn
+from loftnn.tools.figures import COLOURS, GREY, new_figure, save
+from loftnn.units import format_table
+
+HERE = Path(__file__).parent
+RESULTS = HERE.parent / "build" / "bench"
+CLUSTERS = ("lan", "edge", "continuum", "starlink", "thin")
+CELLS = [f"{cluster}/{model}" for cluster in CLUSTERS for model in ("gpt", "resnet")]
+OURS = ("LoftNN", "int8", "By hand")
+SYSTEMS = ("One device", "DDP", "DDP fp16", "Pipelining", "DeepSpeed", *OURS)
+CUTS_TRIED, MICROBATCHES = 3, (8, 4, 16, 24)
+SLOW_SECONDS = 8  # a system that needs longer for a step takes part in one round
+
+
+def promising_cuts(model_name, cluster):
+    """(order, cuts) for a stage on each device, by the time of the busiest device or link."""
+    work, seconds, sizes = systems.workload(model_name), [], []
+    x = work.batch[0][:8]
+    for unit in work.units.values():
+        for _ in range(2):
+            start, y = time.thread_time(), unit(x)
+        seconds.append(3 * (time.thread_time() - start) * systems.ROWS / len(x))
+        sizes.append(y.nbytes * systems.ROWS / len(x))
+        x = y.detach()
+    members, rates, found = cluster.members, cluster.bytes_per_second, {}
+    holders = [rank for rank, member in enumerate(members) if member.data] or range(len(members))
+    for order in itertools.permutations(range(len(members))):
+        for cuts in itertools.combinations(range(1, len(seconds)), len(members) - 1):
+            loads = [
+                part.sum() / members[rank].speed
+                for rank, part in zip(order, np.split(np.array(seconds), cuts), strict=True)
+            ]
+            for cut, (a, b) in zip(cuts, itertools.pairwise(order), strict=True):
+                loads += [sizes[cut - 1] / rates[a, b], sizes[cut - 1] / rates[b, a]]
+            if order[0] in holders:
+                alike = (tuple(members[rank].speed for rank in order), cuts)
+                found.setdefault(alike, (max(loads) + sum(loads) / 8, list(order), list(cuts)))
+    return [entry[1:] for entry in sorted(found.values())[:CUTS_TRIED]]
+
+
+def start(name, model_name, cluster, setting):
+    """A system that has taken its first step, and its plan."""
+    ranks = range(len(cluster.members))
+    alone = max(ranks, key=lambda r: (cluster.members[r].data, cluster.members[r].speed))
+    # Only the file can tell which device holds the data.
+    options = loftnn.PlanOptions(cluster=cluster if cluster.members[alone].data else None)
+    (order, cuts), *rest = setting or [(ranks, None)]
+    if name == "By hand":
+        names = list(systems.workload(model_name).units)
+        stages = [loftnn.Stage(names[cut], [r]) for cut, r in zip([0, *cuts], order, strict=True)]
+        if rest[1] == "data":
+            stages = [loftnn.Stage(0, ranks, [member.speed for member in cluster.members])]
+        order, options = ranks, loftnn.Plan(stages, rest[0], channels_last=True)
+    system = System(model_name, list(order))
+    return system, system.build(
+        *{
+            "One device": (systems.one_device, alone),
+            "DDP": (systems.ddp, False),
+            "DDP fp16": (systems.ddp, True),
+            "Pipelining": (systems.torch_pipelining, cuts, *rest),
+            "DeepSpeed": (systems.deepspeed_pipeline, cuts, *rest),
+            "LoftNN": (systems.with_loftnn, options),
+            "int8": (systems.with_loftnn, options, "int8"),
+            "By hand": (systems.with_loftnn, options),
+        }[name]
+    )
+
+
+def search(name, model_name, cluster, cuts):
+    """Improves one setting at a time."""
+    axes = [cuts, MICROBATCHES] + [["1F1B", "GPipe"]] * (name == "Pipelining")
+    axes += [["pipeline"]] * (name == "By hand")
+    best, tried = [axis[0] for axis in axes], {}
+
+    def seconds(setting):
+        if str(setting) not in tried:
+            system, _ = start(name, model_name, cluster, setting)
+            tried[str(setting)] = min(system.seconds(1) for _ in range(2))
+            system.close()
+            say(f"{name} {setting}: {tried[str(setting)]:.2f} s")
+        return tried[str(setting)]
+
+    for place, axis in enumerate(axes):
+        best = min(([*best[:place], value, *best[place + 1 :]] for value in axis), key=seconds)
+    if name == "By hand" and cluster.bytes_per_second.min() == np.inf:
+        best = min(best, [cuts[0], 1, "data"], key=seconds)
+    return best
+
+
+def say(text):
+    if os.environ["RANK"] == "0":
+        print(text, flush=True)
+
+
+def result_file(cell):
+    return RESULTS / f"{cell.replace('/', '-')}.json"
+
+
+def cluster_file(cell):
+    return HERE / "clusters" / f"{cell.partition('/')[0]}.toml"
+
+
+def measure(cell, names, rounds):
+    """On each device."""
+    cluster, model_name = loftnn.Cluster.load(cluster_file(cell)), cell.partition("/")[2]
+    result, running, predicted = json.loads(result_file(cell).read_text()), {}, {}
+    settings = result["settings"]
+    for name in names:
+        if name in ("Pipelining", "DeepSpeed", "By hand") and name not in settings:
+            settings[name] = search(name, model_name, cluster, result["cuts"])
+        running[name], plan = start(name, model_name, cluster, settings.get(name))
+        if plan and plan.explanation:
+            predicted[name] = plan.predicted_step_seconds
+            say(plan.explanation)
+    seconds = {name: [] for name in names}
+    for _, name in itertools.product(range(rounds), names):
+        if min(seconds[name], default=0) < SLOW_SECONDS:
+            seconds[name].append(running[name].seconds(1 if name.startswith("DDP") else 2))
+    if os.environ["RANK"] == "0":
+        result_file(cell).write_text(
+            json.dumps({**result, "seconds": seconds, "predicted": predicted})
+        )
+
+
+def speed_up(seconds, ours, peers):
+    """The median ratio in a round, to the best of those peers."""
+    ratios = [
+        map(operator.truediv, seconds[peer], seconds[ours])
+        for peer in peers
+        if peer in seconds and ours in seconds
+    ]
+    return f"{min(map(statistics.median, ratios)):.2f}" if ratios else ""
+
+
+def report(cells):
+    times, ratios, charted = [], [], {}
+    for cell in cells:
+        result = json.loads(result_file(cell).read_text())
+        seconds, members = result["seconds"], loftnn.Cluster.load(cluster_file(cell)).members
+        medians = {name: statistics.median(found) for name, found in seconds.items()}
+        if "One device" in medians:
+            alone = max(members, key=lambda member: (member.data, member.speed))
+            medians["Limit"] = medians["One device"] * alone.speed / sum(m.speed for m in members)
+        charted[cell] = medians
+        times.append(
+            [cell, *(f"{medians[n]:.2f}" if n in medians else "" for n in (*SYSTEMS, "Limit"))]
+        )
+        errors = [
+            f"{result['predicted'][n] / medians[n] - 1:+.0%}" if n in medians else ""
+            for n in OURS[:2]
+        ]
+        gains = [speed_up(seconds, name, ("DDP", "Pipelining")) for name in OURS[:2]]
+        others = [speed_up(seconds, "LoftNN", peers) for peers in (SYSTEMS[:5], ["By hand"])]
+        ratios.append([cell, *gains, *others, *errors])
+    print(format_table(["Seconds a step", *SYSTEMS, "Limit"], times), end="\n\n")
+    headings = ["Over DDP, pipelining", "With int8", "Over all peers", "Over by hand"]
+    print(format_table(["Speed-up", *headings, "Prediction", "With int8"], ratios))
+    return charted
+
+
+def draw(charted):
+    figure, names = new_figure(11, 4.6), SYSTEMS[:7]
+    grid = figure.subplots(2, len(charted) // 2, sharey=True).T.ravel()
+    for axes, (cell, medians) in zip(grid, charted.items(), strict=True):
+        rates = [systems.ROWS / medians[name] for name in names]
+        bars = axes.barh(names, rates, color=[GREY] * 5 + [COLOURS[0], COLOURS[4]])
+        axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+        axes.axvline(systems.ROWS / medians["Limit"], color=COLOURS[5], linestyle=":")
+        axes.set(title=cell.replace("/", ", "), ylim=(len(names) - 0.4, -0.6))
+        axes.margins(x=0.2)
+    figure.supxlabel(
+        "Samples a second. The dotted line is the sum of the devices' speeds.", size=10
+    )
+    save(figure, HERE.parent / "docs" / "images" / "slow-links.png")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cells", nargs="*", metavar="CLUSTER/MODEL")
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS)
+    parser.add_argument("--rounds", type=int, default=5, help="0 reports the last results")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cells) - set(CELLS):
+        parser.error(f"there is no cell {min(unknown)}. Choose among {', '.join(CELLS)}")
+    torch.set_num_threads(1)
+    if loftnn.is_available():
+        sys.exit(measure(arguments.cells[0], arguments.systems, arguments.rounds))
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for DeepSpeed's ninja
+    for cell in (arguments.cells or CELLS) if arguments.rounds else ():
+        if not result_file(cell).exists():
+            cuts = promising_cuts(cell.partition("/")[2], loftnn.Cluster.load(cluster_file(cell)))
+            result_file(cell).write_text(json.dumps({"cuts": cuts, "settings": {}}))
+        names = arguments.systems or (["One device", "LoftNN"] if "thin" in cell else SYSTEMS)
+        emulate = [sys.executable, "-m", "loftnn", "emulate", cluster_file(cell), "--"]
+        command = [
+            sys.executable,
+            __file__,
+            cell,
+            f"--rounds={arguments.rounds}",
+            "--systems",
+            *names,
+        ]
+        print(f"\n{cell}", flush=True)
+        subprocess.run(
+            [*emulate, *command],
+            check=True,
+            env={**os.environ, **systems.ENVIRONMENT, "PATH": path},
+        )
+    charted = report(arguments.cells or CELLS)
+    if not (arguments.cells or arguments.systems):
+        draw({cell: medians for cell, medians in charted.items() if "thin" not in cell})

@@ -1,0 +1,70 @@
+"""Systems that take turns on the devices of one emulated cluster, each in processes of its own."""
+
+import contextlib
+import gc
+import io
+import itertools
+import multiprocessing
+import os
+import time
+
+import torch.distributed as dist
+from systems import workload
+
+_ports = itertools.count(29600)
+
+
+class System:
+    """Every device makes the same calls. In its process group, the devices are in `order`."""
+
+    def __init__(self, model_name, order):
+        self._pipe, theirs = multiprocessing.Pipe()
+        self._process = multiprocessing.get_context("fork").Process(
+            target=_serve, args=(theirs, model_name, order, next(_ports)), daemon=True
+        )
+        self._process.start()
+        theirs.close()
+
+    def build(self, function, *arguments):
+        """Also takes a first step. Gives LoftNN's plan."""
+        return self._ask("build", function, *arguments)
+
+    def seconds(self, steps):
+        """For each of that many steps in a row."""
+        return self._ask("time", steps)
+
+    def close(self):
+        self._process.kill()
+        self._process.join()
+
+    def _ask(self, *request):
+        self._pipe.send(request)
+        return self._pipe.recv()
+
+
+def _serve(pipe, model_name, order, port):
+    device = int(os.environ["RANK"])
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], port, len(order), is_master=device == 0)
+    os.environ["RANK"] = str(order.index(device))
+    dist.init_process_group("gloo", store=store, rank=order.index(device), world_size=len(order))
+    step = None
+    while True:
+        kind, first, *arguments = pipe.recv()
+        if kind == "build":
+            if hasattr(step, "trainer"):
+                step.trainer.close()
+            step = None
+            gc.collect()
+            with contextlib.redirect_stdout(io.StringIO()):
+                step = first(workload(model_name), *arguments)
+                step()
+            answer = [step.trainer.plan if hasattr(step, "trainer") else None]
+        else:
+            dist.barrier()
+            start = time.perf_counter()
+            for _ in range(first):
+                step()
+            dist.barrier()
+            answer = [(time.perf_counter() - start) / first]
+        dist.broadcast_object_list(answer)
+        pipe.send(answer[0])

@@ -1,0 +1,22 @@
+"""What one rank notes down while it is traced, by its own clock."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+
+@dataclass
+class Recorder:
+    """Messages go by peer, call and tag."""
+
+    device: torch.device
+    spans: list[tuple[Any, float, float]] = field(default_factory=list)
+    sent: list[tuple[int, int, str, int, float]] = field(default_factory=list)  # with the bytes
+    received: list[tuple[int, int, str, float]] = field(default_factory=list)  # when it arrived
+
+    def now(self) -> float:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter()

@@ -1,0 +1,63 @@
+"""Whether a model can run with its convolutions in the channels-last layout."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from loftnn.graph.capture import is_close
+from loftnn.graph.inputs import Batch
+from loftnn.graph.sandbox import StandIns
+from loftnn.graph.state import ModelState
+from loftnn.graph.trial import without_saving
+from loftnn.trees import flatten
+
+
+def gains_from_channels_last(state: ModelState, device: torch.device) -> bool:
+    """oneDNN and cuDNN convolve in that layout, and else convert to theirs on every call."""
+    weights = [m.weight for m in state.modules.values() if isinstance(m, nn.Conv2d)]
+    return (
+        bool(weights)
+        and all(weight.dtype != torch.float64 for weight in weights)
+        and (device.type == "cuda" or torch.backends.mkldnn.is_available())
+    )
+
+
+def allows_channels_last(state: ModelState, sample: Batch, device: torch.device) -> bool:
+    """Code that counts on strides, as `view` does, raises or gives other outputs there."""
+    before, state.channels_last = state.channels_last, True
+    try:
+        stand_ins = StandIns(state, device)
+        for evaluating in (False, True):
+            found = []
+            for layout in (contextlib.nullcontext(), _UsualLayout()):
+                with stand_ins.installed(), without_saving(), layout:
+                    if evaluating:
+                        state.model.eval()
+                    leaves = flatten(sample.resized(3, device).feed(state.model))[0]
+                found.append([leaf for leaf in leaves if isinstance(leaf, Tensor)])
+            if not all(is_close(*pair) for pair in zip(*found, strict=True)):
+                return False
+    except Exception:
+        return False
+    finally:
+        state.channels_last = before
+    return True
+
+
+class _UsualLayout(TorchFunctionMode):
+    """Each operation gets contiguous copies of its weights, so only one copy exists at a time."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        usual = (
+            x.clone(memory_format=torch.contiguous_format)
+            if isinstance(x, nn.Parameter) and x.dim() == 4
+            else x
+            for x in args
+        )
+        return func(*usual, **(kwargs or {}))

@@ -1,0 +1,78 @@
+"""The network of an emulated cluster: it holds each packet for as long as its link would.
+
+This runs in user space, since `tc netem` is missing from many kernels. It is cheap all the same,
+because a packet carries up to 64 KiB.
+"""
+
+import contextlib
+import heapq
+import itertools
+import math
+import os
+import select
+import socket
+import struct
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from loftnn.cluster import OWN_MEDIUM, Cluster
+
+_OFFLOAD_HEADER = struct.Struct("4xH4x")  # of which only the size of a segment matters
+_DESTINATION = slice(_OFFLOAD_HEADER.size + 16, _OFFLOAD_HEADER.size + 20)
+_LONGEST_PACKET_BYTES = 66_000
+_TCP_IP_BYTES, _ETHERNET_BYTES = 52, 14  # on each segment
+_QUEUE_SECONDS, _LEAST_QUEUE_BYTES = 0.1, 256 << 10
+_EARLY_SECONDS = 2e-4  # sleeping for less than this would take longer
+_BURST_PACKETS = 16
+
+
+def address_of(rank: int) -> str:
+    return f"10.77.0.{rank + 1}"
+
+
+class Switch:
+    def __init__(self, cluster: Cluster, ports: Sequence[int]) -> None:
+        self._ports = list(ports)
+        self._links = {
+            (ports[a], socket.inet_aton(address_of(b))): (
+                ports[b],
+                (a, b) if cluster.media[a, b] == OWN_MEDIUM else int(cluster.media[a, b]),
+                float(cluster.bytes_per_second[a, b]),
+                float(cluster.delay_seconds[a, b]),
+            )
+            for a, b in itertools.permutations(range(len(ports)), 2)
+        }
+        self._free_at: dict[object, float] = defaultdict(float)
+        self._under_way: list[tuple[float, int, int, bytes]] = []
+        self._numbers = itertools.count()
+
+    def run_until(self, deadline: float) -> None:
+        """By `time.monotonic`."""
+        under_way = self._under_way
+        while (now := time.monotonic()) < deadline:
+            wake = min(deadline, under_way[0][0]) if under_way else deadline
+            for port in select.select(self._ports, [], [], max(0.0, wake - now))[0]:
+                with contextlib.suppress(BlockingIOError):
+                    for _ in range(_BURST_PACKETS):
+                        self._accept(port, os.read(port, _LONGEST_PACKET_BYTES))
+            due = time.monotonic() + _EARLY_SECONDS
+            while under_way and under_way[0][0] <= due:
+                _, _, port, packet = heapq.heappop(under_way)
+                with contextlib.suppress(OSError):  # a network may lose a packet
+                    os.write(port, packet)
+
+    def _accept(self, port: int, packet: bytes) -> None:
+        if not (link := self._links.get((port, packet[_DESTINATION]))):
+            return
+        exit_port, medium, rate, delay = link
+        now = time.monotonic()
+        start = max(now, self._free_at[medium])
+        if start - now > max(_QUEUE_SECONDS + delay, _LEAST_QUEUE_BYTES / rate):
+            return
+        (segment_bytes,) = _OFFLOAD_HEADER.unpack_from(packet)
+        payload = len(packet) - _OFFLOAD_HEADER.size - _TCP_IP_BYTES
+        segments = math.ceil(payload / segment_bytes) if segment_bytes else 1
+        end = start + (payload + segments * (_TCP_IP_BYTES + _ETHERNET_BYTES)) / rate
+        self._free_at[medium] = end
+        heapq.heappush(self._under_way, (end + delay, next(self._numbers), exit_port, packet))

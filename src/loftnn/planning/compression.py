@@ -1,0 +1,44 @@
+"""Choosing the links that compress."""
+
+import math
+from collections import defaultdict
+from dataclasses import replace
+
+from loftnn.plan import Plan
+from loftnn.planning.network import ring_of
+from loftnn.planning.prices import Problem
+from loftnn.planning.simulator import Simulator
+
+_LEAST_GAIN = 1.005  # a loss of precision must buy more than this
+_MOST_TRIALS = 12
+
+
+def with_compression(plan: Plan, problem: Problem) -> Plan:
+    """Starts from the links that it makes quicker, and drops those that the step never waits for.
+
+    All links from one stage to another go together, and so do those of a sum.
+    """
+    if not problem.options.compression:
+        return plan
+    network, simulator = problem.prices.network, Simulator(plan, problem.prices, problem.rows)
+    stage = {rank: n for n, found in enumerate(plan.stages) for rank in found.ranks}
+    groups: dict[tuple[int, int], set[tuple[int, int]]] = defaultdict(set)
+    for span in simulator.run().transfers:
+        if network.compressed[link := (span.rank, span.instruction.peer)]:
+            groups[stage[link[0]], stage[link[1]]].add(link)
+    for number, route in enumerate(simulator.routes):
+        if network.sum_cost(route).compressed:
+            groups[number, number].update(ring_of(route))
+
+    def priced(links: set[tuple[int, int]]) -> Plan:
+        tried = replace(plan, compression=problem.options.compression, compressed_links=[*links])
+        seconds = Simulator(tried, problem.prices, problem.rows).run().step_seconds
+        return replace(tried, predicted_step_seconds=seconds)
+
+    best = priced(set().union(*groups.values()))
+    enough = _LEAST_GAIN * (best.predicted_step_seconds or 0.0)
+    for links in list(groups.values())[:_MOST_TRIALS]:
+        without = priced(set(best.compressed_links or ()) - links)
+        if (without.predicted_step_seconds or math.inf) <= enough:
+            best = without
+    return best

@@ -1,0 +1,155 @@
+"""A cluster's links as a plan uses them: islands, compression, and routes for sums."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from loftnn.cluster import OWN_MEDIUM, Array, Cluster
+
+Ranks = tuple[int, ...]
+Route = tuple[Ranks, ...]  # sites, each with its leader first; see comm/all_reduce.py
+
+_HOP_SECONDS = 2e-4  # the library's own part of a hop
+_TYPICAL_MESSAGE_BYTES = 1e6
+_ISLAND_GAP = 1.5  # between the links inside an island and those that leave it
+
+
+class SumCost(NamedTuple):
+    seconds_per_byte: float = 0.0  # on the busiest link
+    delay_seconds: float = 0.0
+    compressed: bool = False
+
+
+class Network:
+    """A byte takes `ratio` bytes on a link that compresses, and `codec_seconds` on each rank.
+
+    A link compresses if that saves it more time than its two ends spend.
+    """
+
+    def __init__(
+        self, cluster: Cluster, ratio: float = 1.0, codec_seconds: Array | None = None
+    ) -> None:
+        self.cluster, self._ratio = cluster, ratio
+        self.codec_seconds = (
+            np.zeros(len(cluster.members)) if codec_seconds is None else codec_seconds
+        )
+        self._shared = bool((cluster.media != OWN_MEDIUM).any())
+        saved = (1 - ratio) / cluster.bytes_per_second
+        self._compress(saved > self.codec_seconds[:, None] + self.codec_seconds)
+
+    def compressing(self, links: Sequence[tuple[int, int]] | None) -> "Network":
+        """With compression on those (sender, receiver) pairs alone. None changes nothing."""
+        if links is None:
+            return self
+        other, chosen = copy.copy(self), np.zeros_like(self.compressed)
+        for link in links:
+            chosen[link] = True
+        other._compress(chosen)
+        return other
+
+    def _compress(self, chosen: NDArray[np.bool_]) -> None:
+        self.compressed = chosen
+        self.rates = self.cluster.bytes_per_second / np.where(chosen, self._ratio, 1.0)
+
+    def seconds(self, senders: Array, receivers: Array, sizes: Array | float) -> float:
+        """Until the last of those transfers has left, if all start together."""
+        pairs = np.asarray(senders, dtype=np.intp), np.asarray(receivers, dtype=np.intp)
+        seconds = sizes / self.rates[pairs]
+        longest = float(seconds.max())
+        if self._shared and (shared := self.cluster.media[pairs] != OWN_MEDIUM).any():
+            turns = np.bincount(self.cluster.media[pairs][shared], seconds[shared])
+            longest = max(longest, float(turns.max()))
+        return longest
+
+    @functools.cached_property
+    def closeness(self) -> Array:
+        """A link is as good as the time that it takes for a typical message."""
+        lag = _TYPICAL_MESSAGE_BYTES / self.cluster.bytes_per_second + self.cluster.delay_seconds
+        return np.asarray(1 / (np.maximum(lag, lag.T) + 1e-9))
+
+    @functools.cached_property
+    def island_leaders(self) -> list[list[int]]:
+        """For each rank, a rank that stands for its island. At the first level all devices are
+        one island, and at each further one ever faster links hold an island together."""
+        closeness, count = self.closeness, len(self.closeness)
+        # Prim's algorithm: the edges of the spanning tree with the fastest links.
+        reach, via = closeness[0].copy(), np.zeros(count, dtype=np.intp)
+        outside, edges = np.arange(count) > 0, []
+        for _ in range(count - 1):
+            rank = int(np.where(outside, reach, -1).argmax())
+            edges.append((rank, int(via[rank]), reach[rank]))
+            outside[rank] = False
+            via[closeness[rank] > reach] = rank
+            reach = np.maximum(reach, closeness[rank])
+        levels = [[0] * count]
+        for slower, faster in itertools.pairwise(sorted({rate for _, _, rate in edges})):
+            if faster > _ISLAND_GAP * slower:
+                levels.append(leaders := [0] * count)
+                for rank, parent, rate in edges:
+                    leaders[rank] = leaders[parent] if rate >= faster else rank
+        return levels
+
+    def islands(self, ranks: Sequence[int]) -> Iterator[list[Ranks]]:
+        """The ranks by island, at each level."""
+        for leaders in self.island_leaders:
+            members: dict[int, list[int]] = {}
+            for rank in ranks:
+                members.setdefault(leaders[rank], []).append(rank)
+            yield list(map(tuple, members.values()))
+
+    def route(self, ranks: Sequence[int], size_bytes: float, algorithm: str = "auto") -> Route:
+        if len(ranks) <= 2 and algorithm != "star":
+            return tuple((rank,) for rank in ranks)
+        if algorithm == "backend":
+            return tuple((rank,) for rank in sorted(ranks))
+        # Islands stay together, so the ring enters each of them once.
+        order = sorted(ranks, key=lambda r: (*(level[r] for level in self.island_leaders), r))
+        ring = tuple((rank,) for rank in order)
+        if algorithm == "ring":
+            return ring
+        star, *by_site = (
+            tuple(self._leader_first(site, order) for site in sites)
+            for sites in dict.fromkeys(map(tuple, self.islands(order)))
+        )
+        if algorithm == "star":
+            return star
+        costs = {route: self.sum_cost(route) for route in (ring, star, *by_site)}
+        return min(costs, key=lambda route: costs[route][0] * size_bytes + costs[route][1])
+
+    def sum_cost(self, route: Route) -> SumCost:
+        leaders = [site[0] for site in route]
+        spokes = [(site[0], member) for site in route for member in site[1:]]
+        ring = ring_of(route) if len(leaders) > 1 else []
+        if not (spokes or ring):
+            return SumCost()
+        senders, receivers = np.array([*ring, *spokes, *(pair[::-1] for pair in spokes)]).T
+        sizes = np.array([2 - 2 / len(leaders)] * len(ring) + [1.0] * 2 * len(spokes))
+        per_byte = self.seconds(senders, receivers, sizes)
+        if spokes:  # a device sends no faster on all its links than on its best one
+            best = np.zeros(len(self.rates))
+            np.maximum.at(best, senders, self.rates[senders, receivers])
+            per_byte = max(per_byte, float(np.bincount(senders, sizes / best[senders]).max()))
+        lags = self.cluster.delay_seconds[senders, receivers] + _HOP_SECONDS
+        hops = 1 if len(leaders) == 2 else 2 * (len(leaders) - 1)
+        delay = hops * lags[: len(ring)].max(initial=0) + 2 * lags[len(ring) :].max(initial=0)
+        compressed = any(self.compressed[link] for link in ring_of(route))
+        return SumCost(per_byte, float(delay), compressed)
+
+    def _leader_first(self, site: Ranks, ranks: Sequence[int]) -> Ranks:
+        """The leader is the one with the best links to the others."""
+        lags = (1 / self.closeness[np.ix_(site, ranks)]).sum(1)
+        leader = site[int(lags.argmin())]
+        return (leader, *(rank for rank in site if rank != leader))
+
+
+def ring_of(route: Route) -> list[tuple[int, int]]:
+    """The links that a sum compresses, all or none: the leaders' ring, or else a star's."""
+    if len(route) > 1:
+        return [(site[0], after[0]) for site, after in itertools.pairwise((*route, route[0]))]
+    leader, *members = route[0]
+    return [link for member in members for link in ((member, leader), (leader, member))]
