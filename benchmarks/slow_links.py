@@ -61,8 +61,8 @@ def promising_cuts(model_name, cluster):
     return [entry[1:] for entry in sorted(found.values())[:CUTS_TRIED]]
 
 
-def start(name, model_name, cluster, setting):
-    """A system that has taken its first step, and its plan."""
+def start(name, model_name, cluster, setting, processes):
+    """A system that has taken its first step, and its plan. It reuses `processes`, by order."""
     ranks = range(len(cluster.members))
     alone = max(ranks, key=lambda r: (cluster.members[r].data, cluster.members[r].speed))
     # Only the file can tell which device holds the data.
@@ -74,7 +74,9 @@ def start(name, model_name, cluster, setting):
         if rest[1] == "data":
             stages = [loftnn.Stage(0, ranks, [member.speed for member in cluster.members])]
         order, options = ranks, loftnn.Plan(stages, rest[0], channels_last=True)
-    system = System(model_name, list(order))
+    if tuple(order) not in processes:
+        processes[tuple(order)] = System(model_name, list(order))
+    system = processes[tuple(order)]
     return system, system.build(
         *{
             "One device": (systems.one_device, alone),
@@ -93,13 +95,14 @@ def search(name, model_name, cluster, cuts):
     """Improves one setting at a time."""
     axes = [cuts, MICROBATCHES] + [["1F1B", "GPipe"]] * (name == "Pipelining")
     axes += [["pipeline"]] * (name == "By hand")
-    best, tried = [axis[0] for axis in axes], {}
+    best, tried, processes = [axis[0] for axis in axes], {}, {}
 
     def seconds(setting):
         if str(setting) not in tried:
-            system, _ = start(name, model_name, cluster, setting)
-            tried[str(setting)] = min(system.seconds(1) for _ in range(2))
-            system.close()
+            system, _ = start(name, model_name, cluster, setting, processes)
+            first = system.seconds(1)
+            hopeless = first > 1.15 * min(tried.values(), default=first)
+            tried[str(setting)] = first if hopeless else min(first, system.seconds(1))
             say(f"{name} {setting}: {tried[str(setting)]:.2f} s")
         return tried[str(setting)]
 
@@ -107,6 +110,8 @@ def search(name, model_name, cluster, cuts):
         best = min(([*best[:place], value, *best[place + 1 :]] for value in axis), key=seconds)
     if name == "By hand" and cluster.bytes_per_second.min() == np.inf:
         best = min(best, [cuts[0], 1, "data"], key=seconds)
+    for system in processes.values():
+        system.close()
     return best
 
 
@@ -131,7 +136,7 @@ def measure(cell, names, rounds):
     for name in names:
         if name in ("Pipelining", "DeepSpeed", "By hand") and name not in settings:
             settings[name] = search(name, model_name, cluster, result["cuts"])
-        running[name], plan = start(name, model_name, cluster, settings.get(name))
+        running[name], plan = start(name, model_name, cluster, settings.get(name), {})
         if plan and plan.explanation:
             predicted[name] = plan.predicted_step_seconds
             say(plan.explanation)

@@ -36,7 +36,7 @@ def run_ranks(count, function, dying=(), absent=(), **variables):
             ours, theirs = _context.Pipe(duplex=False)
             environment = {
                 **rank_environment(rank, count, port),
-                "TIMEOUT_SECONDS": "90",
+                "TIMEOUT_SECONDS": os.environ.get("TIMEOUT_SECONDS", "90"),
                 **variables,
             }
             process = _context.Process(target=_main, args=(payload, rank, environment, theirs))

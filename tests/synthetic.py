@@ -16,6 +16,8 @@ def chain(
     overhead=0.0,
     compressed_ratio=1.0,
     codec_seconds=0.0,
+    shardable=False,
+    first_private_cut=1,
 ):
     """Blocks in a row. Each pass takes `seconds` for each row, and for `overhead` more rows."""
     count, weights = len(seconds), np.array(parameter_bytes, dtype=float)
@@ -29,6 +31,9 @@ def chain(
         values=[Crossing(n, [n + 1], size, 0, True) for n, size in enumerate(cut_bytes)],
         ties=[],
         recomputable=[True] * count,
+        shardable=weights * shardable,
+        linear_values=np.full((2, count), 100.0),
+        first_private_cut=first_private_cut,
     )
     table = np.array([[seconds] * 3], dtype=float) * (np.array([1, 1000]) + overhead)[:, None, None]
     names = [f"layer{n}" for n in range(count)]

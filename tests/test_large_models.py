@@ -109,3 +109,29 @@ def test_a_rank_that_is_over_its_limit_under_a_hand_written_plan_says_so():
     def _(rank):
         with pytest.warns(UserWarning, match="over its limit of 10 MiB"):
             trainer_for(build(models.mlp), plan_of([], [[1]], 1))
+
+
+def test_an_initialiser_leaves_real_tensors_alone_and_must_set_every_other():
+    def initialise(module):
+        if isinstance(module, nn.Sequential):
+            for linear in (module[0], module[2], module[4]):
+                nn.init.normal_(linear.weight.data)
+                nn.init.zeros_(linear.bias)
+
+    def partly_real():
+        task = build(models.mlp)
+        task.model[:3].to("meta")
+        return task
+
+    @on_ranks(2)
+    def _(rank):
+        states = []
+        for plan in (plan_of([], [[1]], 1), plan_of([2], [[1], [1]], 1)):
+            with trainer_for(partly_real(), plan, weights=initialise) as trainer:
+                states.append(trainer.state_dict())
+        torch.testing.assert_close(*states, rtol=0, atol=0)
+        assert torch.equal(states[0]["4.weight"], build(models.mlp).model[4].weight)
+        task = partly_real()
+        task.model.register_buffer("mask", torch.ones(3, dtype=torch.bool, device="meta"))
+        with pytest.raises(loftnn.LoftError, match="gives 'mask' no value"):
+            trainer_for(task, plan, weights=initialise)

@@ -41,6 +41,26 @@ def test_deferring_every_weight_gradient_in_channels_last_gives_the_same_gradien
     assert_covered(results)
 
 
+class Prototypes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(6, 8), nn.Tanh()
+        self.prototypes = nn.Parameter(torch.randn(10, 8))
+
+    def forward(self, x):
+        hidden, weight = self.first(x), nn.functional.normalize(self.prototypes)
+        return nn.functional.linear(self.second(hidden), weight)
+
+
+def test_a_weight_that_an_earlier_stage_computed_gets_its_gradient_at_once():
+    @on_ranks(2)
+    def results(rank):
+        task = build(lambda rows: replace(models.mlp(rows), model=Prototypes()))
+        return check_training(task, plan_of([1], [[1], [1]], 2))
+
+    assert_covered(results)
+
+
 class Viewing(nn.Module):
     def __init__(self):
         super().__init__()
@@ -75,6 +95,8 @@ def test_adam_is_fused_with_the_same_weights_and_the_model_comes_back_contiguous
         assert trainer.optimizer.param_groups[0]["fused"]
         assert not task.model.middle[0].weight.is_contiguous()
         for _ in range(3):
+            saved = copy.deepcopy(reference.state_dict()["state"])  # its tensors are contiguous
+            trainer.optimizer.load_state_dict({**trainer.optimizer.state_dict(), "state": saved})
             trainer.step(task.inputs, task.targets)
             reference.zero_grad()
             task.loss_fn(twin(task.inputs), task.targets).backward()

@@ -15,6 +15,7 @@ from loftnn.errors import LoftError, PeerLostError, PlanError
 from loftnn.plan import Plan, PlanOptions, Stage
 
 if TYPE_CHECKING:
+    from loftnn.api.context import ParallelContext
     from loftnn.api.data_parallel import DataParallel
     from loftnn.api.pipeline_parallel import HybridPipelineParallel, PipelineParallel
     from loftnn.api.planner import make_plan
@@ -28,6 +29,7 @@ __all__ = [
     "HybridPipelineConfiguration",
     "HybridPipelineParallel",
     "LoftError",
+    "ParallelContext",
     "PeerLostError",
     "PipelineConfiguration",
     "PipelineParallel",
@@ -46,6 +48,7 @@ __all__ = [
 _HOMES = {
     "DataParallel": "loftnn.api.data_parallel",
     "HybridPipelineParallel": "loftnn.api.pipeline_parallel",
+    "ParallelContext": "loftnn.api.context",
     "PipelineParallel": "loftnn.api.pipeline_parallel",
     "Trainer": "loftnn.api.trainer",
     "layers": "loftnn.graph.layers",

@@ -16,6 +16,7 @@ from loftnn.units import parse_bytes
 
 Planner = Literal["auto", "exact", "ecs"]
 Parallelism = Literal["none", "data", "pipeline", "hybrid"]
+AllReduce = Literal["auto", "ring", "star", "backend"]
 Compression = Literal["bf16", "int8"]
 
 BUCKET_BYTES = 2 << 20  # replicas sum their gradients in parts of about this size
@@ -44,6 +45,12 @@ def checked_compression(value: Any) -> str | None:
     return None if value is None else one_of(value, "compression, if any,", get_args(Compression))
 
 
+def checked_all_reduce(value: Any, compression: str | None) -> str:
+    if one_of(value, "all_reduce", get_args(AllReduce)) == "backend" and compression:
+        raise PlanError("all_reduce='backend' cannot compress. Use 'auto', 'ring' or 'star'.")
+    return str(value)
+
+
 @dataclass(frozen=True)
 class Stage:
     """The layers from `start` (a layer number or a module name) up to the next stage.
@@ -52,12 +59,16 @@ class Stage:
     the fraction of activations that is kept; the rest is recomputed in backward. `in_flight` is
     the most microbatches between forward and backward, and `deferred` the number whose weight
     gradients wait until the end of the step. None leaves either to the executor.
+
+    With `shard`, the shares are of each `Linear`'s output features instead. The first rank holds
+    all else, and takes all samples.
     """
 
     start: int | str
     ranks: Sequence[int]
     shares: Sequence[float] | None = None
     budget: float = 1.0
+    shard: bool = False
     in_flight: int | None = field(default=None, kw_only=True)
     deferred: int | None = field(default=None, kw_only=True)
 
@@ -84,6 +95,8 @@ class Stage:
                 f"The stage that starts at {self.start!r} has a budget of {self.budget!r}. Give "
                 "the fraction of activations to keep, from 0 to 1."
             )
+        if not isinstance(self.shard, bool):
+            raise PlanError(f"shard must be True or False, not {self.shard!r}.")
         for name, least in (("in_flight", 1), ("deferred", 0)):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(getattr(self, name), name, least))
@@ -104,6 +117,7 @@ class Plan:
 
     stages: Sequence[Stage]
     num_microbatches: int = 1
+    all_reduce: str = "auto"
     compression: str | None = field(default=None, kw_only=True)
     compressed_links: Sequence[tuple[int, int]] | None = field(default=None, kw_only=True)
     channels_last: bool = field(default=False, kw_only=True)
@@ -130,7 +144,7 @@ class Plan:
         object.__setattr__(self, "stages", stages)
         count = whole_number(self.num_microbatches, "num_microbatches", 1)
         object.__setattr__(self, "num_microbatches", count)
-        checked_compression(self.compression)
+        checked_all_reduce(self.all_reduce, checked_compression(self.compression))
         if not isinstance(self.channels_last, bool):
             raise PlanError(f"channels_last must be True or False, not {self.channels_last!r}.")
         if self.compressed_links is not None:
@@ -181,6 +195,13 @@ def from_json(data: Any, source: PathLike) -> Plan:
 def shares_of(stage: Stage) -> Sequence[float]:
     assert stage.shares is not None  # filled in when the stage was made
     return stage.shares
+
+
+def row_shares(stage: Stage) -> dict[int, float]:
+    """The ranks that take samples, with their shares: the replicas, or a sharded stage's first."""
+    if stage.shard:
+        return {stage.ranks[0]: 1}
+    return dict(zip(stage.ranks, shares_of(stage), strict=True))
 
 
 def stage_of(plan: Plan, rank: int) -> int | None:

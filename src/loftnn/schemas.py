@@ -103,6 +103,7 @@ class StageEntry(Table):
     ranks: list[int]
     shares: list[int | float] | None = None
     budget: float = 1.0
+    shard: bool = False
     in_flight: int | None = None
     deferred: int | None = None
 
@@ -111,6 +112,7 @@ class PlanFile(Table):
     format_version: int
     stages: list[StageEntry]
     num_microbatches: int = 1
+    all_reduce: str = "auto"
     compression: str | None = None
     compressed_links: list[tuple[int, int]] | None = None
     channels_last: bool = False

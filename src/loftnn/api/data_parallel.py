@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loftnn.api.session import Session
+from loftnn.api.catching_up import Optimizers
+from loftnn.api.context import ParallelContext
+from loftnn.api.session import Session, positive_norm
 from loftnn.api.wrapper import Wrapper
 from loftnn.comm.buffers import merge_buffers, offer_buffers
 from loftnn.comm.reducer import Reduction, Replicas
@@ -18,39 +21,56 @@ from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import LoftError
 from loftnn.graph import randomness
 from loftnn.measure.links import network_for
-from loftnn.plan import checked_compression
-from loftnn.runtime.transaction import BufferWatch
-from loftnn.trees import map_leaves
+from loftnn.plan import checked_all_reduce, checked_compression
+from loftnn.runtime.placement import whole_on
+from loftnn.runtime.transaction import BufferWatch, clip, squared_norm
+from loftnn.trees import flatten, map_leaves
 from loftnn.types import Device
 from loftnn.worker_utils import DeviceLike
 
 
 class DataParallel(Wrapper):
-    """Each rank passes its own data. `loss.backward()` leaves the mean over ranks in `.grad`."""
+    """Each rank passes its own data. `loss.backward()` leaves in `.grad` the mean over the ranks,
+    which count by their samples: dimension 0 of the first tensor that forward got."""
 
     def __init__(
         self,
         model: nn.Module,
-        process_config: ProcessConfiguration,
+        process_config: ProcessConfiguration | ParallelContext,
         device: DeviceLike = Device.cpu,
         *,
+        all_reduce: str = "auto",
         compression: str | None = None,
     ) -> None:
-        session = Session(model, process_config, device)
-        claims, remedy = {"compression": str(compression)}, "Pass the same on every rank."
-        with session.starting(), session.call("replicating the model", claims, remedy) as call:
+        axis = process_config.data if isinstance(process_config, ParallelContext) else None
+        process: Any = getattr(process_config, "process", process_config)
+        session = Session(model, process, device, members=axis.ranks if axis else None)
+        claims = {"all_reduce": str(all_reduce), "compression": str(compression)}
+        with (
+            session.starting(),
+            session.call("replicating the model", claims, "Pass the same on every rank.") as call,
+        ):
             super().__init__(session)
+            checked_all_reduce(all_reduce, checked_compression(compression))
             ranks, size = session.transport.ranks, sum(p.nbytes for p in model.parameters())
-            route = network_for(call, [ranks]).route(ranks, size)
-            self._replicas = Replicas(route, checked_compression(compression))
-            session.place(call, dict.fromkeys(session.holders, session.transport.ranks))
+            route = network_for(call, [ranks], all_reduce).route(ranks, size, all_reduce)
+            session.place(call, whole_on(session.holders, ranks))
+        group = None
+        if all_reduce == "backend":
+            group = axis.group if axis else session.backend_group([ranks])
+        self._replicas = Replicas(route, compression, group=group)
+        self._optimizers = Optimizers(session)
         self.require_backward_grad_sync = True
         self._sync_wanted = False
         self._forwards = {True: 0, False: 0}
         self._hooks: dict[str, Any] = {}
+        self._named = list(session.named_parameters())
         self._watch = BufferWatch(session.state, session.state.buffers)
         self._open_call = contextlib.ExitStack()
         self._reduction: Reduction | None = None
+        # Samples: of the last forward pass, of those that backward has reached since the last
+        # sum, and of all ranks in the last sum.
+        self._last_rows = self._rows = self._expected_rows = 0
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -61,19 +81,38 @@ class DataParallel(Wrapper):
         finally:
             self.require_backward_grad_sync = before
 
+    @contextlib.contextmanager
+    def join(self) -> Iterator[None]:
+        """Every rank enters this, and may take any number of steps inside.
+
+        A rank that is done serves the others' sums. At the end it gets their weights and
+        optimizer state.
+        """
+        self._optimizers.watching = True
+        try:
+            yield
+        finally:
+            self._optimizers.watching = False
+        self._end_failed_sum()
+        parameters, missed = [parameter for _, parameter in self._named], 0
+        gradients = [parameter.grad for parameter in parameters]
+        while True:
+            for parameter in parameters:
+                parameter.grad = None
+            if not self._finish(*self._begin(0), 0, active=False):
+                break
+            missed += 1
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        with self._session.call("the end of join") as call:
+            counts = call.exchange(missed)
+            if behind := [rank for rank, count in enumerate(counts) if count]:
+                self._optimizers.level_with(call, counts.index(0), behind)
+            self._forwards[True] = max(call.exchange(self._forwards[True]))
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         session, device = self._session, self._session.device
-        if self._reduction is not None:
-            self._reduction = None
-            self._replicas.forget()
-            with contextlib.suppress(LoftError), self._open_call:
-                raise LoftError(f"The backward pass on rank {session.rank} did not finish.")
-        if torch.is_grad_enabled() and session.world_size > 1:
-            self._sync_wanted = self.require_backward_grad_sync
-            for name, parameter in session.named_parameters():
-                if parameter.requires_grad and name not in self._hooks:
-                    hook = functools.partial(_on_gradient, weakref.ref(self))
-                    self._hooks[name] = parameter.register_post_accumulate_grad_hook(hook)
+        self._end_failed_sum()
         if device.type != "cpu":
             args, kwargs = map_leaves(
                 lambda x: x.to(device) if isinstance(x, Tensor) else x, (args, kwargs)
@@ -85,48 +124,100 @@ class DataParallel(Wrapper):
                 session.seed, training, self._forwards[training], session.rank
             )
             randomness.reseed(seed, device)
-            return self.module(*args, **kwargs)
+            outputs = self.module(*args, **kwargs)
+        if torch.is_grad_enabled() and session.world_size > 1:
+            self._expect_backward((args, kwargs), outputs)
+        return outputs
+
+    def clip_grad_norm_(self, max_norm: float) -> Tensor:
+        """Clips, and returns the norm. Every replica has the whole gradient, so none is asked."""
+        parameters = [parameter for _, parameter in self._named]
+        norm = math.sqrt(squared_norm(parameters))
+        clip(parameters, norm, positive_norm(max_norm, "max_norm"))
+        return torch.tensor(norm, dtype=torch.float64, device=self._session.device)
 
     def cleanup(self) -> None:
         while self._hooks:
             self._hooks.popitem()[1].remove()
+        self._optimizers.close()
         super().cleanup()
+
+    def _expect_backward(self, inputs: Any, outputs: Any) -> None:
+        self._sync_wanted = self.require_backward_grad_sync
+        for name, parameter in self._named:
+            if parameter.requires_grad and name not in self._hooks:
+                hook = functools.partial(_on_gradient, weakref.ref(self))
+                self._hooks[name] = parameter.register_post_accumulate_grad_hook(hook)
+        sized = (len(x) for x in flatten(inputs)[0] if isinstance(x, Tensor) and x.dim())
+        uncounted = [rows := next(sized, 1)]
+        self._last_rows, reference = rows, weakref.ref(self)
+
+        def reached(_: Any) -> None:  # a forward pass that no backward follows must not count
+            if uncounted and (alive := reference()) is not None:
+                alive._rows += uncounted.pop()
+
+        for output in flatten(outputs)[0]:
+            if isinstance(output, Tensor) and output.grad_fn is not None:
+                output.grad_fn.register_prehook(reached)
 
     def _gradient_ready(self, parameter: Tensor) -> None:
         if not self._sync_wanted:
             return
         if self._reduction is None:
-            session = self._session
-            trainable = {name: p for name, p in session.named_parameters() if p.requires_grad}
-            claims = {
-                "which parameters train": [randomness.seed_from(*trainable)],
-                "the state that load_state_dict gave them": [session.loaded],
-            }
-            remedy = "Make such a change on every rank alike."
-            call = self._open_call.enter_context(
-                session.transport.call("a backward pass", claims, remedy)
-            )
-            ranks = session.transport.ranks
-            self._reduction = Reduction(
-                call, self._replicas, list(trainable.values())[::-1], 1 / len(ranks)
-            )
+            rows = self._rows or self._last_rows
             # The only way to run code when backward ends. torch's own DDP and FSDP use it.
             engine: Any = torch.autograd.Variable._execution_engine
-            engine.queue_callback(functools.partial(self._finish, call, self._reduction))
+            engine.queue_callback(functools.partial(self._finish, *self._begin(rows), rows))
+        assert self._reduction is not None
         self._reduction.ready(parameter)
 
-    def _finish(self, call: Call, reduction: Reduction) -> None:
-        session, self._reduction = self._session, None
-        with self._open_call:
+    def _begin(self, rows: int) -> tuple[Call, Reduction]:
+        session = self._session
+        trainable = {name: p for name, p in reversed(self._named) if p.requires_grad}
+        claims = {
+            "which parameters train": [randomness.seed_from(*trainable)],
+            "the state that load_state_dict gave them": [session.loaded],
+        }
+        remedy = "Make such a change on every rank alike."
+        with contextlib.ExitStack() as stack:
+            call = stack.enter_context(session.transport.call("a backward pass", claims, remedy))
+            # A guess at the total spares a round trip, and keeps the sum near its final size.
+            self._expected_rows = self._expected_rows or sum(call.exchange(rows)) or 1
+            scale = rows / self._expected_rows
+            self._reduction = Reduction(call, self._replicas, list(trainable.values()), scale)
+            self._open_call = stack.pop_all()
+        return call, self._reduction
+
+    def _finish(self, call: Call, reduction: Reduction, rows: int, active: bool = True) -> bool:
+        """Whether any rank still trains."""
+        session, self._reduction, self._rows = self._session, None, 0
+        with self._open_call, self._replicas.forgetting_on_error():
             changed, ranks = self._watch.changed(), session.transport.ranks
             if session.state.buffers:
-                offer_buffers(call, ranks, changed, 1.0)
+                offer_buffers(call, ranks, changed, rows)
             reduction.finish()
             if session.state.buffers:
-                self._watch.write(merge_buffers(call, ranks, changed, 1.0, self._watch.before))
+                self._watch.write(merge_buffers(call, ranks, changed, rows, self._watch.before))
                 self._watch = BufferWatch(session.state, session.state.buffers)
-            call.exchange()
+            counts, training = zip(*call.exchange([rows, active]), strict=True)
         session.loaded = None
+        if (total := sum(counts)) and total != self._expected_rows:
+            for _, parameter in self._named:
+                if parameter.requires_grad and parameter.grad is not None:
+                    parameter.grad.mul_(self._expected_rows / total)
+            self._expected_rows = total
+        return any(training)
+
+    def _end_failed_sum(self) -> None:
+        if self._reduction is not None:
+            self._reduction, self._rows = None, 0
+            with (
+                contextlib.suppress(LoftError),
+                self._open_call,
+                self._replicas.forgetting_on_error(),
+            ):
+                rank = self._session.transport.labels[self._session.rank]
+                raise LoftError(f"The backward pass on rank {rank} did not finish.")
 
 
 def _on_gradient(wrapper: "weakref.ref[DataParallel]", parameter: Tensor) -> None:

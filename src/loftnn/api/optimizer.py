@@ -1,7 +1,9 @@
 """Building the caller's optimizer for this rank's parameters."""
 
+from typing import Any
+
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from loftnn.api.session import Session
@@ -23,4 +25,19 @@ def build_optimizer(factory: OptimizerFactory, session: Session) -> Optimizer:
             "The optimizer has none of the model's parameters. Build it from the "
             "(name, parameter) pairs that it is given."
         )
+    optimizer.register_step_pre_hook(_lay_out_state)
     return fused_where_free(optimizer)
+
+
+def _lay_out_state(optimizer: Optimizer, *_: Any) -> None:
+    """Fused kernels pair values by their place in memory, and loaded state may lie otherwise."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, Tensor) and parameter.dim() == 4:
+            for key, value in state.items():
+                if (
+                    isinstance(value, Tensor)
+                    and value.shape == parameter.shape
+                    and not value.is_sparse
+                    and value.stride() != parameter.stride()
+                ):
+                    state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -1,13 +1,13 @@
 """Planning for a session's model, and running batches under the plan."""
 
 import bisect
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from loftnn.api.local_data import Union
 from loftnn.api.memory_guard import MemoryGuard
 from loftnn.api.planner import plan_on_ranks
 from loftnn.api.session import Loss, Session
@@ -23,7 +23,7 @@ from loftnn.measure.blocks import Blocks
 from loftnn.measure.footprints import measure_footprints
 from loftnn.measure.links import network_for
 from loftnn.measure.optimizers import OptimizerFactory
-from loftnn.plan import Plan, PlanOptions, checked_compression, stage_of
+from loftnn.plan import Plan, PlanOptions, checked_compression, row_shares
 from loftnn.planning.network import Route
 from loftnn.planning.prices import Prices
 from loftnn.planning.recompute import Segments
@@ -34,7 +34,7 @@ from loftnn.runtime.loss import Objective
 from loftnn.runtime.placement import Holders
 from loftnn.runtime.programs import Programs
 from loftnn.runtime.step import Work
-from loftnn.runtime.trace import Trace, Tracer
+from loftnn.runtime.trace import Trace
 
 _SAME_BATCH = (
     "Every rank must pass the same batch, with the model in the same mode. Seed the data loader "
@@ -53,8 +53,10 @@ class Pipeline:
         loss_weight: Any,
         compression: str | None,
         repeats: int = 1,
+        local_rows: Mapping[int, int] | None = None,
     ) -> None:
         self.session, self._compression = session, checked_compression(compression)
+        self._local_rows = local_rows or {}
         self._objective = Objective(loss_fn, loss_weight)
         self._captures = Captures(session.state, session.device)
         example = Batch.of_inputs(inputs)
@@ -62,7 +64,6 @@ class Pipeline:
         # A graph for one row would hold for no other number.
         self._sample = example.resized(max(self.rows, 2), torch.device("cpu"))
         self._executor: Executor | None = None
-        self._tracer: Tracer | None = None
         self.prices: Prices | None = None
         self.training_calls = self._other_calls = 0
 
@@ -93,6 +94,7 @@ class Pipeline:
             optimizer,
             row_limits,
             own_loop,
+            self._local_rows,
         )
         self.prices = problem.prices
         return plan
@@ -154,12 +156,20 @@ class Pipeline:
             session.state.channels_last = plan.channels_last
             limit: float | None = process_memory.stated_limit()
             programs = Programs(
-                plan, self._captures, session.model, self._sample, session.rank, self._segments
+                plan,
+                self._captures,
+                session.model,
+                self._sample,
+                session.rank,
+                self._segments,
+                list(self._local_rows),
             )
-            holders = {name: plan.stages[stage].ranks for name, stage in programs.owners.items()}
+            holders = programs.holders()
             route = self._route(call, plan, holders)
             session.place(call, holders)
-        self._executor = Executor(programs, self._objective, session.rank, route)
+        groups = [list(row_shares(stage)) for stage in plan.stages if len(row_shares(stage)) > 1]
+        group = session.backend_group(groups) if plan.all_reduce == "backend" else None
+        self._executor = Executor(programs, self._objective, session.rank, route, group)
         if self.prices:
             limit = self.prices.capacities[session.rank].limit_bytes
         self._guard = MemoryGuard(
@@ -168,34 +178,17 @@ class Pipeline:
 
     def _route(self, call: Call, plan: Plan, holders: Holders) -> Route:
         """For the sum of this rank's stage."""
-        state, stage = self.session.state, stage_of(plan, call.rank)
-        ranks = (call.rank,) if stage is None else plan.stages[stage].ranks
-        network = (
-            self.prices.network
-            if self.prices
-            else network_for(call, [s.ranks for s in plan.stages])
-        )
+        state, groups = self.session.state, [list(row_shares(stage)) for stage in plan.stages]
+        ranks = next((group for group in groups if call.rank in group), [call.rank])
+        network = self.prices.network if self.prices else network_for(call, groups, plan.all_reduce)
         held = (state[name] for name in state.parameters if call.rank in holders[name])
-        return network.route(ranks, sum(t.nbytes for t in held if t.requires_grad))
+        return network.route(ranks, sum(t.nbytes for t in held if t.requires_grad), plan.all_reduce)
 
-    @contextlib.contextmanager
-    def tracing(self) -> Iterator[Trace]:
-        if self._tracer is not None:
-            raise InputError("A trace is already under way. End its `with` block first.")
-        names, predicted = [f"rank-{rank}" for rank in self.session.transport.ranks], None
-        if self.prices:
-            names = [member.name for member in self.prices.cluster.members]
-            predicted = Simulator(self.executor.plan, self.prices, self.rows).run()
-        trace, self._tracer = Trace(names, predicted), Tracer(self.session.transport)
-        try:
-            yield trace
-            with self.session.call("ending a trace") as call:
-                self._tracer.merge(call, trace, self.executor.plan.stages[0].ranks[0])
-        finally:
-            self._tracer = None
-
-    def traced_step(self) -> contextlib.AbstractContextManager[None]:
-        return self._tracer.step() if self._tracer else contextlib.nullcontext()
+    def new_trace(self) -> Trace:
+        if not self.prices:
+            return Trace([f"rank-{rank}" for rank in self.session.transport.ranks], None)
+        names = [member.name for member in self.prices.cluster.members]
+        return Trace(names, Simulator(self.executor.plan, self.prices, self.rows).run())
 
     def run(
         self,
@@ -208,16 +201,23 @@ class Pipeline:
         keep_outputs: bool = False,
         with_norm: bool = False,
         gather: bool = False,
+        union: Union | None = None,
+        check: Callable[[], None] = lambda: None,
     ) -> Result:
+        """A `union` takes the place of the batch. What `check` raises, all ranks hear of."""
         session = self.session
         claims: dict[str, Any] = {}
         refusal = None
         try:
-            batch = Batch.of_inputs(inputs, self._sample)
-            wanted = Batch.of_targets(targets, batch.rows) if with_loss else None
+            check()
+            if union:
+                batch, wanted = union.inputs, union.targets
+            else:
+                batch = Batch.of_inputs(inputs, self._sample)
+                wanted = Batch.of_targets(targets, batch.rows) if with_loss else None
             modes = [module.training for module in session.state.modules.values()]
             claims["the inputs' shape"] = checksums.shapes(batch)
-            claims["the targets"] = checksums.checksums(wanted) if wanted else None
+            claims["the targets"] = checksums.checksums(wanted) if wanted and not union else None
             claims["which modules are in train mode"] = [randomness.seed_from(modes)]
         except InputError as error:
             refusal = error  # the other ranks must hear of it, so it is raised inside the call
@@ -225,14 +225,22 @@ class Pipeline:
             with session.call(name, None):
                 raise refusal
         with session.call(name, claims, _SAME_BATCH) as call:
-            if backward and any(t.requires_grad for b in (batch, wanted) if b for t in b.tensors):
+            real = (union.local.inputs, union.local.targets) if union else (batch, wanted)
+            if backward and any(t.requires_grad for b in real if b for t in b.tensors):
                 raise InputError(
                     "An input or a target requires a gradient, which LoftNN does not hand back. "
                     "Detach it, or make what computes it part of the model."
                 )
             count = self.training_calls if backward else self._other_calls
             seed = randomness.seed_from(session.seed, backward, count)
-            work = Work(batch, wanted, backward, keep_outputs or gather, session.loaded)
+            work = Work(
+                batch,
+                wanted,
+                backward,
+                keep_outputs or gather,
+                session.loaded,
+                union.local if union else None,
+            )
             result = self.executor.run(call, work, seed, with_norm, gather)
         session.loaded = None
         self._guard.check()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -88,6 +88,7 @@ def plan_on_ranks(
     optimizer: OptimizerFactory | None,
     row_limits: Sequence[int],
     own_loop: bool,
+    local_rows: Mapping[int, int],
 ) -> tuple[Plan, Problem]:
     """Every rank calls this, and gets the same plan."""
     cluster = options.cluster
@@ -108,7 +109,7 @@ def plan_on_ranks(
             session.state.channels_last = all(wishes)
         subject = _subject(captures, example, rows, options, optimizer, None, own_loop)
         prices = survey(call, subject, cluster)
-        problem = Problem(prices, rows, options, own_loop, row_limits)
+        problem = Problem(prices, rows, options, own_loop, row_limits, local_rows)
         found = to_json(plan_for(problem, session.state)) if session.rank == 0 else None
         plan = from_json(call.exchange(found)[0], "Rank 0's plan")
     if session.rank == 0:

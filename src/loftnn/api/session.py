@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError
 from loftnn.graph import randomness
 from loftnn.graph.state import ModelState, uncompiled
-from loftnn.runtime.placement import Holders, fetch, settle
+from loftnn.runtime.placement import Holders, fetch, settle, whole_on
 from loftnn.runtime.weights import Weights, WeightsLike
 from loftnn.worker_utils import DeviceLike, resolve_device
 
@@ -32,6 +32,7 @@ class Session:
         process: ProcessConfiguration | None,
         device: DeviceLike | None,
         weights: WeightsLike | None = None,
+        members: Sequence[int] | None = None,
     ) -> None:
         process = ProcessConfiguration.from_env() if process is None else process
         if not isinstance(process, ProcessConfiguration):
@@ -39,14 +40,14 @@ class Session:
                 f"process_config must be a loftnn.ProcessConfiguration, not {process!r}."
             )
         self.model, self.state = model, ModelState(uncompiled(model))
-        self.rank, self.world_size = process.rank, process.world_size
         self.device = resolve_device(device, process.local_rank)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        self._job = Job(process, self.device)
-        self.transport = self._job.transport
+        self._job = Job(process, self.device, members)
+        self.transport, self.backend_group = self._job.transport, self._job.backend_group
+        self.rank, self.world_size = self.transport.rank, len(self.transport.ranks)
         names = [*self.state.parameters, *self.state.buffers]
-        self.holders: Holders = dict.fromkeys(names, (0,))
+        self.holders: Holders = whole_on(names, [0])
         self.owned: Collection[str] = names
         # A digest of state that the caller loaded, until the replicas have compared theirs.
         self.loaded: str | None = None
@@ -91,22 +92,32 @@ class Session:
 
     def place(self, call: Call, holders: Holders) -> None:
         """Moves each tensor to its new holders, and ends the call. Other ranks let go of it."""
+        kept = {name: ranks[self.rank] for name, ranks in holders.items() if self.rank in ranks}
         if self._weights:
-            own = [name for name, ranks in holders.items() if self.rank in ranks]
-            self._weights.materialise(own, self.seed, self.device)
-            self.holders = {n: r[:1] if n in self._supplied else (0,) for n, r in holders.items()}
+            self._supply(self._weights, kept)
+            self.holders = dict(self.holders)
+            for name in self._supplied:  # a whole tensor counts as its first holder has it
+                first, rows = next(iter(holders[name].items()))
+                self.holders[name] = {first: None} if rows is None else holders[name]
         arrived = fetch(call, self.state, self.holders, holders)
         call.exchange()
         self._weights = None
         self.holders = holders
-        self.owned = [name for name, ranks in holders.items() if self.rank in ranks]
-        settle(self.state, arrived, dict.fromkeys(self.owned), self.device)
+        self.owned = list(kept)
+        settle(self.state, arrived, kept, self.device)
         self.transport.generation += 1
-        if len(self.owned) < len(holders) and self._warning is None:
+        if (len(kept) < len(holders) or self.state.slices) and self._warning is None:
             self._warning = self.state.model.register_state_dict_post_hook(_warn_of_gaps)
 
+    def _supply(self, weights: Weights, kept: Mapping[str, range | None]) -> None:
+        for name, rows in kept.items():
+            if rows is not None and name in self._supplied:
+                value = weights.rows_of(name, rows, self.seed, self.device)
+                self.state.slices[name] = nn.Parameter(value, False)
+        weights.materialise([n for n, rows in kept.items() if rows is None], self.seed, self.device)
+
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        found = ((name, self.state[name]) for name in self.owned)
+        found = ((name, self.state.local(name)) for name in self.owned)
         return ((name, tensor) for name, tensor in found if isinstance(tensor, nn.Parameter))
 
     def state_dict(self, **options: Any) -> dict[str, Any]:
@@ -142,13 +153,16 @@ class Session:
             self.loaded = after
         return result
 
-    def full_state_dict(self) -> dict[str, Any]:
-        """Every rank calls this, and gets a copy of the whole model's state on the CPU."""
+    def full_state_dict(self, ranks: Sequence[int] | None = None) -> dict[str, Any]:
+        """Every rank calls this. `ranks`, or all, get a copy of the whole state on the CPU."""
+        ranks = ranks or self.transport.ranks
         entries, first_name = self._entries(), self.state.first_name
-        wanted = {first_name[name]: self.transport.ranks for name in entries if name in first_name}
+        wanted = whole_on((first_name[name] for name in entries if name in first_name), ranks)
         with self.call("collecting the whole state") as call:
             tensors = fetch(call, self.state, self.holders, wanted)
             call.exchange()
+        if self.rank not in ranks:
+            return {}
         for name in wanted:
             tensors[name] = (
                 tensors.get(name, self.state[name])

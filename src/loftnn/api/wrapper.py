@@ -55,7 +55,7 @@ class Wrapper(nn.Module):
         with session.call("clipping", claims, "Pass the same on every rank.") as call:
             limit = positive_norm(max_norm, "max_norm")
             named = dict(session.named_parameters())
-            counted = [p for name, p in named.items() if session.holders[name][0] == session.rank]
+            counted = [p for name, p in named.items() if min(session.holders[name]) == session.rank]
             norm = math.sqrt(sum(call.exchange(squared_norm(counted))))
         clip(list(named.values()), norm, limit)
         return torch.tensor(norm, dtype=torch.float64, device=session.device)

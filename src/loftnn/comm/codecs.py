@@ -16,7 +16,7 @@ from loftnn.comm.packing import memory_order, restored
 
 _BLOCK = 128
 _FEWEST_VALUES = 512
-# Activations this large stand for a mask, and would wipe out the others in their block.
+# Activations this large stand for a mask, which would wipe out its block or become -inf.
 MASK_MAGNITUDE = 1e4
 
 
@@ -28,7 +28,7 @@ def size_ratio(codec: str, dtype: torch.dtype) -> float:
 def encode(values: Sequence[Any], codec: str | None, below: float = math.inf) -> list[Any]:
     """A message for `decode`. Only large floating-point tensors lose anything.
 
-    With int8, one that holds Inf, NaN or a magnitude of `below` travels as it is.
+    One that holds a magnitude of `below` travels as it is. Inf and NaN always arrive.
     """
     forms, parts = list[Any](), list[Any]()
     for value in values:
@@ -42,7 +42,7 @@ def encode(values: Sequence[Any], codec: str | None, below: float = math.inf) ->
         ):
             order = memory_order(value)
             flat = value.detach().permute(order).reshape(-1)
-            encoded = [flat.bfloat16(), None] if codec == "bf16" else _to_int8(flat, below)
+            encoded = (_to_bf16 if codec == "bf16" else _to_int8)(flat, below)
         if encoded:
             forms.append([str(value.dtype).removeprefix("torch."), list(value.shape), order])
         else:
@@ -62,6 +62,11 @@ def decode(message: Sequence[Any]) -> list[Any]:
             value = restored(flat[: math.prod(shape)].to(getattr(torch, dtype)), shape, order)
         values.append(value)
     return values
+
+
+def _to_bf16(flat: Tensor, below: float) -> list[Any] | None:
+    fits = below == math.inf or flat.abs().max() < below
+    return [flat.bfloat16(), None] if fits else None
 
 
 def _to_int8(flat: Tensor, below: float) -> list[Any] | None:

@@ -1,11 +1,14 @@
 """Joining the job that a launcher started, and leaving it."""
 
+import contextlib
 import functools
 import json
 import multiprocessing.util
 import os
 import socket
 import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,16 +22,29 @@ from loftnn.host import usable_cores
 
 
 class Job:
-    """This rank's transport, and torch's default process group if nobody had started it."""
+    """This rank's transport, and torch's default process group if nobody had started it.
 
-    def __init__(self, process: ProcessConfiguration, device: torch.device) -> None:
+    With `members`, the transport joins only those ranks, and numbers them from 0.
+    """
+
+    def __init__(
+        self,
+        process: ProcessConfiguration,
+        device: torch.device,
+        members: Sequence[int] | None = None,
+    ) -> None:
         on_nccl = process.backend == "nccl" and device.type == "cuda"
         if on_nccl and not dist.is_nccl_available():
             raise InputError("This build of torch has no NCCL. Use backend='gloo'.")
-        timeout_seconds = process.timeout.total_seconds()
-        meeting = Meeting(open_store(process), process.rank, process.world_size, timeout_seconds)
+        self._process, store = process, open_store(process)
+        if members is not None:
+            store = dist.PrefixStore(f"ranks {list(members)}", store)
+        ranks = members or range(process.world_size)
+        meeting = Meeting(
+            store, ranks.index(process.rank), len(ranks), process.timeout.total_seconds(), ranks
+        )
         host = "127.0.0.1"
-        if process.world_size > 1:
+        if meeting.size > 1:
             host = meeting.own_address(os.environ.get("MASTER_ADDR"))
         _share_cores(meeting)
         nccl_ranks = meeting.exchange("nccl", "yes" if on_nccl else "no").count("yes")
@@ -37,12 +53,18 @@ class Job:
                 "backend='nccl' joins GPUs, but no rank has one. "
                 "Pass device='cuda', or use backend='gloo'."
             )
-        if interface := interface_of(host):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        self._own_group = None
+        self._interface, self._own_group = interface_of(host), None
+        if self._interface:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={self._interface}")
         if not dist.is_initialized():
-            backend = "cpu:gloo,cuda:nccl" if nccl_ranks == process.world_size else "gloo"
-            _start_default_group(backend, meeting, process, interface)
+            with self.on_own_interface():
+                dist.init_process_group(
+                    "cpu:gloo,cuda:nccl" if nccl_ranks == process.world_size else "gloo",
+                    store=meeting.store,
+                    rank=process.rank,
+                    world_size=process.world_size,
+                    timeout=process.timeout,
+                )
             self._own_group = dist.group.WORLD
         self.transport = Transport(
             meeting,
@@ -52,6 +74,31 @@ class Job:
         )
         # Unlike atexit, this also runs when a multiprocessing child ends, and not in a fork.
         self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
+
+    @contextlib.contextmanager
+    def on_own_interface(self) -> Iterator[None]:
+        """For making process groups, which would else advertise any address."""
+        name, excepthook = "GLOO_SOCKET_IFNAME", sys.excepthook
+        borrowed = self._interface is not None and name not in os.environ
+        if borrowed:
+            os.environ[name] = str(self._interface)
+        try:
+            yield
+        finally:
+            sys.excepthook = excepthook  # torch would add a prefix to it for each group
+            if borrowed:
+                del os.environ[name]
+
+    def backend_group(self, groups: Sequence[Sequence[int]]) -> dist.ProcessGroup | None:
+        """Every rank calls this, and gets the process group of the one that it is in."""
+        with self.on_own_interface():
+            made: list[Any] = [
+                dist.new_group(list(ranks), self._process.timeout) for ranks in groups
+            ]
+        own = (
+            group for group, ranks in zip(made, groups, strict=True) if self._process.rank in ranks
+        )
+        return next(own, None)
 
     def leave(self) -> None:
         self._at_exit.cancel()
@@ -76,24 +123,3 @@ def _share_cores(meeting: Meeting) -> None:
     fair = max(1, len(cores) // sharing)
     if sharing > 1 and "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > fair:
         torch.set_num_threads(fair)
-
-
-def _start_default_group(
-    backend: str, meeting: Meeting, process: ProcessConfiguration, interface: str | None
-) -> None:
-    name, excepthook = "GLOO_SOCKET_IFNAME", sys.excepthook
-    borrowed = interface is not None and name not in os.environ
-    if borrowed:
-        os.environ[name] = str(interface)
-    try:
-        dist.init_process_group(
-            backend,
-            store=meeting.store,
-            rank=process.rank,
-            world_size=process.world_size,
-            timeout=process.timeout,
-        )
-    finally:
-        sys.excepthook = excepthook  # torch would add a prefix to it for each group
-        if borrowed:
-            del os.environ[name]

@@ -1,18 +1,20 @@
 """Where messages wait for their reader, and where a reader learns that none will come."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from loftnn import errors
 from loftnn.errors import LoftError, PeerLostError
 
+LEFT = "left"
+
 
 class Mailbox:
     """Items by step, sender and tag. Those of a step that has ended are dropped."""
 
-    def __init__(self, rank: int, timeout_seconds: float) -> None:
-        self._rank, self._timeout_seconds = rank, timeout_seconds
+    def __init__(self, rank: int, timeout_seconds: float, labels: Sequence[int]) -> None:
+        self._rank, self._timeout_seconds, self._labels = rank, timeout_seconds, labels
         self._changed = threading.Condition()
         self._items: dict[tuple[int, int, str], Any] = {}
         self._ended_step = 0
@@ -40,13 +42,15 @@ class Mailbox:
             if ready() and step not in self._failures:
                 return  # a rank that is a call ahead may have ended the job, but not this call
             self.check(step)
+            own, other = self._labels[self._rank], self._labels[peer]
             if peer in self._gone:
                 raise PeerLostError(
-                    f"Rank {peer} {self._gone[peer]} while rank {self._rank} still needed it "
+                    f"Rank {other} {self._gone[peer]} while rank {own} still needed it "
                     f"({what}). Every rank must make the same calls; see that rank's output."
                 )
+            whom = "the other ranks" if peer == self._rank else f"rank {other}"
             raise PeerLostError(
-                f"Rank {self._rank} waited {self._timeout_seconds:g} s for rank {peer} ({what}). "
+                f"Rank {own} waited {self._timeout_seconds:g} s for {whom} ({what}). "
                 "Check that rank and its link, or raise TIMEOUT_SECONDS."
             )
 
@@ -72,6 +76,11 @@ class Mailbox:
         with self._changed:
             self._gone.setdefault(peer, how)
             self._changed.notify_all()
+
+    def has_left(self, peer: int) -> bool:
+        """Without a fault."""
+        with self._changed:
+            return self._gone.get(peer) == LEFT and None not in self._failures
 
     def wake(self) -> None:
         with self._changed:

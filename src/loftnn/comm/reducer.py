@@ -1,13 +1,13 @@
 """Summing gradients over replicas, in buckets, while backward still runs."""
 
 import contextlib
-import math
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from loftnn.comm.all_reduce import Route, all_reduce
@@ -23,10 +23,18 @@ _CONCURRENT_CHUNKS = 6  # one chunk's transfer hides another's link delay
 class Replicas:
     """A group that sums its gradients again and again, and what it keeps between the sums.
 
-    With `channels_last`, four-dimensional gradients travel in that layout.
+    With `channels_last`, four-dimensional gradients travel in that layout. With a `group`, its
+    backend does the sums, in the place of the route.
     """
 
-    def __init__(self, route: Route, codec: str | None = None, channels_last: bool = False) -> None:
+    def __init__(
+        self,
+        route: Route,
+        codec: str | None = None,
+        channels_last: bool = False,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        self.group, self._spoilt, self.used_backend = group, False, False
         self.route, self.codec, self.channels_last = route, codec, channels_last
         self.workers = Workers(_CONCURRENT_CHUNKS, "loftnn-reduce")
         self._residuals: dict[tuple[int, ...], Tensor] = {}
@@ -41,9 +49,22 @@ class Replicas:
             self._residuals[key] = before[key]
         return list(self._residuals.values())
 
-    def forget(self) -> None:
+    @contextlib.contextmanager
+    def forgetting_on_error(self) -> Iterator[None]:
         """After a failed call, the residuals hold parts of gradients that do not count."""
-        self._residuals = {}
+        try:
+            yield
+        except BaseException:
+            self._residuals, self._spoilt = {}, self._spoilt or self.used_backend
+            raise
+        self.used_backend = False
+
+    def check(self) -> None:
+        if self._spoilt:
+            raise LoftError(
+                "A step failed while the backend was summing, and it cannot take a sum back. "
+                "Start again, or use another all_reduce, with which the next step can work."
+            )
 
 
 @dataclass
@@ -51,10 +72,10 @@ class _Bucket:
     parameters: list[Tensor] = field(default_factory=list)
     size_bytes: int = 0
     # Once it is started: a view for each gradient, two flags for each (some rank has it dense,
-    # or sparse), and the sums of the chunks.
+    # or sparse), and for each chunk a function that waits for its sum.
     views: list[Tensor] = field(default_factory=list)
     flags: Any = None
-    sums: "list[Future[None]]" = field(default_factory=list)
+    sums: list[Callable[[], object]] = field(default_factory=list)
 
 
 def _into_buckets(parameters: Iterable[Tensor]) -> list[_Bucket]:
@@ -80,6 +101,7 @@ class Reduction:
         self, call: Call, replicas: Replicas, parameters: Sequence[Tensor], scale: float = 1.0
     ) -> None:
         self._call, self._replicas, self._scale = call, replicas, scale
+        replicas.check()
         self._buckets = _into_buckets(parameters)
         self._residuals: list[Tensor] = []
         if replicas.codec:
@@ -100,8 +122,8 @@ class Reduction:
         for bucket in self._buckets[self._started :]:
             self._start(bucket)
         for bucket in self._buckets:
-            for chunk in bucket.sums:
-                chunk.result()
+            for wait in bucket.sums:
+                wait()
             for parameter, view, (dense, sparse) in zip(
                 bucket.parameters, bucket.views, bucket.flags.tolist(), strict=True
             ):
@@ -133,17 +155,25 @@ class Reduction:
                 kinds.append((0, 1) if gradient.is_sparse else (1, 0))
             bucket.views.append(view)
         bucket.flags = flags.view(-1, 2).copy_(torch.tensor(kinds))
-        count = max(1, math.floor(bucket.size_bytes / BUCKET_BYTES))
+        if (group := self._replicas.group) is not None:
+            self._replicas.used_backend = True
+            work = dist.all_reduce(flat, group=group, async_op=True)
+            bucket.sums.append(functools.partial(self._call.wait_for, work))
+        else:
+            self._start_chunks(bucket, flat, flags)
+        self._started += 1
+
+    def _start_chunks(self, bucket: _Bucket, flat: Tensor, flags: Tensor) -> None:
+        count = max(1, bucket.size_bytes // BUCKET_BYTES)
         chunks: list[tuple[Any, ...]] = [(chunk,) for chunk in flat.tensor_split(count)]
         if codec := self._replicas.codec:  # the flags must stay exact
-            values, residual = flat[: sum(sizes)], self._residuals[self._started]
+            values, residual = flat[: -len(flags)], self._residuals[self._started]
             pairs = zip(values.tensor_split(count), residual.tensor_split(count), strict=True)
             chunks = [*((chunk, codec, kept) for chunk, kept in pairs), (flags,)]
         stream = torch.cuda.current_stream(flat.device) if flat.is_cuda else None
         for number, chunk in enumerate(chunks):
             tag = f"gradient bucket {self._started}.{number}"
-            bucket.sums.append(self._replicas.workers.submit(self._sum, stream, tag, *chunk))
-        self._started += 1
+            bucket.sums.append(self._replicas.workers.submit(self._sum, stream, tag, *chunk).result)
 
     def _sum(self, stream: Any, tag: str, *chunk: Any) -> None:
         # On the stream that filled the bucket, and not on this thread's.

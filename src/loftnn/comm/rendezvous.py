@@ -5,6 +5,7 @@ import ipaddress
 import os
 import socket
 import time
+from collections.abc import Sequence
 from datetime import timedelta
 
 import psutil
@@ -18,9 +19,20 @@ _POLL_SECONDS = 0.02
 
 
 class Meeting:
-    """One gathering of all ranks at a store. A store can host one after another."""
+    """One gathering of all ranks at a store. A store can host one after another.
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout_seconds: float) -> None:
+    If the ranks are a part of a job, `labels` has the numbers by which its user knows them.
+    """
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        size: int,
+        timeout_seconds: float,
+        labels: Sequence[int] = (),
+    ) -> None:
+        self.labels = labels or range(size)
         self.rank, self.size, self.timeout_seconds = rank, size, timeout_seconds
         number = store.add(f"loftnn/meetings/{rank}", 1)
         self.store = dist.PrefixStore(f"loftnn/{number}", store)
@@ -43,7 +55,7 @@ class Meeting:
                 time.sleep(_POLL_SECONDS)
         except dist.DistError:
             when = "before rank 0 left"
-        missing = format_ranks(set(range(self.size)) - set(texts))
+        missing = format_ranks(self.labels[rank] for rank in range(self.size) if rank not in texts)
         raise PeerLostError(
             f"{missing.capitalize()} of {self.size} did not arrive {when}. Start every rank with "
             "the same WORLD_SIZE, MASTER_ADDR and MASTER_PORT and a RANK of its own, "

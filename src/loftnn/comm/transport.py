@@ -17,7 +17,7 @@ from loftnn.comm.agreement import Claims, Referee
 from loftnn.comm.control import Control, Note, listen
 from loftnn.comm.lane import GroupBuilder, Lane
 from loftnn.comm.link import Link, PairStore, Stamp
-from loftnn.comm.mailbox import Mailbox
+from loftnn.comm.mailbox import LEFT, Mailbox
 from loftnn.comm.packing import Layout, new_message, open_message
 from loftnn.comm.recorder import Recorder
 from loftnn.comm.rendezvous import Meeting
@@ -40,12 +40,13 @@ class Transport:
     ) -> None:
         self.rank, self.ranks, self.device = meeting.rank, range(meeting.size), device
         self.generation, self.hosts = 0, [host]
+        self.labels = meeting.labels
         self.recorder: Recorder | None = None
-        self.mailbox = Mailbox(self.rank, meeting.timeout_seconds)
+        self.mailbox = Mailbox(self.rank, meeting.timeout_seconds, meeting.labels)
         self._host, self._timeout_seconds = host, meeting.timeout_seconds
         self._build_lane = lanes
         self._step = 0
-        self._referee = Referee(self.rank)
+        self._referee = Referee(self.labels[self.rank])
         self._lock = threading.RLock()
         self._links: dict[int, Link] = {}
         self._lanes: dict[int, tuple[Lane, PairStore]] = {}
@@ -96,8 +97,7 @@ class Transport:
         If one rank raises inside, all do, and the next call starts afresh. The same happens if
         the ranks' `claims` differ.
         """
-        if self._closed:
-            raise LoftError(f"This rank has closed LoftNN, so {name} is no longer possible.")
+        self._check_open(name)
         self._step += 1
         step = self._step
         try:
@@ -120,10 +120,10 @@ class Transport:
         if isinstance(error, LoftError):
             kind, text = type(error).__name__, str(error)
         elif isinstance(error, KeyboardInterrupt):
-            kind, text = "PeerLostError", f"Rank {self.rank} was interrupted (Ctrl-C)."
+            kind, text = "PeerLostError", f"Rank {self.labels[self.rank]} was interrupted (Ctrl-C)."
         else:
             kind = "RankFailedError"
-            text = f"Rank {self.rank} failed with {type(error).__name__}: {error}"
+            text = f"Rank {self.labels[self.rank]} failed with {type(error).__name__}: {error}"
         self._fail(step, "PeerLostError" if step is None else kind, text)
 
     def close(self) -> None:
@@ -145,6 +145,28 @@ class Transport:
     def tell(self, peer: int, note: Note) -> None:
         assert self._control is not None
         self._control.send(peer, note)
+
+    def announce(self, tag: str, item: Any) -> None:
+        """Tells all other ranks about the next call, before any of them has to make it."""
+        self._check_open(tag)
+        for peer in self.ranks:
+            if peer != self.rank:
+                self.tell(peer, {"kind": "item", "step": self._step + 1, "tag": tag, "item": item})
+
+    def announced(self, peer: int, tag: str, may_leave: bool = False) -> Any:
+        """With `may_leave`, None if the peer has left instead."""
+        self._check_open(tag)
+        try:
+            return self.mailbox.take(self._step + 1, peer, tag)
+        except PeerLostError as error:
+            if may_leave and self.mailbox.has_left(peer):
+                return None
+            self.report(error)
+            raise
+
+    def _check_open(self, name: str) -> None:
+        if self._closed:
+            raise LoftError(f"This rank has closed LoftNN, so {name} is no longer possible.")
 
     def link(self, peer: int) -> Link:
         """The link to `peer`, which connects in the background when first asked for."""
@@ -195,9 +217,10 @@ class Transport:
 
     def _on_end(self, peer: int, clean: bool) -> None:
         if clean:
-            self.mailbox.mark_gone(peer, "left")
+            self.mailbox.mark_gone(peer, LEFT)
         else:
-            text = f"Rank {peer} died: its process was killed or crashed. See that rank's output."
+            label = self.labels[peer]
+            text = f"Rank {label} died: its process was killed or crashed. See that rank's output."
             self._fail(None, "PeerLostError", text)
 
     def _on_note(self, peer: int, note: Note) -> None:
@@ -211,7 +234,7 @@ class Transport:
         if kind == "item":
             self.mailbox.put(note["step"], peer, note["tag"], note["item"])
         elif kind == "claims":
-            if disagreement := self._referee.hear(note["step"], peer, note["claims"]):
+            if disagreement := self._referee.hear(note["step"], self.labels[peer], note["claims"]):
                 self._fail(note["step"], "InputError", disagreement)
             self.mailbox.put(note["step"], peer, "its arrival at this call", None)
         elif kind == "failure":
@@ -273,6 +296,14 @@ class Call:
                 body.record_stream(torch.cuda.current_stream(body.device))
         values: list[Any] = layout.views(body.to(self.transport.device, non_blocking=True))
         return values
+
+    def wait_for(self, work: Any) -> None:
+        """For an operation of torch.distributed, unless the call fails first."""
+        future = work.get_future()
+        if not future.done():
+            future.add_done_callback(lambda _: self._mailbox.wake())
+            self._mailbox.wait(self._stamp.step, self.rank, "the backend's sum", future.done)
+        work.wait()
 
     def drain(self, peer: int, most_bytes: int = 0) -> None:
         """Waits until at most that much is still on its way to `peer`."""

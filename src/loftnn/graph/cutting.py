@@ -20,7 +20,7 @@ from loftnn.graph.nodes import Kind, Node, nodes_in
 from loftnn.graph.sizes import shapes_of
 
 
-def _call(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def call_plainly(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return operation(*args, **kwargs)
 
 
@@ -61,7 +61,7 @@ class StageCode:
                 values.append(inputs[node.target])
             else:
                 values.append(next(sizes) if node.kind is Kind.SIZE else node.target)
-        results = self.function(values, swap or _call)
+        results = self.function(values, swap or call_plainly)
         return dict(zip(self.sent, results, strict=False)), results[len(self.sent) :]
 
 

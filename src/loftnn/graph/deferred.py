@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 aten = torch.ops.aten
 WEIGHTED = {aten.linear.default, aten.addmm.default, aten.conv2d.default}
@@ -26,7 +26,8 @@ class Deferred:
         if (
             kwargs
             or not (torch.is_grad_enabled() and x.requires_grad and weight.requires_grad)
-            or not (weight.is_leaf and weight.is_floating_point() and x.layout == torch.strided)
+            or not isinstance(weight, nn.Parameter)  # another stage may wait for its gradient
+            or not (weight.is_floating_point() and x.layout == torch.strided)
             or weight.dim() != (x.dim() if convolution else 2)
             or (bias is not None and bias.dim() != 1)
             or torch.is_autocast_enabled(x.device.type)

@@ -31,6 +31,8 @@ class Batch:
     @classmethod
     def of_inputs(cls, inputs: Any, like: "Batch | None" = None) -> "Batch":
         """The first tensor gives the number of rows. What `like` shares among rows stays shared."""
+        if isinstance(inputs, Batch):
+            return inputs
         leaves, structure = flatten(inputs)
         sized = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
         if not sized:

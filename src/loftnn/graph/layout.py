@@ -28,6 +28,9 @@ def gains_from_channels_last(state: ModelState, device: torch.device) -> bool:
 
 def allows_channels_last(state: ModelState, sample: Batch, device: torch.device) -> bool:
     """Code that counts on strides, as `view` does, raises or gives other outputs there."""
+    addresses = [state[name].data_ptr() for name in state.parameters if state[name].dim() == 4]
+    if len(set(filter(None, addresses))) < len(list(filter(None, addresses))):
+        return False  # two parameters on the same memory would each get their own
     before, state.channels_last = state.channels_last, True
     try:
         stand_ins = StandIns(state, device)

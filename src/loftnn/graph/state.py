@@ -21,6 +21,7 @@ class ModelState:
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.channels_last = False  # how parameters with four dimensions are to be stored
+        self.slices: dict[str, nn.Parameter] = {}  # this rank's rows of sharded parameters
         self.modules: dict[str, nn.Module] = dict(model.named_modules())
         self.module_names = {module: name for name, module in self.modules.items()}
         self.first_name: dict[str, str] = {}
@@ -46,6 +47,12 @@ class ModelState:
         path, _, attribute = name.rpartition(".")
         tensor: Tensor = getattr(self.modules[path], attribute)
         return tensor
+
+    def local(self, name: str) -> Tensor:
+        """This rank's slice of a parameter, if it has one. It is frozen when the whole is."""
+        if name not in self.slices:
+            return self[name]
+        return self.slices[name].requires_grad_(self[name].requires_grad)
 
     def laid_out(self, data: Tensor) -> Tensor:
         """The data of a parameter, as it is to be stored."""

@@ -1,5 +1,7 @@
 """The bytes of a model, block by block: weights, activations, and what crosses each cut."""
 
+import bisect
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,7 +12,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from loftnn.cluster import Array
 from loftnn.graph.flow import Travel
+from loftnn.graph.linears import find_linears
+from loftnn.graph.nodes import Kind, Node
 from loftnn.graph.sandbox import StandIns
+from loftnn.graph.sizes import shapes_of
 from loftnn.measure.blocks import Blocks, Values
 from loftnn.planning.costs import Crossing, Footprints
 
@@ -46,7 +51,42 @@ def measure_footprints(blocks: Blocks) -> Footprints:
         values,
         ties,
         blocks.recomputable(),
+        *_linears(blocks),
+        _first_private_cut(blocks),
     )
+
+
+def _linears(blocks: Blocks) -> tuple[Array, Array]:
+    """For each block, the bytes of its shardable parameters, and of those layers' values."""
+    parameters, values = np.zeros(len(blocks)), np.zeros((2, len(blocks)))
+    if not (graph := blocks.graph):
+        return parameters, values
+    shapes, rows = shapes_of(blocks.sample.tensors), blocks.sample.rows
+    for name, (bias, calls) in find_linears(graph).items():
+        users = {bisect.bisect_right(blocks.starts, call.layer) - 1 for call in calls}
+        sizes = [math.prod(node.shape or ()) for call in calls for node in (call.args[0], call)]
+        if len(users) == 1 and not any(map(graph.sizes.depends_on_data, sizes)):
+            weight, block = blocks.state[name], users.pop()
+            parameters[block] += sum(blocks.state[n].nbytes for n in (name, bias) if n)
+            counts = np.reshape(graph.sizes.evaluate(tuple(sizes), shapes), (-1, 2))
+            values[:, block] += counts.sum(0) * weight.element_size() / rows
+    return parameters, values
+
+
+def _first_private_cut(blocks: Blocks) -> int:
+    """From there on, all that comes from the inputs has been through a trainable layer."""
+    if not (graph := blocks.graph):
+        return 1
+    # A learned scale or offset alone would still show the input.
+    raw, last = set[Node](), 0
+    for node in graph.nodes:
+        used = list(node.inputs())
+        names = set().union(*map(graph.state_of, (node, *used)))
+        mixes = any(blocks.state[n].requires_grad and blocks.state[n].dim() > 1 for n in names)
+        if node.kind is Kind.INPUT or (not raw.isdisjoint(used) and not mixes):
+            raw.add(node)
+            last = max(last, *graph.users.get(node, [0]))
+    return bisect.bisect_right(blocks.starts, last)
 
 
 def _walk(blocks: Blocks, stand_ins: StandIns, rows: int) -> tuple[Array, list[Crossing], int]:

@@ -29,11 +29,12 @@ def probe_links(call: Call) -> tuple[Array, Array]:
     return fill_in(call.exchange(found))
 
 
-def network_for(call: Call, groups: Sequence[Sequence[int]]) -> Network:
+def network_for(call: Call, groups: Sequence[Sequence[int]], algorithm: str) -> Network:
     """Every rank calls this. It probes only if a group has a choice of routes between hosts."""
     hosts = call.transport.hosts
     rates, delays = np.full((len(hosts),) * 2, _LOCAL_BYTES_PER_SECOND), np.zeros((len(hosts),) * 2)
-    if any(len(group) > 2 and len({hosts[rank] for rank in group}) > 1 for group in groups):
+    spread = (len(group) > 2 and len({hosts[rank] for rank in group}) > 1 for group in groups)
+    if algorithm != "backend" and any(spread):
         rates, delays = probe_links(call)
     return Network(unshared(list(map(Member, hosts)), rates, delays))
 

@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from loftnn.plan import Plan, Stage
+from loftnn.plan import Plan, Stage, row_shares, shares_of
 from loftnn.planning.memory import Load
 from loftnn.planning.pieces import cut_into_pieces
 from loftnn.planning.prices import Problem
@@ -36,7 +36,10 @@ class Fitting:
         self._fits = functools.cache(lambda n, held: self._budget(n, held, False) is not None)
         # The first and the last microbatch have the two sizes that there are.
         self._rows = {
-            rank: max(len(stages[number].get(rank, ())) for stages in (pieces[0], pieces[-1]))
+            rank: max(
+                len(stages[number].get(stage.ranks[0] if stage.shard else rank, ()))
+                for stages in (pieces[0], pieces[-1])
+            )
             for number, stage in enumerate(plan.stages)
             for rank in stage.ranks
         }
@@ -60,15 +63,11 @@ class Fitting:
         return replace(chosen, predicted_step_seconds=seconds[chosen])
 
     def tuned(self, plan: Plan) -> Plan:
-        """A result of `best`, whose stages hold more microbatches where that fits and pays.
-
-        Deferring often pays only together with more in flight, so it also starts from both.
-        """
+        """A result of `best`, whose stages hold more microbatches where that fits and pays."""
         count, most = len(plan.stages), self._microbatches
         if count == 1:  # it runs the model as it is
             return plan
-        for deferred in (most // 2, most):
-            plan = self._better(plan, [(most, deferred)] * (count - 1) + [(1, deferred)])
+        plan = self._generous(plan)
         counts = sorted({0, most, *(n for n in _HELD_COUNTS if n < most)})
         for number, which in itertools.product(reversed(range(count)), (1, 0)):
             for value in counts[1 - which :]:
@@ -79,7 +78,15 @@ class Fitting:
 
     def like(self, other: Plan) -> Plan | None:
         """Holding as many microbatches as a similar plan, if that needs no recomputation."""
-        return self._holding(self._plan, _held(other))
+        found = self._holding(self._plan, _held(other))
+        return self._generous(found) if found and len(found.stages) > 1 else found
+
+    def _generous(self, plan: Plan) -> Plan:
+        """Deferring often pays only on all stages at once, and with more in flight."""
+        count, most = len(plan.stages), self._microbatches
+        for deferred in (most // 4, most // 2, most):
+            plan = self._better(plan, [(most, deferred)] * (count - 1) + [(1, deferred)])
+        return plan
 
     def _better(self, plan: Plan, held: Sequence[Sequence[int]]) -> Plan:
         if not (other := self._holding(plan, held)):
@@ -140,7 +147,7 @@ class Fitting:
             most, budget = next(((n, b) for n, b in budgets if b is not None), (0, 0.0))
             if not most:
                 return None
-            deferred = deferred_microbatches(Stage(0, [0], budget=budget), number)
+            deferred = deferred_microbatches(replace(stage, budget=budget, deferred=None), number)
             while deferred > most and not self._fits(number, deferred):
                 deferred -= 1
             stages.append(replace(stage, budget=budget, in_flight=most, deferred=deferred))
@@ -170,7 +177,13 @@ class Fitting:
     def _load(self, stage: Stage, rank: int, held: int) -> Load:
         rows, on_gpu = self._rows[rank], self._prices.capacities[rank].on_gpu
         outputs = rows * self._microbatches * self._problem.own_loop
-        return Load(rows, min(held, self._microbatches), len(stage.ranks) > 1, on_gpu, outputs)
+        load = Load(
+            rows, min(held, self._microbatches), len(row_shares(stage)) > 1, on_gpu, outputs
+        )
+        if not stage.shard:
+            return load
+        part = shares_of(stage)[stage.ranks.index(rank)] / sum(shares_of(stage))
+        return load._replace(part=part, serving=rank != stage.ranks[0])
 
 
 def _held(plan: Plan) -> list[tuple[int, int]]:

@@ -57,6 +57,9 @@ class Footprints:
     values: Sequence[Crossing]
     ties: Sequence[Crossing]
     recomputable: Sequence[bool]
+    shardable: Array  # the parameters of `Linear` layers that can be split
+    linear_values: Array  # of those layers, indexed [inputs or outputs, block], for each row
+    first_private_cut: int  # the first over which no input goes without a trainable layer
 
 
 @dataclass(frozen=True, eq=False)

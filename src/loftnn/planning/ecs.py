@@ -168,6 +168,9 @@ def _nearest_possible(layout: Layout, choice: int, estimators: Sequence[Estimato
 
 def _with_data_first(layout: Layout, problem: Problem) -> Layout:
     holders = problem.first_stage_ranks
+    if problem.local_rows:
+        others = (tuple(rank for rank in group if rank not in holders) for group in layout)
+        return (tuple(problem.local_rows), *filter(None, others))
     if problem.own_loop or holders.issuperset(layout[0]):
         return layout
     fastest = min(holders, key=lambda rank: problem.prices.whole_seconds(rank, problem.rows))

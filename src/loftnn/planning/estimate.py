@@ -25,7 +25,9 @@ from loftnn.planning import shares
 from loftnn.planning.costs import FORWARD, running_total
 from loftnn.planning.memory import Load
 from loftnn.planning.network import Ranks, SumCost
+from loftnn.planning.pieces import split
 from loftnn.planning.prices import PIECE_SECONDS, Problem, after_backward_seconds
+from loftnn.planning.sharding import sharded_seconds
 
 Indices = NDArray[np.intp]
 
@@ -33,10 +35,15 @@ FIRST = np.array([0])
 
 
 class Group(NamedTuple):
-    """The ranks of a stage, and each one's rows of a microbatch."""
+    """The ranks of a stage, and each one's rows of a microbatch.
+
+    In a sharded stage one rank takes all rows, and shares the features with its `servers`.
+    """
 
     ranks: Ranks
     counts: shares.Counts
+    servers: Ranks = ()
+    features: shares.Counts = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,7 +65,7 @@ class Tails:
 
 class _Work(NamedTuple):
     seconds: list[tuple[Array, Array]]  # forward, and all passes, of each rank that may be last
-    loads: list[tuple[int, bool, float]]  # rows, on a GPU, and room, of each that may be tightest
+    loads: list[tuple[Load, float]]  # with the room, of each rank that may be tightest
     overhead_seconds: float
     summing: SumCost
     summing_seconds_per_byte: float  # of the slowest processor
@@ -93,8 +100,15 @@ class Estimator:
     """For one number of microbatches. No stage holds more than `most_held` at once."""
 
     def __init__(
-        self, problem: Problem, cuts: Cuts, microbatches: int, least_rows: int, most_held: int
+        self,
+        problem: Problem,
+        cuts: Cuts,
+        microbatches: int,
+        least_rows: int,
+        most_held: int,
+        sharding: bool = False,
     ) -> None:
+        self._sharding = sharding
         self.problem, self.cuts, self.microbatches = problem, cuts, microbatches
         self.rows = math.ceil(problem.rows / microbatches)
         self.least_rows = min(least_rows, self.rows)
@@ -103,6 +117,7 @@ class Estimator:
         self._rigid = np.array([*prices.costs.rigid, False])
         sizes = prices.costs.sizes
         self._owned = running_total(sizes.trainable if sizes.trainable.any() else sizes.parameters)
+        self._shardable = running_total(sizes.shardable)
         self.end = Tails(None, 0, np.array([prices.blocks]), np.zeros(1), np.zeros(1))
         self._rooms = [capacity.room_bytes for capacity in prices.capacities]
         worst = self.load(self.rows, min(self._most_held, len(problem.ranks)), True, True)
@@ -112,7 +127,9 @@ class Estimator:
         self._hop = functools.cache(self._hop_between)
 
     def on(self, cuts: Cuts) -> "Estimator":
-        return Estimator(self.problem, cuts, self.microbatches, self.least_rows, self._most_held)
+        return Estimator(
+            self.problem, cuts, self.microbatches, self.least_rows, self._most_held, self._sharding
+        )
 
     def load(self, rows: int, held: int, replicated: bool, on_gpu: bool) -> Load:
         return Load(
@@ -135,11 +152,7 @@ class Estimator:
         It keeps the best way from each of `starts`. With `bounds` on the total for each start,
         it keeps every way within them that no other beats in both span and total.
         """
-        if (
-            len(starts)
-            and starts[0] == 0
-            and not self.problem.first_stage_ranks.issuperset(group.ranks)
-        ):
+        if len(starts) and starts[0] == 0 and not self._may_be_first(group):
             starts = starts[1:]
         ends, later_spans, later_totals = np.concatenate([self._behind(group, r) for r in rests], 1)
         which = np.repeat(np.arange(len(rests)), [len(rest.starts) for rest in rests])
@@ -171,7 +184,12 @@ class Estimator:
         """Of a plan whose shares are rows of a microbatch. Infinite if it is not allowed."""
         tails: Tails | None = self.end
         for stage in reversed(plan.stages):
-            group = Group(tuple(stage.ranks), tuple(map(int, shares_of(stage))))
+            ranks, counts = tuple(stage.ranks), tuple(map(int, shares_of(stage)))
+            group = (
+                Group(ranks[:1], (self.rows,), ranks[1:], counts)
+                if stage.shard
+                else Group(ranks, counts)
+            )
             start = bisect.bisect_left(self._prices.costs.starts, int(stage.start))
             bounded = zip(group.counts, self.limits(group.ranks), strict=True)
             if tails is None or not all(self.least_rows <= n <= limit for n, limit in bounded):
@@ -183,15 +201,39 @@ class Estimator:
         stages = []
         while tails.group and tails.which is not None and tails.places is not None:
             start = self._prices.costs.starts[tails.starts[place]]
-            stages.append(Stage(start, tails.group.ranks, tails.group.counts))
+            ranks, counts, servers, features = tails.group
+            stages.append(Stage(start, ranks + servers, features or counts, shard=bool(servers)))
             following = tails.rests[tails.which[place]]
             place = int(tails.places[place])
             tails = following
         return Plan(stages, self.microbatches)
 
+    def own_rows(self, ranks: Ranks) -> Group | None:
+        """The group of the ranks with local data, if these are they."""
+        local = self.problem.local_rows
+        if set(ranks) != set(local):
+            return None
+        return Group(ranks, tuple(split(self.rows, [local[rank] for rank in ranks])))
+
+    def sharded(self, ranks: Ranks) -> list[Group]:
+        """Features by memory, and with fewer for the first rank, which has all else to hold."""
+        if not self._sharding or len(ranks) == 1:
+            return []
+        first, *others = (min(max(self._rooms[rank], 1), 1e15) for rank in ranks)
+        weights = ([factor * first, *others] for factor in (1, 0.6, 0.2))
+        features = (tuple(max(1, round(100 * w / sum(found))) for w in found) for found in weights)
+        return [Group(ranks[:1], (self.rows,), ranks[1:], found) for found in features]
+
+    def _may_be_first(self, group: Group) -> bool:
+        if self.problem.local_rows:
+            return group == self.own_rows(group.ranks) and all(group.counts)
+        return self.problem.first_stage_ranks.issuperset(group.ranks + group.servers)
+
     def _groups(self, ranks: Ranks) -> list[Group]:
         """Shares by speed, and where it may matter by memory, and equal ones."""
         prices, limits = self._prices, self.limits(ranks)
+        if own := self.own_rows(ranks):
+            return [own] if all(own.counts) else []
         if len(ranks) == 1:
             return [Group(ranks, (self.rows,))] if limits[0] >= self.rows else []
         costs = [lambda place, rows: prices.whole_seconds(ranks[place], rows)]
@@ -201,7 +243,9 @@ class Estimator:
         if self._rigid.any():
             costs.append(lambda _, rows: rows)
         found = (shares.balanced(self.rows, self.least_rows, limits, cost) for cost in costs)
-        return [Group(ranks, counts) for counts in dict.fromkeys(found) if counts]
+        return [Group(ranks, counts) for counts in dict.fromkeys(found) if counts] + self.sharded(
+            ranks
+        )
 
     def _behind(self, group: Group, rest: Tails) -> Array:
         """The starts, spans and totals of `rest`, as seen from a stage in front of it."""
@@ -218,9 +262,13 @@ class Estimator:
             possible = self._owned[ends] > self._owned[firsts]
         else:
             possible = ends > firsts
+        if self.problem.local_rows:
+            possible &= ends >= prices.costs.sizes.first_private_cut
+        if group.servers:
+            possible &= self._shardable[ends] > self._shardable[firsts]
         again = firsts
-        for rows, on_gpu, room in work.loads if self.memory_binds else ():
-            load = self.load(rows, min(depth, self._most_held), len(group.ranks) > 1, on_gpu)
+        for one, room in work.loads if self.memory_binds else ():
+            load = one._replace(held=min(depth, self._most_held))
             if not self.cuts.roomy(load, room):
                 needed = self.cuts.recomputation(load, room, firsts[:, 0], ends)
                 again, possible = np.maximum(again, needed), possible & (needed >= 0)
@@ -241,20 +289,27 @@ class Estimator:
     def _work_of(self, group: Group) -> _Work:
         prices = self._prices
         slowest: dict[tuple[str, int], tuple[float, int]] = {}
-        tightest: dict[tuple[int, bool], float] = {}
-        for rank, rows in zip(*group, strict=True):
+        tightest: dict[Load, float] = {}
+        for rank, rows in zip(group.ranks, group.counts, strict=True):
             capacity = prices.capacities[rank]
             entry = (capacity.speed, rank)
             slowest[capacity.kind, rows] = min(entry, slowest.get((capacity.kind, rows), entry))
             if self.memory_binds:
-                key = (rows, capacity.on_gpu)
+                key = self.load(rows, 1, len(group.ranks) > 1, capacity.on_gpu)
                 tightest[key] = min(self._rooms[rank], tightest.get(key, math.inf))
         seconds = [prices.seconds(rank, rows) for (_, rows), (_, rank) in slowest.items()]
+        if group.servers:
+            ranks, tightest = group.ranks + group.servers, {}
+            seconds = [sharded_seconds(prices, ranks, group.features, self.rows)]
+            for rank, share in zip(ranks, group.features, strict=True):
+                key = self.load(self.rows, 1, False, prices.capacities[rank].on_gpu)
+                key = key._replace(part=share / sum(group.features), serving=rank in group.servers)
+                tightest[key] = min(self._rooms[rank], tightest.get(key, math.inf))
         network = prices.network
         summing = network.sum_cost(network.route(group.ranks, prices.trainable_bytes[-1] / 2))
         return _Work(
             [(passes[FORWARD], passes.sum(0)) for passes in seconds],
-            [(*key, room) for key, room in tightest.items()],
+            list(tightest.items()),
             PIECE_SECONDS / min(slowest.values())[0],
             summing,
             prices.summing_seconds_per_byte(min(slowest.values())[1], summing),
@@ -285,7 +340,9 @@ class Estimator:
         )
         turn = busy[0] + busy[1] if media[0] == media[1] >= 0 else np.maximum(*busy)
         hop = np.stack([latency[0], latency[0] + latency[1], (self.microbatches - 1) * turn])
-        return hop if before.counts == after.counts else np.where(self._rigid, np.inf, hop)
+        changing = len(before.ranks) > 1 and before == self.own_rows(before.ranks)
+        alike = before.counts == after.counts and not changing
+        return hop if alike else np.where(self._rigid, np.inf, hop)
 
 
 def _undominated(keys: Array | Indices, firsts: Array, seconds: Array) -> Indices:

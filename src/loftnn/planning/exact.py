@@ -110,10 +110,11 @@ def _least_seconds_per_row(estimator: Estimator) -> Array:
 
 
 def _groups(estimator: Estimator, ranks: Ranks) -> list[Group]:
-    if shares.number_of_sharings(estimator.rows, estimator.least_rows, len(ranks)) > EVERY_SHARING:
+    ways = shares.number_of_sharings(estimator.rows, estimator.least_rows, len(ranks))
+    if ways > EVERY_SHARING or estimator.own_rows(ranks):
         return estimator.groups(ranks)
     sharings = shares.all_sharings(estimator.rows, estimator.least_rows, estimator.limits(ranks))
-    return [Group(ranks, counts) for counts in sharings]
+    return [Group(ranks, counts) for counts in sharings] + estimator.sharded(ranks)
 
 
 def _last_in_order(free: Ranks) -> Iterator[Ranks]:
@@ -143,6 +144,7 @@ def _alike(problem: Problem, a: int, b: int) -> bool:
     return (
         capacities[a] == capacities[b]
         and cluster.members[a].data == cluster.members[b].data
+        and problem.local_rows.get(a) == problem.local_rows.get(b)
         and (not problem.row_limits or problem.row_limits[a] == problem.row_limits[b])
         and all(
             np.array_equal(table, table[np.ix_(swap, swap)])

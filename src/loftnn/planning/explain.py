@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from loftnn.errors import PlanError
-from loftnn.plan import Plan, shares_of, stage_of
+from loftnn.plan import Plan, row_shares, shares_of, stage_of
 from loftnn.planning.ambp import Fitting
 from loftnn.planning.compression import with_compression
 from loftnn.planning.prices import Problem
@@ -56,7 +56,7 @@ def explained_plan(problem: Problem) -> Plan:
         where = f"from rank {_brief(links, ', ')}" if links else "no link, since it pays on none"
         lines.append(f"{plan.compression} compresses {where}.")
     for name, peer in peers.items():
-        verdict = "does not fit"
+        verdict = "is not possible" if problem.local_rows else "does not fit"
         if peer:
             ratio = seconds_of(peer) / seconds_of(plan)
             verdict = f"takes {format_seconds(seconds_of(peer))}, {ratio:.2f} times as long"
@@ -101,8 +101,9 @@ def _table(plan: Plan, problem: Problem, simulation: Simulation, peaks: Mapping[
                 str(number),
                 f"{first}-{last} from {names[first]}" if len(names) > 1 else "all",
                 _brief(ranks, ", "),
-                _brief([f"{share:g}" for share in shares_of(stage)], ":"),
-                format_seconds(max(busy[rank] for rank in stage.ranks)),
+                _brief([f"{share:g}" for share in shares_of(stage)], ":")
+                + " of the features" * stage.shard,
+                format_seconds(max(busy[rank] for rank in row_shares(stage))),
                 format_bytes(peaks[tightest])
                 + (f" of {format_bytes(limit)}" if limit < math.inf else ""),
                 f"{stage.budget:.0%}",

@@ -27,6 +27,8 @@ class Load(NamedTuple):
     replicated: bool
     on_gpu: bool
     output_rows: int = 0  # that the last stage hands back to the caller
+    part: float = 1.0  # of the shardable parameters
+    serving: bool = False  # it holds nothing else
 
 
 class Memory:
@@ -37,6 +39,11 @@ class Memory:
         self._trainable = running_total(sizes.trainable)
         self._state = running_total(sizes.parameters)
         self._state += self._trainable * (1 + costs.optimizer_bytes_per_byte)
+        learning = np.divide(sizes.trainable, sizes.parameters.clip(1))
+        self._shardable = running_total(
+            sizes.shardable * (1 + learning * (1 + costs.optimizer_bytes_per_byte))
+        )
+        self._linear_values = running_total(sizes.linear_values)
         self._saved = running_total(sizes.saved)
         self._freed = running_total(sizes.saved * self.segments.freed)
         self._cuts = over_each_cut(sizes.values, count)[0]
@@ -46,7 +53,10 @@ class Memory:
     def _largest(self) -> Array:
         """Over each run of blocks, indexed [quantity, first, end]."""
         sizes, count = self._sizes, self._count
-        values = np.stack([*sizes.working, sizes.largest_trainable, self.segments.own_bytes])
+        parameters = [sizes.largest_trainable, sizes.largest_trainable * (sizes.shardable == 0)]
+        values = np.stack(
+            [*sizes.working, *parameters, self.segments.own_bytes, sizes.linear_values.sum(0)]
+        )
         largest = np.zeros((len(values), count + 1, count + 1))
         for first in range(count):
             largest[:, first, first + 1 :] = np.maximum.accumulate(values[:, first:], 1)
@@ -65,7 +75,9 @@ class Memory:
         return total
 
     def stages(self, first: Any, end: Any) -> "StageMemory":
-        per_row, fixed, parameter, segment = (table[first, end] for table in self._largest)
+        per_row, fixed, parameter, unshardable, segment, linear = (
+            table[first, end] for table in self._largest
+        )
         edges = [cuts[first] + cuts[end] for cuts in self._cuts]
         return StageMemory(
             first,
@@ -76,13 +88,17 @@ class Memory:
             output_per_row=(end == self._count) * 2 * self._output_per_row,
             trainable=self._trainable[end] - self._trainable[first],
             largest_parameter=parameter,
+            largest_unshardable=unshardable,
+            shardable=self._shardable[end] - self._shardable[first],
+            linear_per_row=[total[end] - total[first] for total in self._linear_values],
+            largest_linear_per_row=linear,
             segment_per_row=segment,
             compressing=self._compressing,
             piece=[
                 saved[end] - saved[first] + edge
                 for saved, edge in zip(self._saved, edges, strict=True)
             ],
-            passing=[per_row + 2 * edges[0], fixed + parameter + 2 * edges[1]],
+            passing=[per_row + 2 * edges[0], fixed + 2 * edges[1]],
         )
 
 
@@ -98,6 +114,10 @@ class StageMemory:
     output_per_row: Array
     trainable: Array
     largest_parameter: Array
+    largest_unshardable: Array
+    shardable: Array  # the part of `lasting` that shards would divide
+    linear_per_row: Sequence[Array]  # the inputs of those layers, and their outputs
+    largest_linear_per_row: Array
     segment_per_row: Array
     compressing: bool
     piece: Sequence[Array]  # its activations, if all are kept
@@ -105,13 +125,17 @@ class StageMemory:
 
     def peak_bytes(self, load: Load, recomputed_end: Any) -> Array:
         """Above what the process holds without the model."""
+        if load.serving:
+            kept = load.held * (self.linear_per_row[0] + load.part * self.linear_per_row[1])
+            working = load.rows * (kept + 3 * self.largest_linear_per_row)
+            return np.asarray(load.part * (self.shardable + 2 * self.largest_parameter) + working)
         saved, freed = _for_rows(self.saved, load.rows), _for_rows(self.freed, load.rows)
         kept = _for_rows(self.piece, load.rows) - (freed[recomputed_end] - freed[self.first])
         before = saved[recomputed_end]
         spike = np.minimum(self.segment_per_row * load.rows, before - saved[self.first])
         spike = np.maximum(0, spike - (saved[self.end] - before))
         # On a GPU torch's optimizers work on all parameters at once, and on a CPU on one.
-        stepping = self.trainable if load.on_gpu else 2 * self.largest_parameter
+        stepping = self.trainable if load.on_gpu else 2 * self._largest_parameter(load)
         working = load.held * kept + spike + self._passing(load)
         return np.asarray(self._lasting(load) + np.maximum(working, stepping))
 
@@ -119,7 +143,7 @@ class StageMemory:
         """The block at which recomputation can end, and whether the stage fits then."""
         first, end = self.first, self.end
         ends = first + 0 * end
-        if allowed:
+        if allowed and not load.serving:
             saved, freed = _for_rows(self.saved, load.rows), _for_rows(self.freed, load.rows)
             excess = self._lasting(load) + self._passing(load) - room_bytes
             excess = excess + load.held * _for_rows(self.piece, load.rows)
@@ -133,10 +157,18 @@ class StageMemory:
 
     def _lasting(self, load: Load) -> Array:
         residuals = self.trainable * (load.replicated and self.compressing)
-        return np.asarray(self.lasting + load.output_rows * self.output_per_row + residuals)
+        elsewhere = (1 - load.part) * self.shardable
+        return np.asarray(
+            self.lasting - elsewhere + load.output_rows * self.output_per_row + residuals
+        )
+
+    def _largest_parameter(self, load: Load) -> Array:
+        return np.maximum(self.largest_unshardable, load.part * self.largest_parameter)
 
     def _passing(self, load: Load) -> Array:
-        passing = _for_rows(self.passing, load.rows)
+        passing = _for_rows(self.passing, load.rows) + self._largest_parameter(load)
+        if load.part < 1:
+            passing = passing + 2 * load.rows * self.largest_linear_per_row
         if load.replicated:
             messages = np.minimum(2 * self.trainable, _COPIES_WHILE_REDUCING * BUCKET_BYTES)
             passing = passing + self.largest_parameter + messages

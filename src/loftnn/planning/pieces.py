@@ -2,13 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 
-from loftnn.plan import Plan, shares_of
+from loftnn.plan import Plan, row_shares
 
 # For each microbatch and stage, the rows of each rank that has any.
 Pieces = list[list[dict[int, range]]]
+Sources = list[dict[int, range]]  # for each microbatch, the rows that each rank brought
 
 
 def rows_for_norm(values_per_row: float, wanted_values: int = 2) -> int:
@@ -36,19 +37,45 @@ def split(rows: int, shares: Sequence[float], least_rows: int = 1) -> list[int]:
 
 def cut_into_pieces(plan: Plan, rows: int, least_rows: int = 1) -> Pieces:
     """Microbatches are as `tensor_split` makes them. A small batch gets fewer."""
-    count = max(1, min(plan.num_microbatches, rows // least_rows))
-    sizes = [rows // count + (number < rows % count) for number in range(count)]
-    counts = {
-        size: [split(size, shares_of(stage), least_rows) for stage in plan.stages]
-        for size in set(sizes)
-    }
+    return _pieces(plan, _microbatches(rows, plan.num_microbatches, least_rows), least_rows)
+
+
+def cut_local_rows(
+    plan: Plan, counts: Sequence[tuple[int, int]], least_rows: int = 1
+) -> tuple[Sources, Pieces]:
+    """For ranks that each have that many rows. Every microbatch has some of each rank's, and a
+    first stage on exactly those ranks leaves them where they are."""
+    parts = (_microbatches(rows, plan.num_microbatches, least_rows) for _, rows in counts)
+    sources, first = [], 0
+    for sizes in itertools.zip_longest(*parts, fillvalue=0):
+        sources.append(_by_rank([rank for rank, _ in counts], sizes, first))
+        first += sum(sizes)
+    pieces = _pieces(plan, [sum(map(len, found.values())) for found in sources], least_rows)
+    if stays_in_place(plan, [rank for rank, _ in counts]):
+        pieces = [[own, *later] for own, (_, *later) in zip(sources, pieces, strict=True)]
+    return sources, pieces
+
+
+def stays_in_place(plan: Plan, holders: Iterable[int]) -> bool:
+    return set(row_shares(plan.stages[0])) == set(holders)
+
+
+def _microbatches(rows: int, most: int, least_rows: int) -> list[int]:
+    count = max(1, min(most, rows // least_rows))
+    return [rows // count + (number < rows % count) for number in range(count)]
+
+
+def _pieces(plan: Plan, sizes: Sequence[int], least_rows: int) -> Pieces:
+    stages = list(map(row_shares, plan.stages))
+    counts = {size: [split(size, [*s.values()], least_rows) for s in stages] for size in set(sizes)}
     return [
-        [
-            {rank: span for rank, span in zip(stage.ranks, spans(part, first), strict=True) if span}
-            for stage, part in zip(plan.stages, counts[size], strict=True)
-        ]
+        [_by_rank(stage, part, first) for stage, part in zip(stages, counts[size], strict=True)]
         for size, first in zip(sizes, itertools.accumulate(sizes, initial=0), strict=False)
     ]
+
+
+def _by_rank(ranks: Iterable[int], counts: Sequence[int], first: int) -> dict[int, range]:
+    return {rank: span for rank, span in zip(ranks, spans(counts, first), strict=True) if span}
 
 
 def spans(counts: Sequence[int], first: int = 0) -> list[range]:

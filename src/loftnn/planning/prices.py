@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -92,13 +92,17 @@ def after_backward_seconds(
 @dataclass(frozen=True)
 class Problem:
     """With `own_loop`, the plan is for a script with its own optimizer: stages follow rank order,
-    every rank gets parameters and samples, and the last stage hands its outputs back."""
+    every rank gets parameters and samples, and the last stage hands its outputs back.
+
+    `local_rows` has the samples of each rank whose inputs must stay where they are.
+    """
 
     prices: Prices
     rows: int
     options: PlanOptions = field(default_factory=PlanOptions)
     own_loop: bool = False
     row_limits: Sequence[int] = ()
+    local_rows: Mapping[int, int] = field(default_factory=dict)
 
     @property
     def ranks(self) -> range:
@@ -108,4 +112,5 @@ class Problem:
     def first_stage_ranks(self) -> set[int]:
         """The devices that hold the data, or all if none is marked."""
         members = self.prices.cluster.members
-        return {rank for rank in self.ranks if members[rank].data} or set(self.ranks)
+        marked = {rank for rank in self.ranks if members[rank].data}
+        return set(self.local_rows) or marked or set(self.ranks)

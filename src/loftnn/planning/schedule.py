@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from loftnn.plan import Plan, Stage
+from loftnn.plan import Plan, Stage, row_shares
 from loftnn.planning.pieces import Pieces, overlaps
 
 
@@ -29,13 +29,15 @@ class Op(Enum):
     SEND_GRADIENT = auto()
     REPAY = auto()  # send the gradients of borrowed tensors to their owner
     COLLECT = auto()
+    SERVE = auto()  # compute slices for the first rank of a sharded stage
+    RELEASE = auto()  # end that
     REDUCE = auto()  # finish the sum over replicas that the last backward began
     # These two follow every rank's instructions.
     COMMIT = auto()
     UPDATE = auto()  # the optimizer
 
 
-COMPUTING = {Op.FORWARD, Op.BACKWARD, Op.BACKWARD_INPUTS, Op.BACKWARD_WEIGHTS, Op.UPDATE}
+COMPUTING = {Op.FORWARD, Op.BACKWARD, Op.BACKWARD_INPUTS, Op.BACKWARD_WEIGHTS, Op.SERVE, Op.UPDATE}
 # Sends never block. Each of these waits for one.
 WAITS_FOR = {
     Op.BORROW: Op.LEND,
@@ -91,13 +93,17 @@ def make_schedule(
             for sender, receiver, rows in overlaps(stages[source], stages[sink]):
                 sinks[sender, microbatch].append((rows, receiver))
                 sources[receiver, microbatch].append((rows, sender))
+    replicas = [list(row_shares(stage)) for stage in plan.stages]
     loans = [
-        (plan.stages[owner].ranks[place % len(plan.stages[owner].ranks)], rank)
+        (replicas[owner][place % len(replicas[owner])], rank)
         for owner, borrower in wiring.loans
-        for place, rank in enumerate(plan.stages[borrower].ranks)
+        for place, rank in enumerate(replicas[borrower])
     ]
 
     def instructions(stage: int, rank: int) -> Iterator[Instruction]:
+        if rank not in replicas[stage]:
+            yield Instruction(Op.SERVE)
+            return
         deferred = deferred_microbatches(plan.stages[stage], stage)
         borrowers = [borrower for owner, borrower in loans if owner == rank]
         owners = [owner for owner, borrower in loans if borrower == rank]
@@ -116,12 +122,14 @@ def make_schedule(
                     yield from (Instruction(Op.RECEIVE_GRADIENT, microbatch, *p) for p in after)
                     yield Instruction(op, microbatch, rows)
                     yield from (Instruction(Op.SEND_GRADIENT, microbatch, *p) for p in before)
+        if plan.stages[stage].shard:
+            yield Instruction(Op.RELEASE)
         if weights_wait:
             yield Instruction(Op.BACKWARD_WEIGHTS)
         if backward:
             yield from (Instruction(Op.REPAY, peer=peer) for peer in owners)
             yield from (Instruction(Op.COLLECT, peer=peer) for peer in borrowers)
-            if len(plan.stages[stage].ranks) > 1:
+            if len(replicas[stage]) > 1:
                 yield Instruction(Op.REDUCE)
 
     return {
@@ -135,7 +143,8 @@ def deferred_microbatches(stage: Stage, number: int) -> int:
     """How many weight passes a stage leaves for the time in which the earlier ones drain."""
     if stage.deferred is not None:
         return stage.deferred
-    return number + 1 if number and stage.budget == 1 else 0  # waiting ones hold activations
+    # Waiting ones hold activations.
+    return number + 1 if number and stage.budget == 1 and not stage.shard else 0
 
 
 def _passes(count: int, in_flight: int, deferred: int, backward: bool) -> Iterator[tuple[Op, int]]:

@@ -34,15 +34,23 @@ def estimators_for(problem: Problem) -> Iterator[list[Estimator]]:
     costs, given = problem.prices.costs, problem.options.num_microbatches
     cuts = Cuts(problem)
     good_rows = rows_for_norm(costs.norm_values, _GOOD_NORM_VALUES)
-    for least_rows in dict.fromkeys((good_rows, costs.least_rows)):
-        most = max(1, problem.rows // least_rows)
+    smallest = min(problem.local_rows.values(), default=problem.rows)
+    tiers = [(least_rows, False) for least_rows in dict.fromkeys((good_rows, costs.least_rows))]
+    if (
+        costs.sizes.shardable.any()
+        and problem.options.parallelism == "hybrid"
+        and not problem.own_loop
+    ):
+        tiers.append((costs.least_rows, True))
+    for least_rows, sharding in tiers:
+        most = max(1, smallest // least_rows)
         usual = [count for count in _MICROBATCH_COUNTS if count <= most]
         many = [count for count in (2**power for power in range(7, 20)) if count < most]
         held = len(problem.ranks)
         for counts, most_held in ((usual, held), ([*many, most], held), ([usual[-1], most], 1)):
             counts = [given] if given else sorted(set(counts))
             estimators = [
-                Estimator(problem, cuts, count, least_rows, most_held) for count in counts
+                Estimator(problem, cuts, n, least_rows, most_held, sharding) for n in counts
             ]
             yield estimators
             if not (problem.row_limits or any(e.memory_binds for e in estimators)):
@@ -137,7 +145,7 @@ def _small_changes(plan: Plan, problem: Problem) -> Iterator[Plan]:
     starts, blocks = problem.prices.costs.starts, first_blocks(plan, problem.prices)
 
     def changed(number: int, **fields: object) -> Plan:
-        stages = [Stage(stage.start, stage.ranks, stage.shares) for stage in plan.stages]
+        stages = [Stage(s.start, s.ranks, s.shares, shard=s.shard) for s in plan.stages]
         stages[number] = replace(stages[number], **fields)  # type: ignore[arg-type]
         return Plan(stages, plan.num_microbatches)
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loftnn.cluster import OWN_MEDIUM
+from loftnn.cluster import OWN_MEDIUM, Array
 from loftnn.errors import PlanError
-from loftnn.plan import Plan
+from loftnn.plan import Plan, row_shares, shares_of
 from loftnn.planning.costs import FORWARD, INPUTS, WEIGHTS, between_stages
 from loftnn.planning.pieces import cut_into_pieces
 from loftnn.planning.prices import MESSAGE_SECONDS, PIECE_SECONDS, Prices, after_backward_seconds
@@ -24,6 +24,7 @@ from loftnn.planning.schedule import (
     in_flight_for,
     make_schedule,
 )
+from loftnn.planning.sharding import sharded_seconds
 
 _PASSES = {
     Op.FORWARD: [FORWARD],
@@ -80,7 +81,7 @@ class Simulator:
         self._network = prices.network.compressing(plan.compressed_links)
         self._sizes = np.diff(prices.trainable_bytes[self._first])
         self.routes = [
-            prices.network.route(stage.ranks, size)
+            prices.network.route(list(row_shares(stage)), size, plan.all_reduce)
             for stage, size in zip(plan.stages, self._sizes, strict=True)
         ]
         self._compute: dict[tuple[int, int, Op], float] = {}
@@ -113,8 +114,10 @@ class Simulator:
         # other ranks get theirs in the meantime.
         lead, delays = self._plan.stages[0].ranks[0], self._prices.cluster.delay_seconds
         updates = {
-            rank: float(self._sizes[stage] * self._prices.optimizer_seconds_per_byte(rank))
-            for rank, stage in self._stage.items()
+            rank: float(size * self._prices.optimizer_seconds_per_byte(rank))
+            * (share / sum(shares_of(stage)) if stage.shard else 1)
+            for stage, size in zip(self._plan.stages, self._sizes, strict=True)
+            for rank, share in zip(stage.ranks, shares_of(stage), strict=True)
         }
         clocks = {
             r: max(0.0, float(delays[lead, r]) + updates[r] - updates[lead]) for r in schedule
@@ -141,9 +144,7 @@ class Simulator:
                             sleepers.add(key)
                             break
                         now = max(now, arrivals[key][0]) + arrivals[key][1]
-                elif op is not Op.REDUCE and (
-                    transfer := self._transfer_seconds(rank, peer, len(rows), op)
-                ):
+                elif peer >= 0 and (transfer := self._transfer_seconds(rank, peer, len(rows), op)):
                     sending, busy, delay, receiving = transfer
                     medium = int(self._prices.cluster.media[rank, peer])
                     if medium != OWN_MEDIUM and queue and queue[0][0] < now:
@@ -171,7 +172,7 @@ class Simulator:
         prices = self._prices
         last = {span.rank: span.end_seconds - span.start_seconds for span in spans}
         for stage, route, size in zip(self._plan.stages, self.routes, self._sizes, strict=True):
-            if len(stage.ranks) > 1:
+            if len(row_shares(stage)) > 1:
                 slowest, cost = (
                     max(stage.ranks, key=clocks.__getitem__),
                     self._network.sum_cost(route),
@@ -186,18 +187,23 @@ class Simulator:
                 spans += [Span(r, Instruction(Op.REDUCE), clocks[r], end) for r in stage.ranks]
                 clocks.update(dict.fromkeys(stage.ranks, end))
 
+    def _totals(self, rank: int, rows: int) -> Array:
+        if (stage := self._plan.stages[self._stage[rank]]).shard:
+            return sharded_seconds(self._prices, stage.ranks, shares_of(stage), rows)
+        return self._prices.seconds(rank, rows)
+
     def _weights_seconds(self, rank: int, instructions: Sequence[Instruction]) -> float:
         """A layer takes its waiting pieces as one, where that is quicker."""
         rows = [len(i.rows) for i in instructions if i.op is Op.BACKWARD_INPUTS]
         blocks = slice(*self._first[self._stage[rank] : self._stage[rank] + 2])
         one, together = (
-            np.diff(self._prices.seconds(rank, n)[WEIGHTS])[blocks] for n in (rows[0], sum(rows))
+            np.diff(self._totals(rank, n)[WEIGHTS])[blocks] for n in (rows[0], sum(rows))
         )
         return float(np.minimum(one * sum(rows) / rows[0], together).sum())
 
     def _compute_seconds(self, rank: int, rows: int, op: Op) -> float:
         if (rank, rows, op) not in self._compute:
-            totals, stage = self._prices.seconds(rank, rows), self._stage[rank]
+            totals, stage = self._totals(rank, rows), self._stage[rank]
             first, end = self._first[stage : stage + 2]
             seconds = sum(totals[n, end] - totals[n, first] for n in _PASSES[op])
             if INPUTS in _PASSES[op]:

@@ -18,14 +18,15 @@ from loftnn.comm.transport import Call
 from loftnn.errors import InputError
 from loftnn.graph import randomness
 from loftnn.graph.trial import BATCH_NORMS
-from loftnn.plan import codec_between
+from loftnn.plan import codec_between, row_shares
 from loftnn.planning.network import Route, ring_of
-from loftnn.planning.pieces import Pieces, cut_into_pieces, rows_for_norm
+from loftnn.planning.pieces import Pieces, Sources, cut_into_pieces, cut_local_rows, rows_for_norm
 from loftnn.planning.schedule import Instruction, Op, Wiring, in_flight_for, make_schedule
 from loftnn.runtime import checksums, loss, outputs
+from loftnn.runtime.feeding import Feed, LocalFeed
 from loftnn.runtime.loans import Ledger
 from loftnn.runtime.programs import Programs
-from loftnn.runtime.step import Step, Work
+from loftnn.runtime.step import Program, Step, Work
 from loftnn.runtime.trace import recorded
 from loftnn.runtime.transaction import BufferWatch, Transaction, squared_norm
 from loftnn.units import format_ranks
@@ -52,26 +53,29 @@ class Result:
 
 class Executor:
     def __init__(
-        self, programs: Programs, objective: loss.Objective, rank: int, route: Route
+        self, programs: Programs, objective: loss.Objective, rank: int, route: Route, group: Any
     ) -> None:
-        """`route` is how this rank's stage sums its gradients."""
+        """`route`, or a backend's `group`, is how this rank's stage sums its gradients."""
         plan = self.plan = programs.plan
         self._programs, self._objective, self._rank = programs, objective, rank
-        self._state, self.stage, self.owners = programs.state, programs.stage, programs.owners
-        self.owned = [name for name, stage in self.owners.items() if stage == self.stage]
+        self._state, self.stage = programs.state, programs.stage
+        self.owned = [name for name, ranks in programs.holders().items() if rank in ranks]
+        self._sharing = [] if self.stage is None else list(row_shares(plan.stages[self.stage]))
         self._ledger = Ledger(self._state)
         codecs = (codec_between(plan, *link) for link in ring_of(route))
-        self._replicas = Replicas(route, next(filter(None, codecs), None), plan.channels_last)
+        self._replicas = Replicas(
+            route, next(filter(None, codecs), None), plan.channels_last, group
+        )
         self._has_norm = any(isinstance(m, BATCH_NORMS) for m in self._state.modules.values())
         stages = len(plan.stages)
         self._in_flight = tuple(in_flight_for([1.0] * stages, [0.5] * (stages - 1)))
-        self._pieces = functools.lru_cache(64)(functools.partial(cut_into_pieces, plan))
+        self._pieces = functools.lru_cache(64)(self._cut)
         self._instructions = functools.lru_cache(64)(self._schedule)
         self._warned = False
 
     def parameters(self) -> dict[str, nn.Parameter]:
         """Those that this rank's stage owns."""
-        found = ((name, self._state[name]) for name in self.owned)
+        found = ((name, self._state.local(name)) for name in self.owned)
         return {name: tensor for name, tensor in found if isinstance(tensor, nn.Parameter)}
 
     def run(
@@ -85,11 +89,12 @@ class Executor:
         least_rows = (
             rows_for_norm(outline().norm_values) if self._has_norm and self._is_split(work) else 1
         )
-        pieces = self._pieces(work.inputs.rows, least_rows)
+        rows = work.local.counts if work.local else work.inputs.rows
+        sources, pieces = self._pieces(rows, least_rows)
         wiring = Wiring(
             tuple(program.cutting.crossings if program.cutting else ()), (*program.loans,)
         )
-        key = (wiring, work.inputs.rows, least_rows, self._in_flight, work.backward)
+        key = (wiring, rows, least_rows, self._in_flight, work.backward)
         parameters = self.parameters()
         trainable: dict[str, Tensor] = {
             name: tensor for name, tensor in reversed(parameters.items()) if tensor.requires_grad
@@ -97,19 +102,19 @@ class Executor:
         buffers = BufferWatch(self._state, [name for name in self.owned if name not in parameters])
         transaction = Transaction(list(parameters.values()) if work.backward else [])
         report: dict[str, Any] = {
-            "inputs": checksums.checksums(work.inputs),
+            "inputs": None if work.local else checksums.checksums(work.inputs),
             "losses": [],
             _LOADED: work.loaded,
         }
         kept: outputs.Outputs = []
-        with contextlib.ExitStack() as undo:
+        with contextlib.ExitStack() as undo, self._replicas.forgetting_on_error():
             for action in (
                 transaction.abandon,
                 buffers.restore,
                 self._ledger.forget,
-                self._replicas.forget,
             ):
                 undo.callback(action)
+            feeds = _feeds(call, program, work, sources, pieces)
             if self.stage is not None:
                 on_leaf = functools.partial(self._adopt, transaction if work.backward else None)
                 inside = self._is_split(work) and work.targets is not None and outline().has_scalars
@@ -119,6 +124,7 @@ class Executor:
                     program,
                     pieces,
                     work,
+                    feeds,
                     self._objective,
                     self._ledger,
                     trainable,
@@ -136,7 +142,9 @@ class Executor:
                 written = [t for name, t in parameters.items() if t._version != versions[name]]
                 report[_WRITTEN] = " ".join(map(digest, written if self._is_replicated else ()))
                 report.update(self._report(call, step, pieces, trainable, with_norm))
-            if gather:
+            if gather and work.local:
+                kept = outputs.hand_back(call, kept, sources, pieces, outline())
+            elif gather:
                 kept = outputs.gather(call, kept, pieces, outline())
             joined = kept[0][1] if kept else None
             if len(kept) > 1:
@@ -146,13 +154,14 @@ class Executor:
             value, factor = self._conclude(reports, work)
             undo.pop_all()
         transaction.commit(factor)
-        norms = (reports[stage.ranks[0]]["squared norm"] for stage in self.plan.stages)
+        counted = (stage.ranks if stage.shard else stage.ranks[:1] for stage in self.plan.stages)
+        norms = (reports[rank]["squared norm"] for ranks in counted for rank in ranks)
         dtype = next((r["dtype"] for r in reports if r["losses"]), "float32")
         return Result(value, getattr(torch, dtype), math.sqrt(sum(norms)) * factor, joined)
 
     @property
     def _is_replicated(self) -> bool:
-        return self.stage is not None and len(self.plan.stages[self.stage].ranks) > 1
+        return len(self._sharing) > 1
 
     def _adopt(self, transaction: Transaction | None, parameter: Tensor) -> None:
         """A parameter that the loss uses need not be the model's."""
@@ -169,18 +178,25 @@ class Executor:
         return {self._state[name] for name in self._state.parameters}
 
     def _is_split(self, work: Work) -> bool:
-        whole = self.plan.num_microbatches == 1 and all(len(s.ranks) == 1 for s in self.plan.stages)
+        whole = self.plan.num_microbatches == 1 and all(
+            len(row_shares(s)) == 1 for s in self.plan.stages
+        )
         return not whole and work.inputs.rows > 1
 
+    def _cut(self, rows: Any, least_rows: int) -> tuple[Sources, Pieces]:
+        if isinstance(rows, int):
+            return [], cut_into_pieces(self.plan, rows, least_rows)
+        return cut_local_rows(self.plan, rows, least_rows)
+
     def _schedule(
-        self, wiring: Wiring, rows: int, least_rows: int, in_flight: tuple[int, ...], backward: bool
+        self, wiring: Wiring, rows: Any, least_rows: int, in_flight: tuple[int, ...], backward: bool
     ) -> list[Instruction]:
-        pieces = self._pieces(rows, least_rows)
+        _, pieces = self._pieces(rows, least_rows)
         return make_schedule(self.plan, wiring, pieces, in_flight, backward)[self._rank]
 
     def _merge_buffers(self, call: Call, buffers: BufferWatch, pieces: Pieces) -> None:
         assert self.stage is not None
-        ranks = self.plan.stages[self.stage].ranks
+        ranks = self._sharing
         if len(ranks) > 1 and not set(self.owned).isdisjoint(self._state.buffers):
             rows = sum(len(stages[self.stage].get(self._rank, ())) for stages in pieces)
             changed = buffers.changed()
@@ -213,7 +229,7 @@ class Executor:
 
     def _conclude(self, reports: list[dict[str, Any]], work: Work) -> tuple[float | None, float]:
         """The same on every rank: the loss, and the factor for the gradients."""
-        by_stage = [[reports[rank] for rank in stage.ranks] for stage in self.plan.stages]
+        by_stage = [[reports[rank] for rank in row_shares(stage)] for stage in self.plan.stages]
         for stage, found in zip(self.plan.stages, by_stage, strict=True):
             for topic in _REMEDIES:
                 if len({report[topic] for report in found}) > 1:
@@ -241,3 +257,23 @@ class Executor:
         if work.targets is None:
             return None, 1.0
         return loss.combine([entry for report in reports for entry in report["losses"]])
+
+
+def _feeds(
+    call: Call, program: Program, work: Work, sources: Sources, pieces: Pieces
+) -> list[Feed]:
+    if not work.local:
+        return [Feed(call, batch) for batch in (work.inputs, work.targets) if batch]
+    stages, cutting = range(len(program.plan.stages)), program.cutting
+    read = [
+        cutting.code(n).inputs_read if cutting else range(len(work.inputs.tensors)) for n in stages
+    ]
+    feeds: list[Feed] = [
+        LocalFeed(call, work.inputs, work.local.inputs, "inputs", sources, pieces, read)
+    ]
+    if work.targets:
+        read = [range(len(work.targets.tensors) * (n == stages[-1])) for n in stages]
+        feeds.append(
+            LocalFeed(call, work.targets, work.local.targets, "targets", sources, pieces, read)
+        )
+    return feeds

@@ -9,7 +9,7 @@ from torch import Tensor
 from loftnn.comm.transport import Call
 from loftnn.graph.capture import Outline
 from loftnn.graph.inputs import is_plain
-from loftnn.planning.pieces import Pieces
+from loftnn.planning.pieces import Pieces, Sources, overlaps
 from loftnn.trees import flatten
 
 Outputs = Sequence[tuple[range, Any]]
@@ -20,12 +20,22 @@ def join(outputs: Outputs, outline: Outline) -> Any:
     ordered = sorted(outputs, key=lambda output: output[0].start)
     counts = [len(rows) for rows, _ in ordered]
     leaves, structures = zip(*(flatten(nest) for _, nest in ordered), strict=True)
-    dims: Sequence[int | None] = outline.output_row_dims
-    if structures[0] != outline.output_structure:  # the data chose another branch than the trial
-        dims = [0 if isinstance(leaf, Tensor) and leaf.dim() else None for leaf in leaves[0]]
+    dims = _row_dims(ordered[0][1], outline)
     return structures[0].build(
         _joined(parts, dim, counts) for dim, *parts in zip(dims, *leaves, strict=True)
     )
+
+
+def _row_dims(nest: Any, outline: Outline) -> Sequence[int | None]:
+    leaves, structure = flatten(nest)
+    if structure == outline.output_structure:
+        return outline.output_row_dims
+    # The data chose another branch than the trial.
+    return [0 if isinstance(leaf, Tensor) and leaf.dim() else None for leaf in leaves]
+
+
+def _sendable(nest: Any) -> list[Any]:
+    return [x if isinstance(x, Tensor) or is_plain(x) else None for x in flatten(nest)[0]]
 
 
 def _joined(parts: list[Any], dim: int | None, counts: list[int]) -> Any:
@@ -44,7 +54,7 @@ def _joined(parts: list[Any], dim: int | None, counts: list[int]) -> Any:
 def gather(call: Call, own: Outputs, pieces: Pieces, outline: Outline) -> Outputs:
     """Every rank calls this, and gets the outputs of all pieces."""
     for rows, nest in own:
-        values = [x if isinstance(x, Tensor) or is_plain(x) else None for x in flatten(nest)[0]]
+        values = _sendable(nest)
         for peer in call.transport.ranks:
             if peer != call.rank:
                 call.send(peer, f"outputs from row {rows.start}", values)
@@ -61,4 +71,38 @@ def gather(call: Call, own: Outputs, pieces: Pieces, outline: Outline) -> Output
             for rank, rows in stages[-1].items()
             if rank != call.rank
         ),
+    ]
+
+
+def hand_back(
+    call: Call, own: Outputs, sources: Sources, pieces: Pieces, outline: Outline
+) -> Outputs:
+    """Every rank calls this, and gets the outputs for the rows that it brought."""
+    routes = [
+        route
+        for holders, stages in zip(sources, pieces, strict=True)
+        for route in overlaps(stages[-1], holders)
+    ]
+    kept = {}
+    for rows, nest in own:
+        for _, holder, common in (r for r in routes if r[0] == call.rank and r[2].start in rows):
+            values = _sendable(nest)
+            for place, dim in enumerate(_row_dims(nest, outline)):
+                if dim is not None:
+                    each = values[place].shape[dim] // len(rows)
+                    first = (common.start - rows.start) * each
+                    values[place] = values[place].narrow(dim, first, len(common) * each)
+            if holder == call.rank:
+                kept[common] = values
+            else:
+                call.send(holder, f"outputs from row {common.start}", values)
+    return [
+        (
+            rows,
+            outline.output_structure.build(
+                kept.get(rows) or call.receive(rank, f"outputs from row {rows.start}")
+            ),
+        )
+        for rank, holder, rows in routes
+        if holder == call.rank
     ]

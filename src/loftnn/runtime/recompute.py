@@ -41,6 +41,7 @@ class RecomputingCode:
                 produced, outputs = checkpoint(
                     self._run,
                     code,
+                    swap,
                     len(inputs),
                     *inputs,
                     *given,
@@ -48,13 +49,13 @@ class RecomputingCode:
                     context_fn=functools.partial(_buffer_contexts, self._graph.state, code),
                 )
             else:
-                produced, outputs = self._run(code, len(inputs), *inputs, *given, swap=swap)
+                produced, outputs = self._run(code, swap, len(inputs), *inputs, *given)
             later = (part.received for part, _ in self._parts[number + 1 :])
             needed = {*self._whole.sent, *itertools.chain.from_iterable(later)}
             values = {node: v for node, v in {**values, **produced}.items() if node in needed}
         return {node: values[node] for node in self._whole.sent}, outputs
 
-    def _run(self, code: StageCode, count: int, *values: Any, swap: Any = None) -> Any:
+    def _run(self, code: StageCode, swap: Any, count: int, *values: Any) -> Any:
         # A checkpoint needs its inputs unchanged, so what is written to later is a copy.
         written = self._graph.aliases.last_write
         inputs = list(values[:count])

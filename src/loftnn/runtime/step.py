@@ -14,17 +14,19 @@ from loftnn.comm.reducer import Reduction, Replicas
 from loftnn.comm.transport import Call
 from loftnn.errors import InputError
 from loftnn.graph import randomness
-from loftnn.graph.cutting import Cutting, StageCode
+from loftnn.graph.cutting import Cutting, StageCode, call_plainly
 from loftnn.graph.deferred import Deferred
 from loftnn.graph.inputs import Batch
 from loftnn.plan import Plan, codec_between, stage_of
 from loftnn.planning.pieces import Pieces
 from loftnn.planning.schedule import Instruction, Op
+from loftnn.runtime.feeding import Feed, Local
 from loftnn.runtime.loans import Ledger
 from loftnn.runtime.loss import Objective, PieceLoss
 from loftnn.runtime.recompute import RecomputingCode
 from loftnn.runtime.reductions import Watcher
 from loftnn.runtime.routing import Piece
+from loftnn.runtime.shards import Sharded, Shards
 from loftnn.runtime.trace import recorded
 from loftnn.trees import flatten, map_leaves
 
@@ -40,6 +42,7 @@ class Work:
     backward: bool
     keep_outputs: bool
     loaded: str | None  # a digest of state that the caller has loaded since the last batch
+    local: Local | None = None  # then the two batches have only the shapes
 
 
 @dataclass(frozen=True)
@@ -51,13 +54,14 @@ class Program:
     cutting: Cutting | None
     code: StageCode | RecomputingCode | None  # of this rank's stage
     loans: Mapping[tuple[int, int], list[str]]
+    sharded: Sharded  # of this rank's stage
 
 
 class Step:
     """`trainable` is what this rank's stage owns, in the order in which backward reaches it.
 
     `on_leaf` hears of the parameters that the loss uses. With `loss_inside`, the model may
-    compute the loss itself.
+    compute the loss itself. `feeds` give the inputs, and the targets if there are any.
     """
 
     def __init__(
@@ -66,6 +70,7 @@ class Step:
         program: Program,
         pieces: Pieces,
         work: Work,
+        feeds: Sequence[Feed],
         objective: Objective,
         ledger: Ledger,
         trainable: Mapping[str, Tensor],
@@ -79,7 +84,10 @@ class Step:
         self._device, self._on_leaf, self._loss_inside = call.transport.device, on_leaf, loss_inside
         self._pieces: dict[int, Piece] = {}
         self._deferring: set[int] = set()
-        self._deferred = Deferred()
+        self._deferred, self._feeds, self._shards = Deferred(), feeds, None
+        if program.sharded and program.cutting:
+            ranks, state = program.plan.stages[self._stage].ranks, program.cutting.graph.state
+            self._shards = Shards(call, program.plan, ranks, state, program.sharded, work.backward)
         self._last_backward: Instruction | None = None
         self._reduction: Reduction | None = None
         lent = {
@@ -130,34 +138,38 @@ class Step:
         self._piece(microbatch).incoming(cutting.graph, nodes, peer, rows, message)
 
     def _forward(self, instruction: Instruction) -> None:
-        piece, cutting = self._piece(instruction.microbatch), self._program.cutting
+        microbatch, cutting, code = (
+            instruction.microbatch,
+            self._program.cutting,
+            self._program.code,
+        )
+        piece = self._piece(microbatch)
+        inputs = self._feeds[0].piece(microbatch, piece.rows, code.inputs_read if code else None)
         if not self._work.backward:
-            self._pieces = {instruction.microbatch: piece}
-        seed = randomness.seed_from(self._seed, instruction.microbatch, self._call.rank)
+            self._pieces = {microbatch: piece}
+        seed = randomness.seed_from(self._seed, microbatch, self._call.rank)
         randomness.reseed(seed, self._device)
         watcher = Watcher(len(piece.rows), self._work.inputs.rows, self._on_leaf)
         watched = self._loss_inside and self._stage == len(self._program.plan.stages) - 1
         with self._computing(), watcher if watched else contextlib.nullcontext():
             if cutting is None:
-                outputs = self._work.inputs.piece(piece.rows, self._device).feed(
-                    self._program.model
-                )
+                outputs = inputs.feed(self._program.model)
             else:
-                code = self._program.code
                 assert code is not None
+                swap = self._deferred.swap if microbatch in self._deferring else call_plainly
                 piece.produced, computed = code(
-                    self._work.inputs.piece(piece.rows, self._device, code.inputs_read).tensors,
+                    inputs.tensors,
                     piece.assemble(cutting.graph),
-                    self._deferred.swap if instruction.microbatch in self._deferring else None,
+                    self._shards.around(swap) if self._shards else swap,
                 )
                 if self._stage < len(cutting.starts) - 1:
                     return
                 outputs = cutting.graph.build_output(computed)
         with self._computing():
-            self._finish_forward(piece, outputs, watcher)
+            self._finish_forward(microbatch, outputs, watcher)
 
-    def _finish_forward(self, piece: Piece, outputs: Any, watcher: Watcher) -> None:
-        work = self._work
+    def _finish_forward(self, microbatch: int, outputs: Any, watcher: Watcher) -> None:
+        work, piece = self._work, self._pieces[microbatch]
         if self._program.plan.channels_last:  # the caller's code may count on the usual layout
             outputs = map_leaves(
                 lambda x: x.contiguous() if isinstance(x, Tensor) and x.dim() == 4 else x, outputs
@@ -167,7 +179,7 @@ class Step:
             self.outputs.append((piece.rows, kept))
         if work.targets is None:
             return
-        targets = work.targets.piece(piece.rows, self._device)
+        targets = self._feeds[1].piece(microbatch, piece.rows)
         loss = self._objective.of_piece(outputs, targets, work.targets, watcher)
         self.losses.append(PieceLoss(loss.value.detach(), loss.weight, loss.expected_weight))
         if not work.backward:
@@ -243,6 +255,10 @@ class Step:
             return self._ledger.lend(self._call, peer, names, self._work.backward)
         getattr(self._ledger, op.name.lower())(self._call, peer, names)
 
+    def _shard(self, instruction: Instruction) -> None:
+        assert self._shards is not None
+        return self._shards.serve() if instruction.op is Op.SERVE else self._shards.release()
+
     def _reduce(self, _: Instruction) -> None:
         assert self._reduction is not None
         self._reduction.finish()
@@ -257,6 +273,8 @@ _HANDLERS: dict[Op, Callable[[Step, Instruction], None]] = {
     Op.BACKWARD_INPUTS: Step._backward,
     Op.BACKWARD_WEIGHTS: Step._backward_weights,
     Op.SEND_GRADIENT: Step._send_gradient,
+    Op.SERVE: Step._shard,
+    Op.RELEASE: Step._shard,
     Op.REDUCE: Step._reduce,
     **dict.fromkeys((Op.LEND, Op.BORROW, Op.REPAY, Op.COLLECT), Step._loan),
 }

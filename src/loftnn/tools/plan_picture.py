@@ -54,7 +54,9 @@ def _draw_cluster(
             places[rank] = (number, (len(ranks[:_SHOWN_RANKS]) - 1) / 2 - place)
             speed = problem.prices.capacities[rank].speed
             text = f"{plain(cluster.members[rank].name)}\nspeed {speed:.2g}"
-            text += f", {shares_of(plan.stages[number])[place]:g} rows" if used else ""
+            if used:
+                unit = "% of the features" if plan.stages[number].shard else " rows"
+                text += f", {shares_of(plan.stages[number])[place]:g}{unit}"
             box = {
                 "boxstyle": "round,pad=0.4",
                 "fc": "white",

@@ -18,6 +18,7 @@ _KINDS = {
     Op.BACKWARD: ("backward", COLOURS[1]),
     Op.BACKWARD_INPUTS: ("backward for inputs", COLOURS[5]),
     Op.BACKWARD_WEIGHTS: ("backward for weights", COLOURS[6]),
+    Op.SERVE: ("serving shards", COLOURS[4]),
     Op.REDUCE: ("summing gradients", COLOURS[2]),
     Op.UPDATE: ("optimizer", COLOURS[3]),
 }
@@ -70,7 +71,9 @@ def draw_trace(trace: Trace) -> "Figure":
     }
     shown = {title: step for title, step in steps.items() if step}
     working = dict.fromkeys(
-        s.rank for s in (trace.predicted or trace).spans if s.instruction.op is Op.FORWARD
+        s.rank
+        for s in (trace.predicted or trace).spans
+        if s.instruction.op in (Op.FORWARD, Op.SERVE)
     )
     names = {rank: trace.names[rank] for rank in list(working)[:_MOST_RANKS]}
     figure = new_figure(10, len(shown) * timeline_inches(len(names)))

@@ -1,0 +1,148 @@
+"""`data="local"`: the ranks with data announce each call, and the others follow."""
+
+import contextlib
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from loftnn.api.planner import split_sample
+from loftnn.api.session import Session
+from loftnn.errors import InputError
+from loftnn.graph.descriptions import MadeUp, describe
+from loftnn.graph.inputs import Batch
+from loftnn.runtime.feeding import Local
+from loftnn.trees import flatten
+
+
+@dataclass(frozen=True)
+class Union:
+    """The batch of all ranks together, with made-up values."""
+
+    inputs: Batch
+    targets: Batch | None
+    local: Local
+
+
+class LocalData:
+    """Every rank makes one. Those with a `sample` hold data."""
+
+    def __init__(self, session: Session, sample: Any) -> None:
+        self._session, self._transport = session, session.transport
+        self._count = 0  # of the announcements so far
+        self._heard: Any = None
+        self._like: Batch | None = None
+        with session.call("comparing the samples") as call:
+            if sample is not None:
+                self._like = split_sample(sample)[0]
+            entries = call.exchange(
+                None if sample is None else self._entry(sample[0], None, False)[0]
+            )
+            self.holders = [rank for rank, entry in enumerate(entries) if entry]
+            if not self.holders:
+                raise InputError("No rank has data. Pass sample=(X, Y) on those that do.")
+            self.example = self._union([entries[rank] for rank in self.holders], None, None)
+        self.follows = sample is None
+        self.announce("the start", {})  # so that a follower hears when a holder leaves
+
+    def announce(
+        self, name: str, settings: dict[str, Any], batch: tuple[Any, Any, bool] | None = None
+    ) -> Union | None:
+        """Every rank calls this before each call; a follower with what `listen` gave it.
+
+        `batch` is the inputs, the targets, and whether there is a loss.
+        """
+        if self.follows and self._heard is None and self._count:
+            raise InputError(f"This rank has no data, so it calls follow() in the place of {name}.")
+        transport, tag = self._transport, f"announcement {self._count}"
+        self._count += 1
+        own: list[Batch | None] = [None, None]
+        entries = {} if self._heard is None else {self.holders[0]: self._heard}
+        if not self.follows:
+            try:
+                entry, *own = self._entry(*batch) if batch else ({}, None, None)
+            except InputError as error:
+                entry = {"error": f"Rank {transport.rank}: {error}"}
+            entries[transport.rank] = {
+                **entry,
+                "name": name,
+                "settings": {**settings, **self._settings()},
+            }
+            transport.announce(tag, entries[transport.rank])
+        self._heard = None
+        found = [entries.get(rank) or transport.announced(rank, tag) for rank in self.holders]
+        for rank, entry in zip(self.holders, found, strict=True):
+            if "error" in entry:
+                raise InputError(entry["error"])
+            if entry["name"] != found[0]["name"]:
+                raise InputError(
+                    f"Rank {self.holders[0]} calls {found[0]['name']}, and rank {rank} calls "
+                    f"{entry['name']}. The ranks with data must make the same calls in the same "
+                    "order. One that has run out passes None for its batch."
+                )
+        return self._union(found, *own) if batch else None
+
+    def listen(self) -> tuple[str, dict[str, Any]] | None:
+        """On a follower: the next call and its settings, or None once the holders have left."""
+        self._heard = self._transport.announced(
+            self.holders[0], f"announcement {self._count}", may_leave=True
+        )
+        return None if self._heard is None else (self._heard["name"], self._heard["settings"])
+
+    def adopt(self, settings: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
+        """A follower's script changes nothing, so it takes over what the first holder's did."""
+        state = self._session.state
+        for module, mode in zip(state.modules.values(), settings["modes"], strict=True):
+            if module.training != (mode == "1"):  # parents first, since train() recurses
+                module.train(mode == "1")
+        for name, trainable in zip(state.parameters, settings["trainable"], strict=True):
+            state[name].requires_grad_(trainable == "1")
+        if not settings["autocast"]:
+            return contextlib.nullcontext()
+        return torch.autocast(self._session.device.type, getattr(torch, settings["autocast"]))
+
+    def _settings(self) -> dict[str, Any]:
+        state, kind = self._session.state, self._session.device.type
+        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        return {
+            "modes": "".join(str(int(module.training)) for module in state.modules.values()),
+            "trainable": "".join(str(int(state[name].requires_grad)) for name in state.parameters),
+            "autocast": autocast and str(autocast).removeprefix("torch."),
+        }
+
+    def _entry(
+        self, inputs: Any, targets: Any, with_loss: bool
+    ) -> tuple[dict[str, Any], Batch | None, Batch | None]:
+        sized = [x for x in flatten(inputs)[0] if isinstance(x, torch.Tensor) and x.dim()]
+        if inputs is None or (sized and not len(sized[0])):
+            return {"rows": 0}, None, None
+        batch = Batch.of_inputs(inputs, self._like)
+        wanted = Batch.of_targets(targets, batch.rows) if with_loss else None
+        entry = {
+            "rows": batch.rows,
+            "inputs": describe(batch),
+            "targets": wanted and describe(wanted),
+        }
+        return entry, batch, wanted
+
+    def _union(
+        self, entries: list[dict[str, Any]], inputs: Batch | None, targets: Batch | None
+    ) -> Union:
+        counts = tuple(zip(self.holders, (entry["rows"] for entry in entries), strict=True))
+        given = [
+            (rank, entry)
+            for rank, entry in zip(self.holders, entries, strict=True)
+            if entry["rows"]
+        ]
+        if not given:
+            raise InputError("The batch is empty on every rank. Pass at least one sample.")
+        (first, like), rows = given[0], sum(count for _, count in counts)
+        for (rank, entry), part in itertools.product(given, ("inputs", "targets")):
+            if entry[part] != like[part]:
+                raise InputError(
+                    f"The {part} are {like[part][1]} on rank {first}, and {entry[part][1]} on rank "
+                    f"{rank}. Only the number of samples may differ: pad the rest to one size."
+                )
+        wanted = MadeUp.of(like["targets"], rows) if like["targets"] else None
+        return Union(MadeUp.of(like["inputs"], rows), wanted, Local(counts, inputs, targets))

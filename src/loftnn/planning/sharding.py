@@ -1,0 +1,38 @@
+"""The time of a stage whose first rank asks the others for their part of each `Linear`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from loftnn.cluster import Array
+from loftnn.planning.costs import FORWARD, INPUTS, running_total
+from loftnn.planning.prices import MESSAGE_SECONDS, Prices
+
+
+def sharded_seconds(
+    prices: Prices, ranks: Sequence[int], shares: Sequence[float], rows: int
+) -> Array:
+    """On the first rank, as `Prices.seconds` gives them. Such a layer stands for its block."""
+    sizes, cluster, leader = prices.costs.sizes, prices.cluster, ranks[0]
+    whole = np.diff(prices.seconds(leader, rows))
+    slowest = np.zeros_like(whole)
+    for rank, share in zip(ranks, shares, strict=True):
+        part = share / sum(shares)
+        seconds = part * np.diff(prices.seconds(rank, rows))
+        seconds = np.stack([seconds[FORWARD], seconds[INPUTS:].sum(0), 0 * seconds[FORWARD]])
+        if rank != leader:
+            inputs, outputs = rows * sizes.linear_values * [[1], [part]]
+            handling = sum(prices.handling_seconds_per_byte(end, False) for end in (leader, rank))
+            out, back = (
+                1 / cluster.bytes_per_second[pair] + handling
+                for pair in ((leader, rank), (rank, leader))
+            )
+            trip = (
+                cluster.delay_seconds[leader, rank]
+                + cluster.delay_seconds[rank, leader]
+                + 4 * MESSAGE_SECONDS
+            )
+            seconds[FORWARD] += inputs * out + outputs * back + trip
+            seconds[INPUTS] += outputs * out + inputs * back + trip
+        slowest = np.maximum(slowest, seconds)
+    return running_total(np.where(sizes.shardable > 0, slowest, whole))

@@ -1,0 +1,78 @@
+import copy
+import re
+import sys
+
+import pytest
+import torch
+from launching import ROOT, losses, run, torchrun
+from ranks import on_ranks
+from reference import assert_covered, assert_same_gradients
+
+import loftnn
+
+EXAMPLES = ROOT / "examples"
+SHORT = sorted(path for path in EXAMPLES.glob("*.py") if not re.match("mnist|digits", path.name))
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("example", SHORT, ids=lambda path: path.stem)
+def test_the_examples_learn_and_exit_cleanly(example):
+    """Two of them never call cleanup()."""
+    done = run(*torchrun(3), example)
+    assert losses(done.stdout)[-1] < 0.5 and "Traceback" not in done.stderr
+
+
+def test_mnist_replicas_have_the_gradients_of_the_reference_under_each_algorithm():
+    @on_ranks(4)
+    def results(rank):
+        sys.path.append(str(EXAMPLES))
+        from digits import load_digits
+        from mnist_replicas import Learner, network
+
+        (images, labels), found = load_digits(None)[0], []
+        for algorithm in ("auto", "ring", "star", "backend"):
+            torch.manual_seed(0)
+            model, process = network(dropout=False).double(), loftnn.ProcessConfiguration.from_env()
+            reference = Learner(copy.deepcopy(model))
+            replica = Learner(loftnn.DataParallel(model, process, all_reduce=algorithm))
+            for rows in torch.arange(18).split(10):
+                replica.step(images[rows[rank::4]].double(), labels[rows[rank::4]])
+                reference.step(images[rows].double(), labels[rows])
+                found.append(assert_same_gradients(model.named_parameters(), reference.model))
+        return found
+
+    for step in zip(*results, strict=True):
+        assert_covered(step)
+
+
+@pytest.mark.system
+def test_mnist_replicas_print_both_losses():
+    output = run(*torchrun(4), EXAMPLES / "mnist_replicas.py", "--no-dropout", "--epochs=1").stdout
+    pairs = [
+        list(map(float, pair)) for pair in re.findall(r"loss (\S+) on 4 .*, (\S+) alone", output)
+    ]
+    assert pairs[0][0] == pytest.approx(pairs[0][1], abs=2e-4) and max(pairs[-1]) < 0.6
+
+
+@pytest.mark.system
+def test_a_driver_and_four_workers_pass_ninety_percent_on_mnist():
+    done = run(*torchrun(5), EXAMPLES / "mnist_workers.py")
+    assert float(re.findall(r"accuracy ([\d.]+)%", done.stdout)[-1]) > 90
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.system
+def test_a_context_takes_its_place_from_mpirun():
+    code = "import loftnn; c = loftnn.ParallelContext.from_openmpi(); print(f'<{c.data.place}>')"
+    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2]
+    alone = [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+        "-",
+    ]
+    output = run(*alone, *mpirun, sys.executable, "-c", code).stdout
+    assert sorted(re.findall(r"<(\d)>", output)) == ["0", "1"]
