@@ -3,6 +3,7 @@
 venv/bin/python benchmarks/data_parallel.py [ddp] [ring] [sites]
 """
 
+import itertools
 import operator
 import os
 import statistics
@@ -50,7 +51,7 @@ def compare(title, seconds):
 def toy(*widths):
     torch.manual_seed(0)
     layers = [nn.Linear(*widths[:2])]
-    for pair in zip(widths[1:], widths[2:], strict=False):
+    for pair in itertools.pairwise(widths[1:]):
         layers += [nn.ReLU(), nn.Linear(*pair)]
     batch = (torch.randn(128, widths[0]), torch.randint(widths[-1], (128,)))
     return systems.Workload(nn.Sequential(*layers), {}, batch, nn.functional.cross_entropy)

@@ -53,17 +53,23 @@ class DataParallel(Wrapper):
             super().__init__(session)
             checked_all_reduce(all_reduce, checked_compression(compression))
             ranks, size = session.transport.ranks, sum(p.nbytes for p in model.parameters())
-            route = network_for(call, [ranks], all_reduce).route(ranks, size, all_reduce)
+            network = network_for(call, [ranks], all_reduce)
+            route = network.route(ranks, size, all_reduce)
             session.place(call, whole_on(session.holders, ranks))
-        group = None
-        if all_reduce == "backend":
-            group = axis.group if axis else session.backend_group([ranks])
+        quicker = process.backend == "nccl" or network.suits_backend(ranks, size)
+        self._may_leave_backend, group = all_reduce == "auto", None
+        if all_reduce == "backend" or (
+            all_reduce == "auto" and quicker and not compression and len(ranks) > 1
+        ):
+            group = session.backend_group([session.transport.labels])
         self._replicas = Replicas(route, compression, group=group)
         self._optimizers = Optimizers(session)
         self.require_backward_grad_sync = True
         self._sync_wanted = False
         self._forwards = {True: 0, False: 0}
         self._hooks: dict[str, Any] = {}
+        self._claims: dict[str, Any] = {}  # of the last sum, if it went well
+        self._sums = 0
         self._named = list(session.named_parameters())
         self._watch = BufferWatch(session.state, session.state.buffers)
         self._open_call = contextlib.ExitStack()
@@ -99,7 +105,7 @@ class DataParallel(Wrapper):
         while True:
             for parameter in parameters:
                 parameter.grad = None
-            if not self._finish(*self._begin(0), 0, active=False):
+            if not self._finish(*self._begin(0, training=False), 0):
                 break
             missed += 1
         for parameter, gradient in zip(parameters, gradients, strict=True):
@@ -171,26 +177,40 @@ class DataParallel(Wrapper):
         assert self._reduction is not None
         self._reduction.ready(parameter)
 
-    def _begin(self, rows: int) -> tuple[Call, Reduction]:
+    def _begin(self, rows: int, training: bool = True) -> tuple[Call, Reduction]:
         session = self._session
+        if self._may_leave_backend and self._sums and not self._claims:  # the last sum failed
+            self._replicas = Replicas(self._replicas.route, self._replicas.codec)
+        self._sums += 1
         trainable = {name: p for name, p in reversed(self._named) if p.requires_grad}
         claims = {
+            "whether an earlier backward pass failed": [self._replicas.group is None],
             "which parameters train": [randomness.seed_from(*trainable)],
             "the state that load_state_dict gave them": [session.loaded],
         }
         remedy = "Make such a change on every rank alike."
         with contextlib.ExitStack() as stack:
-            call = stack.enter_context(session.transport.call("a backward pass", claims, remedy))
-            # A guess at the total spares a round trip, and keeps the sum near its final size.
-            self._expected_rows = self._expected_rows or sum(call.exchange(rows)) or 1
+            call = stack.enter_context(
+                session.transport.call(
+                    "a backward pass", claims, remedy, [rows, training, self._expected_rows]
+                )
+            )
+            # The last total is a good guess, and spares waiting for the other ranks. But a backend
+            # aborts if they sum different parameters, so a change is compared first.
+            before, self._claims = self._claims, {}
+            if claims != before or not self._expected_rows:
+                total = sum(offer[0] for offer in call.offers)
+                self._expected_rows = self._expected_rows or total or 1
+            self._claims = claims
             scale = rows / self._expected_rows
             self._reduction = Reduction(call, self._replicas, list(trainable.values()), scale)
             self._open_call = stack.pop_all()
         return call, self._reduction
 
-    def _finish(self, call: Call, reduction: Reduction, rows: int, active: bool = True) -> bool:
+    def _finish(self, call: Call, reduction: Reduction, rows: int) -> bool:
         """Whether any rank still trains."""
         session, self._reduction, self._rows = self._session, None, 0
+        claims, self._claims = self._claims, {}
         with self._open_call, self._replicas.forgetting_on_error():
             changed, ranks = self._watch.changed(), session.transport.ranks
             if session.state.buffers:
@@ -199,8 +219,13 @@ class DataParallel(Wrapper):
             if session.state.buffers:
                 self._watch.write(merge_buffers(call, ranks, changed, rows, self._watch.before))
                 self._watch = BufferWatch(session.state, session.state.buffers)
-            counts, training = zip(*call.exchange([rows, active]), strict=True)
-        session.loaded = None
+            counts, training, guesses = zip(*call.offers, strict=True)
+            if len(set(guesses)) > 1:
+                self._expected_rows = 0
+                raise LoftError(
+                    "An earlier backward pass ended on some ranks only. Repeat this one."
+                )
+        session.loaded, self._claims = None, claims
         if (total := sum(counts)) and total != self._expected_rows:
             for _, parameter in self._named:
                 if parameter.requires_grad and parameter.grad is not None:
@@ -210,7 +235,7 @@ class DataParallel(Wrapper):
 
     def _end_failed_sum(self) -> None:
         if self._reduction is not None:
-            self._reduction, self._rows = None, 0
+            self._reduction, self._rows, self._claims = None, 0, {}
             with (
                 contextlib.suppress(LoftError),
                 self._open_call,

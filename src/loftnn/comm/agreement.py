@@ -9,7 +9,7 @@ Claims = dict[str, Any]
 
 
 class Referee:
-    """On the lowest rank: compares each rank's claims about a call with its own."""
+    """Compares the claims that other ranks make about a call with this rank's own."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
@@ -37,10 +37,11 @@ class Referee:
                 if topic == "the call":
                     remedy = "Every rank must make the same calls in the same order."
                 values = (own.get(topic, "none"), theirs.get(topic, "none"))
+                (low, first), (high, second) = sorted(zip((self._rank, rank), values, strict=True))
                 detail = ""
                 if not any(isinstance(value, list) for value in values):  # those are checksums
-                    detail = f": {values[0]} on rank {self._rank}, {values[1]} on rank {rank}"
-                return f"Ranks {self._rank} and {rank} differ in {topic}{detail}. {remedy}"
+                    detail = f": {first} on rank {low}, {second} on rank {high}"
+                return f"Ranks {low} and {high} differ in {topic}{detail}. {remedy}"
         return None
 
 

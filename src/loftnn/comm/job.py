@@ -90,10 +90,12 @@ class Job:
                 del os.environ[name]
 
     def backend_group(self, groups: Sequence[Sequence[int]]) -> dist.ProcessGroup | None:
-        """Every rank calls this, and gets the process group of the one that it is in."""
+        """Every rank of the transport calls this, and gets the process group of its own."""
+        part = len(self.transport.ranks) < self._process.world_size
         with self.on_own_interface():
             made: list[Any] = [
-                dist.new_group(list(ranks), self._process.timeout) for ranks in groups
+                dist.new_group(list(ranks), self._process.timeout, use_local_synchronization=part)
+                for ranks in groups
             ]
         own = (
             group for group, ranks in zip(made, groups, strict=True) if self._process.rank in ranks

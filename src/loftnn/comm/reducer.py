@@ -112,7 +112,8 @@ class Reduction:
     def ready(self, parameter: Tensor) -> None:
         """Tells that this rank will add no more to the parameter's gradient."""
         self._ready.add(id(parameter))
-        for bucket in self._buckets[self._started :]:  # the same order on every rank
+        # In the same order on every rank. The last has nothing left to overlap with.
+        for bucket in self._buckets[self._started : -1]:
             if not all(id(member) in self._ready for member in reversed(bucket.parameters)):
                 break
             self._start(bucket)
@@ -173,7 +174,11 @@ class Reduction:
         stream = torch.cuda.current_stream(flat.device) if flat.is_cuda else None
         for number, chunk in enumerate(chunks):
             tag = f"gradient bucket {self._started}.{number}"
-            bucket.sums.append(self._replicas.workers.submit(self._sum, stream, tag, *chunk).result)
+            summing = functools.partial(self._sum, stream, tag, *chunk)
+            if len(self._buckets) == len(chunks) == 1:  # a thread would take longer than the sum
+                bucket.sums.append(summing)
+            else:
+                bucket.sums.append(self._replicas.workers.submit(summing).result)
 
     def _sum(self, stream: Any, tag: str, *chunk: Any) -> None:
         # On the stream that filled the bucket, and not on this thread's.

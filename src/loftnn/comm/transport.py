@@ -26,6 +26,7 @@ from loftnn.errors import InputError, LoftError, PeerLostError
 PROTOCOL = 1
 # Up to here every rank tells every other, in one hop. Beyond, the lowest rank relays.
 _DIRECT_EXCHANGE_RANKS = 8
+_ARRIVAL = "its arrival at this call"
 
 
 class Transport:
@@ -91,11 +92,14 @@ class Transport:
             call.exchange()
 
     @contextlib.contextmanager
-    def call(self, name: str, claims: Claims | None = None, remedy: str = "") -> Iterator["Call"]:
+    def call(
+        self, name: str, claims: Claims | None = None, remedy: str = "", offer: Any = None
+    ) -> Iterator["Call"]:
         """Every rank makes the same calls in the same order, and ends each with an exchange.
 
         If one rank raises inside, all do, and the next call starts afresh. The same happens if
-        the ranks' `claims` differ.
+        the ranks' `claims` differ. A call that cannot fail halfway may make an `offer` instead,
+        and end with `offers`, which saves a trip.
         """
         self._check_open(name)
         self._step += 1
@@ -103,11 +107,18 @@ class Transport:
         try:
             self.mailbox.check(step)
             claims = {"the call": name, **(claims or {})}
-            if self.rank != self.ranks[0]:
-                self.tell(self.ranks[0], {"kind": "claims", "step": step, "claims": claims})
-            elif disagreement := self._referee.begin(step, claims, remedy):
+            direct = offer is not None and len(self.ranks) <= _DIRECT_EXCHANGE_RANKS
+            referees = self.ranks if direct else self.ranks[:1]
+            for peer in referees:
+                if peer != self.rank:
+                    self.tell(
+                        peer, {"kind": "claims", "step": step, "claims": claims, "item": offer}
+                    )
+            if self.rank in referees and (
+                disagreement := self._referee.begin(step, claims, remedy)
+            ):
                 self._fail(step, "InputError", disagreement)
-            yield Call(self, Stamp(self.generation, step))
+            yield Call(self, Stamp(self.generation, step), offer)
         except BaseException as error:
             ends_job = isinstance(error, PeerLostError) or not isinstance(error, Exception)
             self.report(error, None if ends_job else step)
@@ -132,7 +143,11 @@ class Transport:
             if self._closed:
                 return
             self._closed = True
-        # A call ends only after its messages were read, so there is nothing to flush.
+        for peer, link in list(self._links.items()):  # a call with an offer may end before that
+            with contextlib.suppress(LoftError):
+                self.mailbox.wait(
+                    self._step + 1, peer, "a receipt", lambda: not link.unacknowledged_bytes
+                )  # noqa: B023
         if self._control is not None:
             self._control.close()
         self.mailbox.fail(None, "LoftError", "This rank has closed LoftNN.")
@@ -236,7 +251,7 @@ class Transport:
         elif kind == "claims":
             if disagreement := self._referee.hear(note["step"], self.labels[peer], note["claims"]):
                 self._fail(note["step"], "InputError", disagreement)
-            self.mailbox.put(note["step"], peer, "its arrival at this call", None)
+            self.mailbox.put(note["step"], peer, _ARRIVAL, note["item"])
         elif kind == "failure":
             self._fail(note["step"], note["error"], note["text"])
         elif kind == "lane":
@@ -259,7 +274,8 @@ class Transport:
 class Call:
     """What a rank can do inside one call. A tag names one message from one rank to another."""
 
-    def __init__(self, transport: Transport, stamp: Stamp) -> None:
+    def __init__(self, transport: Transport, stamp: Stamp, offer: Any) -> None:
+        self._offer = offer
         self.transport, self.rank, self._stamp = transport, transport.rank, stamp
         self._mailbox = transport.mailbox
         self._exchanges = 0
@@ -312,12 +328,24 @@ class Call:
             self._stamp.step, peer, "a receipt", lambda: link.unacknowledged_bytes <= most_bytes
         )
 
+    @functools.cached_property
+    def offers(self) -> list[Any]:
+        """What each rank offered when it made this call."""
+        ranks, step = self.transport.ranks, self._stamp.step
+        if len(ranks) > _DIRECT_EXCHANGE_RANKS:
+            return self.exchange(self._offer)
+        found = [
+            self._offer if r == self.rank else self._mailbox.take(step, r, _ARRIVAL) for r in ranks
+        ]
+        self.check()
+        return found
+
     def exchange(self, value: Any = None) -> list[Any]:
         """Every rank calls this with a JSON value, and gets those of all ranks, by rank."""
         step, (lowest, *others) = self._stamp.step, self.transport.ranks
         if self.rank == lowest and not self._exchanges:
             for peer in others:  # so that no rank finishes before the claims are compared
-                self._mailbox.take(step, peer, "its arrival at this call")
+                self._mailbox.take(step, peer, _ARRIVAL)
         self.check()
         self._exchanges += 1
         tag = f"summary {self._exchanges}"

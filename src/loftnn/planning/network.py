@@ -16,6 +16,7 @@ Route = tuple[Ranks, ...]  # sites, each with its leader first; see comm/all_red
 
 _HOP_SECONDS = 2e-4  # the library's own part of a hop
 _TYPICAL_MESSAGE_BYTES = 1e6
+_FAST_SECONDS_PER_BYTE = 2e-9
 _ISLAND_GAP = 1.5  # between the links inside an island and those that leave it
 
 
@@ -120,6 +121,13 @@ class Network:
             return star
         costs = {route: self.sum_cost(route) for route in (ring, star, *by_site)}
         return min(costs, key=lambda route: costs[route][0] * size_bytes + costs[route][1])
+
+    def suits_backend(self, ranks: Sequence[int], size_bytes: float) -> bool:
+        """Where no link is the limit, the processors are, and the backend copies less."""
+        cost = self.sum_cost(self.route(ranks, size_bytes, "ring"))
+        return (
+            size_bytes > _TYPICAL_MESSAGE_BYTES and cost.seconds_per_byte <= _FAST_SECONDS_PER_BYTE
+        )
 
     def sum_cost(self, route: Route) -> SumCost:
         leaders = [site[0] for site in route]
