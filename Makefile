@@ -4,7 +4,7 @@ demo: venv/.installed
 	venv/bin/loftnn train gpt --nproc 3
 
 test: venv/.installed
-	venv/bin/pytest -m "not system"
+	venv/bin/pytest -n 2 -m "not system"
 
 test-system: venv/.installed
 	venv/bin/pytest -m system

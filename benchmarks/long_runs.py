@@ -26,9 +26,9 @@ STEPS, WINDOW = 2000, 400
 def loss():
     with tempfile.TemporaryDirectory() as folder:
         plan = Path(folder) / "plan.json"
-        loftnn.Plan([loftnn.Stage(0, [0]), loftnn.Stage("blocks.3", [1])], 4).save(plan)
+        loftnn.Plan([loftnn.Stage(0, [0]), loftnn.Stage("blocks.3", [1])], 2).save(plan)
         train = [sys.executable, "-m", "loftnn", "train", "gpt", "--model=small", "--nproc=2"]
-        train += ["--steps=500", "--batch-size=12", f"--plan={plan}"]
+        train += ["--steps=500", "--batch-size=8", f"--plan={plan}"]
         for options in ([], ["--compression=int8"]):
             lines = subprocess.check_output([*train, *options], text=True).splitlines()
             print(*options or ["exact"], *(line for line in lines if line.startswith("Validation")))

@@ -57,6 +57,9 @@ def test_each_algorithm_takes_sparse_unused_frozen_and_mixed_parameters_and_uneq
             for sizes in ([6, 2, 1], [6, 2, 1], [1, 1, 2], [3, 0, 3]):
                 net.zero_grad(), twin.zero_grad()
                 net(ids, scale=1.0) if rank == 1 else None  # no backward follows, so it is no batch
+                if rank == 2:  # nor is one whose backward gives no parameter a gradient
+                    scale = torch.ones((), requires_grad=True)
+                    torch.autograd.grad(net(ids, scale=scale)["logits"][0].sum(), scale)
                 own = ids[: sum(sizes)].split(sizes)[rank]
                 net(own, scale=2.0)["logits"][0].square().mean().backward()
                 twin(ids[: sum(sizes)], 2.0)["logits"][0].square().mean().backward()
@@ -118,6 +121,30 @@ def test_ranks_run_out_of_data_at_different_times_and_stay_one_model(algorithm):
         return net.state_dict()
 
     torch.testing.assert_close(states, [states[0]] * 3, rtol=0, atol=0)
+
+
+def test_join_hands_over_gradients_and_refuses_what_would_part_the_replicas():
+    @on_ranks(2)
+    def gradients(rank):
+        net = loftnn.DataParallel(nn.Linear(1, 1), from_env())
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+
+        def epoch(batches):
+            with net.join():
+                for _ in range(batches):
+                    net(torch.ones(1, 1)).sum().backward()
+                    optimizer.step(), scheduler.step()
+
+        epoch(1 + rank)
+        found = net.module.weight.grad.item()
+        with pytest.raises(InputError, match="different learning rates"):
+            epoch(2)
+        with pytest.raises(InputError, match="only one wrapper"), net.join(), net.join():
+            pass
+        return found
+
+    assert gradients == [2, 2]
 
 
 def test_a_context_lays_out_the_groups_and_data_parallel_averages_over_its_own():

@@ -183,6 +183,16 @@ def test_a_planned_run_sends_no_raw_input(tmp_path):
     assert leaks == [[False, True], [False, True], [False, False]]  # the second plan is the control
 
 
+def test_a_planners_plan_that_would_move_inputs_is_refused():
+    @on_ranks(2)
+    def _(rank):
+        for cut, ranks, reason in [(4, [1, 0], "not on exactly rank 0"), (2, [0, 1], "layer 2")]:
+            task = build(lambda rows: replace(models.mlp(rows), model=LateSkip()))
+            plan = Plan([Stage(0, ranks[:1]), Stage(cut, ranks[1:])], predicted_step_seconds=1)
+            with pytest.raises(loftnn.PlanError, match=f"would move inputs.*{reason}"):
+                local_trainer(task, None if rank else (task.inputs, task.targets), plan)
+
+
 @pytest.mark.parametrize("planner", ["exact", "ecs"])
 def test_the_first_stage_is_the_ranks_with_data_with_their_own_rows(planner):
     costs = chain([0.01] * 6, [1e3] * 5, [1e5] * 6, first_private_cut=3)

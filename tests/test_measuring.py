@@ -8,7 +8,7 @@ import models
 import numpy as np
 import pytest
 import torch
-from launching import LOFTNN, ROOT, run
+from launching import CLUSTERS, LOFTNN, run
 from models import build
 from PIL import Image
 from ranks import on_ranks
@@ -21,8 +21,6 @@ from loftnn.graph.state import ModelState
 from loftnn.measure import survey
 from loftnn.measure.links import fill_in, probed_pairs
 from loftnn.tools.plot import plot_model, plot_parameters_by_layer
-
-CLUSTERS = ROOT / "benchmarks" / "clusters"
 
 
 @pytest.fixture

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from loftnn.api.optimizer import learning_rates, set_learning_rate
 from loftnn.api.session import Session
 from loftnn.comm.transport import Call
 from loftnn.errors import InputError
@@ -21,7 +22,7 @@ class Optimizers:
 
     def __init__(self, session: Session) -> None:
         self._session, self.watching = session, False
-        self._seen = weakref.WeakSet[Optimizer]()
+        self._seen, self._levelled = weakref.WeakSet[Optimizer](), weakref.WeakSet[Optimizer]()
         # By the optimizer's class and the parameter's name: the learning rate, and the state.
         self._waiting: dict[tuple[str, str], tuple[Any, dict[str, Any]]] = {}
         reference = weakref.ref(self)
@@ -33,8 +34,13 @@ class Optimizers:
         hook = register_optimizer_step_pre_hook(before_step)
         self.close: Callable[[], Any] = weakref.finalize(self, hook.remove)
 
+    def rates(self) -> list[float]:
+        """Once ranks have caught up, a scheduler that counts batches would set other ones."""
+        return sorted(rate for found in self._levelled for rate in learning_rates(found))
+
     def level_with(self, call: Call, source: int, behind: list[int]) -> None:
-        """Every rank calls this. Those `behind` get the weights and the state of `source`."""
+        """Every rank calls this. Those `behind` get all that `source` has."""
+        self._levelled |= {optimizer for optimizer in self._seen if self._entries(optimizer)}
         state = self._session.state
         arrived = fetch(
             call, state, whole_on(state.parameters, [source]), whole_on(state.parameters, behind)
@@ -42,6 +48,24 @@ class Optimizers:
         with torch.no_grad():
             for name, value in arrived.items():
                 state[name].copy_(value)
+        for name, parameter in self._session.named_parameters():
+            for peer in behind if call.rank == source else ():
+                gradient = parameter.grad
+                call.send(
+                    peer,
+                    f"{name}.grad",
+                    [
+                        gradient if gradient is None else gradient.to_dense(),
+                        gradient is not None and gradient.is_sparse,
+                    ],
+                )
+            if call.rank in behind:
+                value, sparse = call.receive(source, f"{name}.grad")
+                if value is not None:
+                    value = (
+                        value.to_sparse(1) if sparse else torch.empty_like(parameter).copy_(value)
+                    )
+                parameter.grad = value
         if call.rank == source:
             entries = [entry for optimizer in self._seen for entry in self._entries(optimizer)]
             for peer in behind:
@@ -74,7 +98,8 @@ class Optimizers:
         for key, group, parameter, _ in self._entries(optimizer):
             if key in self._waiting:
                 rate, values = self._waiting.pop(key)
-                group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+                self._levelled.add(optimizer)
+                set_learning_rate(group, rate)
                 for name, value in values.items():
                     if isinstance(value, Tensor) and value.shape == parameter.shape and value.dim():
                         value = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

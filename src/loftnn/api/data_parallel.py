@@ -1,6 +1,7 @@
 """`DataParallel`: a replica on each rank, with forward and backward left to the caller."""
 
 import contextlib
+import contextvars
 import functools
 import math
 import weakref
@@ -18,7 +19,7 @@ from loftnn.comm.buffers import merge_buffers, offer_buffers
 from loftnn.comm.reducer import Reduction, Replicas
 from loftnn.comm.transport import Call
 from loftnn.configuration import ProcessConfiguration
-from loftnn.errors import LoftError
+from loftnn.errors import InputError, LoftError
 from loftnn.graph import randomness
 from loftnn.measure.links import network_for
 from loftnn.plan import checked_all_reduce, checked_compression
@@ -27,6 +28,8 @@ from loftnn.runtime.transaction import BufferWatch, clip, squared_norm
 from loftnn.trees import flatten, map_leaves
 from loftnn.types import Device
 from loftnn.worker_utils import DeviceLike
+
+_joining = contextvars.ContextVar("joining", default=False)
 
 
 class DataParallel(Wrapper):
@@ -74,9 +77,9 @@ class DataParallel(Wrapper):
         self._watch = BufferWatch(session.state, session.state.buffers)
         self._open_call = contextlib.ExitStack()
         self._reduction: Reduction | None = None
-        # Samples: of the last forward pass, of those that backward has reached since the last
-        # sum, and of all ranks in the last sum.
-        self._last_rows = self._rows = self._expected_rows = 0
+        # Samples: of the last forward pass; of those that backward has reached; of those that have
+        # given a parameter a gradient since the last sum; and of all ranks in that sum.
+        self._last_rows = self._reached_rows = self._rows = self._expected_rows = 0
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -94,16 +97,29 @@ class DataParallel(Wrapper):
         A rank that is done serves the others' sums. At the end it gets their weights and
         optimizer state.
         """
-        self._optimizers.watching = True
+        if _joining.get():
+            raise InputError(
+                "A rank that is done can serve only one wrapper. Put both models into one module, "
+                "and wrap that."
+            )
+        self._optimizers.watching, token = True, _joining.set(True)
         try:
             yield
         finally:
             self._optimizers.watching = False
+            _joining.reset(token)
         self._end_failed_sum()
+        if self._rows:
+            self._rows = 0
+            with self._session.call("a backward pass"):
+                raise InputError(
+                    "join() ends with gradients from no_sync() that were never summed. Run the "
+                    "last batch outside no_sync()."
+                )
         parameters, missed = [parameter for _, parameter in self._named], 0
         gradients = [parameter.grad for parameter in parameters]
         while True:
-            for parameter in parameters:
+            for parameter in parameters:  # its gradients are in earlier sums
                 parameter.grad = None
             if not self._finish(*self._begin(0, training=False), 0):
                 break
@@ -149,6 +165,7 @@ class DataParallel(Wrapper):
         super().cleanup()
 
     def _expect_backward(self, inputs: Any, outputs: Any) -> None:
+        self._reached_rows = 0
         self._sync_wanted = self.require_backward_grad_sync
         for name, parameter in self._named:
             if parameter.requires_grad and name not in self._hooks:
@@ -160,13 +177,14 @@ class DataParallel(Wrapper):
 
         def reached(_: Any) -> None:  # a forward pass that no backward follows must not count
             if uncounted and (alive := reference()) is not None:
-                alive._rows += uncounted.pop()
+                alive._reached_rows += uncounted.pop()
 
         for output in flatten(outputs)[0]:
             if isinstance(output, Tensor) and output.grad_fn is not None:
                 output.grad_fn.register_prehook(reached)
 
     def _gradient_ready(self, parameter: Tensor) -> None:
+        self._rows, self._reached_rows = self._rows + self._reached_rows, 0
         if not self._sync_wanted:
             return
         if self._reduction is None:
@@ -192,7 +210,15 @@ class DataParallel(Wrapper):
         with contextlib.ExitStack() as stack:
             call = stack.enter_context(
                 session.transport.call(
-                    "a backward pass", claims, remedy, [rows, training, self._expected_rows]
+                    "a backward pass",
+                    claims,
+                    remedy,
+                    [
+                        rows,
+                        training,
+                        self._expected_rows,
+                        self._optimizers.rates() if training else [],
+                    ],
                 )
             )
             # The last total is a good guess, and spares waiting for the other ranks. But a backend
@@ -219,7 +245,12 @@ class DataParallel(Wrapper):
             if session.state.buffers:
                 self._watch.write(merge_buffers(call, ranks, changed, rows, self._watch.before))
                 self._watch = BufferWatch(session.state, session.state.buffers)
-            counts, training, guesses = zip(*call.offers, strict=True)
+            counts, training, guesses, rates = zip(*call.offers, strict=True)
+            if len(distinct := set(map(tuple, filter(None, rates)))) > 1:
+                raise InputError(
+                    f"Since join(), the ranks have different learning rates: {sorted(distinct)}. "
+                    "Step the scheduler outside join(), or compute the rate from a shared count."
+                )
             if len(set(guesses)) > 1:
                 self._expected_rows = 0
                 raise LoftError(

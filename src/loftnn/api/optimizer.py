@@ -29,6 +29,14 @@ def build_optimizer(factory: OptimizerFactory, session: Session) -> Optimizer:
     return fused_where_free(optimizer)
 
 
+def learning_rates(optimizer: Optimizer) -> list[float]:
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+
+
+def set_learning_rate(group: dict[str, Any], rate: float) -> None:
+    group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+
+
 def _lay_out_state(optimizer: Optimizer, *_: Any) -> None:
     """Fused kernels pair values by their place in memory, and loaded state may lie otherwise."""
     for parameter, state in optimizer.state.items():

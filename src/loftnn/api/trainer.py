@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from loftnn.api.local_data import LocalData, Union
-from loftnn.api.optimizer import build_optimizer
+from loftnn.api.optimizer import build_optimizer, learning_rates, set_learning_rate
 from loftnn.api.pipeline import Pipeline
 from loftnn.api.planner import split_sample
 from loftnn.api.session import Loss, Session, positive_norm
@@ -79,7 +79,7 @@ class Trainer:
             self._optimizer = build_optimizer(optimizer, self._session)
             self._scheduler = None if scheduler is None else scheduler(self._optimizer)
             self._tracer: Tracer | None = None
-            self._rates = self._learning_rates()
+            self._rates = learning_rates(self._optimizer)
 
     def _meet(self, sample: Any, data: str) -> LocalData | None:
         with self._session.call("starting", {"data": data}, "Pass the same on every rank.") as call:
@@ -137,7 +137,7 @@ class Trainer:
             assert result.loss is not None
             with recorded(self._session.transport.recorder, Instruction(Op.UPDATE)):
                 self._update(parameters, result.loss, result.gradient_norm)
-        self._rates = self._learning_rates()
+        self._rates = learning_rates(self._optimizer)
         return result.loss
 
     def _update(self, parameters: list[Tensor], loss: float, gradient_norm: float) -> None:
@@ -228,14 +228,13 @@ class Trainer:
     def _announce(self, name: str, batch: tuple[Any, Any, bool] | None = None) -> Union | None:
         if self._local is None:
             return None
-        return self._local.announce(name, {"rates": [self._rates, self._learning_rates()]}, batch)
-
-    def _learning_rates(self) -> list[float]:
-        return [float(group.get("lr") or 0) for group in self._optimizer.param_groups]
+        return self._local.announce(
+            name, {"rates": [self._rates, learning_rates(self._optimizer)]}, batch
+        )
 
     def _adopt_rates(self, before: list[float], now: list[float]) -> None:
         """The script may have set them by hand, on the ranks that run it."""
-        if now == before or now == self._learning_rates():
+        if now == before or now == learning_rates(self._optimizer):
             return
         if before != self._rates:
             raise InputError(
@@ -243,7 +242,7 @@ class Trainer:
                 f"{self._rates}. Pass scheduler=, which runs on every rank."
             )
         for group, rate in zip(self._optimizer.param_groups, now, strict=True):
-            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+            set_learning_rate(group, rate)
 
     def close(self) -> None:
         self._session.close()

@@ -143,11 +143,9 @@ class Transport:
             if self._closed:
                 return
             self._closed = True
-        for peer, link in list(self._links.items()):  # a call with an offer may end before that
+        for peer in list(self._links):  # a call with an offer can end before its messages arrive
             with contextlib.suppress(LoftError):
-                self.mailbox.wait(
-                    self._step + 1, peer, "a receipt", lambda: not link.unacknowledged_bytes
-                )  # noqa: B023
+                Call(self, Stamp(self.generation, self._step + 1), None).drain(peer)
         if self._control is not None:
             self._control.close()
         self.mailbox.fail(None, "LoftError", "This rank has closed LoftNN.")

@@ -1,5 +1,6 @@
 """A batch as JSON without its values, and a batch of made-up values from that."""
 
+import itertools
 from collections import UserDict
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,11 @@ _MADE_UP_ROWS = 3
 
 def describe(batch: Batch) -> list[Any]:
     leaves: list[Any] = []
+    if any(isinstance(a, str) and isinstance(b, str) for a, b in itertools.pairwise(batch.leaves)):
+        raise InputError(
+            "With data='local', all but the tensors of a batch goes to every rank, and this one "
+            "holds a run of strings. Leave the samples' texts and names out of it."
+        )
     for leaf, batched in zip(batch.leaves, batch.batched, strict=True):
         if isinstance(leaf, Tensor):
             shape = [-1, *leaf.shape[1:]] if batched else list(leaf.shape)

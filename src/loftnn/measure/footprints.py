@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from loftnn.cluster import Array
 from loftnn.graph.flow import Travel
 from loftnn.graph.linears import find_linears
-from loftnn.graph.nodes import Kind, Node
+from loftnn.graph.privacy import last_raw_layer
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.sizes import shapes_of
 from loftnn.measure.blocks import Blocks, Values
@@ -52,7 +52,7 @@ def measure_footprints(blocks: Blocks) -> Footprints:
         ties,
         blocks.recomputable(),
         *_linears(blocks),
-        _first_private_cut(blocks),
+        bisect.bisect_right(blocks.starts, last_raw_layer(blocks.graph) if blocks.graph else 0),
     )
 
 
@@ -71,22 +71,6 @@ def _linears(blocks: Blocks) -> tuple[Array, Array]:
             counts = np.reshape(graph.sizes.evaluate(tuple(sizes), shapes), (-1, 2))
             values[:, block] += counts.sum(0) * weight.element_size() / rows
     return parameters, values
-
-
-def _first_private_cut(blocks: Blocks) -> int:
-    """From there on, all that comes from the inputs has been through a trainable layer."""
-    if not (graph := blocks.graph):
-        return 1
-    # A learned scale or offset alone would still show the input.
-    raw, last = set[Node](), 0
-    for node in graph.nodes:
-        used = list(node.inputs())
-        names = set().union(*map(graph.state_of, (node, *used)))
-        mixes = any(blocks.state[n].requires_grad and blocks.state[n].dim() > 1 for n in names)
-        if node.kind is Kind.INPUT or (not raw.isdisjoint(used) and not mixes):
-            raw.add(node)
-            last = max(last, *graph.users.get(node, [0]))
-    return bisect.bisect_right(blocks.starts, last)
 
 
 def _walk(blocks: Blocks, stand_ins: StandIns, rows: int) -> tuple[Array, list[Crossing], int]:

@@ -28,7 +28,7 @@ from loftnn.planning.prices import Capacity, Prices
 from loftnn.worker_utils import free_memory
 
 _SPEED_SECONDS = 0.4
-_SAME_SPEED = 1.15  # a short measurement cannot tell closer speeds apart
+_SAME_SPEED = 1.2  # a short measurement cannot tell closer speeds apart
 # Kernels' code and scratch space, and the links' buffers, which the first steps still bring in.
 _RUNTIME_BYTES = 48 << 20
 _FRESH_PROCESS_BYTES = 720 << 20  # more than this is the planning process's own affair
@@ -120,11 +120,15 @@ def survey(call: Call, subject: Subject, given: Cluster | None) -> Prices:
     if given:
         member = given.members[call.rank]
         speed = (member.gflops or (member.speed or 1.0) * reports[0]["core"]) / mine.gflops
-    else:  # all at once, so that ranks which share a processor see that
+        cluster = given
+    else:
+        # All at once, so that ranks which share a processor see that. And twice, since a passing
+        # load on one device would tilt the plan for the whole run.
         room = _room_bytes(blocks, limit)
-        now = pace(blocks, mine, sizes, room, wall_clock, call.exchange)
-        speed = now or (members[call.rank].gflops or 0.0) / mine.gflops
-    cluster = given or unshared(members, *probe_links(call))
+        paces = [pace(blocks, mine, sizes, room, wall_clock, call.exchange)]
+        cluster = unshared(members, *probe_links(call))
+        paces.append(pace(blocks, mine, sizes, room, wall_clock, call.exchange))
+        speed = max(filter(None, paces), default=(members[call.rank].gflops or 0.0) / mine.gflops)
     memory = [limit, _base_bytes(blocks), process_memory.peak_bytes(device), device.type == "cuda"]
     speeds, memories = zip(*call.exchange([speed, memory]), strict=True)
     capacities = [

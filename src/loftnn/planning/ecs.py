@@ -24,6 +24,7 @@ Candidate = tuple[Layout, int]  # with a place among the estimators
 
 _FINALISTS = 6
 _PATIENCE = 1.2
+_NEAR = 1.3
 _WORK = 5000  # stages priced, where a large group counts as several
 _LARGE_WORK = 450
 _LARGE_CLUSTER = 16
@@ -56,9 +57,14 @@ class Search:
         return [candidate for candidate in ranked[:count] if self.priced[candidate][1]]
 
     def finalists(self) -> list[Plan]:
-        found = (
-            (choice, self.priced[layout, choice][1]) for layout, choice in self.best(_FINALISTS)
+        """The best, and the best of each depth, since deep plans gain most from deferring."""
+        ranked = self.best(len(self.priced))
+        near = [c for c in ranked if self.price(*c) < _NEAR * self.price(*ranked[0])]
+        by_depth = {len(layout): (layout, choice) for layout, choice in reversed(near)}
+        chosen = dict.fromkeys(
+            [*ranked[:1], *sorted(by_depth.values(), key=ranked.index), *ranked[:_FINALISTS]]
         )
+        found = ((choice, self.priced[layout, choice][1]) for layout, choice in chosen)
         return [self.estimators[choice].plan(tails, 0) for choice, tails in found if tails]
 
     def _extend(self, layout: Layout, choice: int, starts: Indices) -> list[Tails]:
@@ -116,7 +122,8 @@ def plan_ecs(problem: Problem, estimators: Sequence[Estimator], refine: bool = T
     if search.estimators is estimators:
         return search.finalists()
     fine = Search(estimators)
-    for candidate in search.best(2 if large else 4 * _FINALISTS):
+    by_depth = {len(c[0]): c for c in reversed(search.best(0 if large else len(search.priced)))}
+    for candidate in (*search.best(2 if large else 4 * _FINALISTS), *by_depth.values()):
         fine.price(*candidate)
     return fine.finalists()
 

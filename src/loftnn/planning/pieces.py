@@ -84,13 +84,17 @@ def spans(counts: Sequence[int], first: int = 0) -> list[range]:
     ]
 
 
+def shared_rows(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
 def overlaps(first: dict[int, range], second: dict[int, range]) -> Iterator[tuple[int, int, range]]:
     """A rank of each side and the rows that they have in common, in row order."""
     others = iter(second.items())
     other, theirs = next(others)
     for rank, ours in first.items():
         while True:
-            if common := range(max(ours.start, theirs.start), min(ours.stop, theirs.stop)):
+            if common := shared_rows(ours, theirs):
                 yield rank, other, common
             if theirs.stop >= ours.stop:
                 break

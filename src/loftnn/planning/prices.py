@@ -73,8 +73,10 @@ class Prices:
         return copying * self.costs.compressed_ratio + float(self.network.codec_seconds[rank])
 
     def summing_seconds_per_byte(self, rank: int, cost: SumCost) -> float:
-        """A processor's work on a sum: sending, receiving, and about half as much again."""
-        return (5 if cost.compressed else 3) * self.handling_seconds_per_byte(rank, cost.compressed)
+        """A processor's work on a sum: sending, receiving, and filling and adding the buckets."""
+        return (6 if cost.compressed else 4.5) * self.handling_seconds_per_byte(
+            rank, cost.compressed
+        )
 
 
 def after_backward_seconds(

@@ -70,6 +70,10 @@ def _remedies(problem: Problem, extra_bytes: float) -> str:
             remedies.append(f"use {count} microbatches")
     remedies.append(f"give each device {format_bytes(extra_bytes)} more")
     text = ", ".join(remedies)
+    if problem.local_rows:
+        costs = problem.prices.costs
+        layers = [*costs.starts, len(costs.layer_names)][costs.sizes.first_private_cut]
+        text += f" (with data='local', each rank with data keeps the first {layers} layers)"
     return f"{text[0].upper()}{text[1:]}, or add a device."
 
 
@@ -87,7 +91,10 @@ def _too_many_ranks(problem: Problem) -> str:
     if problem.row_limits:
         facts += f", within the batch_size_limits {list(problem.row_limits)}"
         remedies += ", or raise the limits so that those of a stage add up to a microbatch"
-    if len(problem.first_stage_ranks) < len(problem.ranks):
+    if problem.local_rows:
+        facts += f"; with data='local' the samples have {dict(problem.local_rows)} rows by rank"
+        remedies = "Use no more microbatches than the smallest sample has rows, and a hybrid plan"
+    elif len(problem.first_stage_ranks) < len(problem.ranks):
         facts += "; the first stage must be on the devices marked data"
         remedies += ", or allow hybrid plans"
     return f"No {options.parallelism} plan fits {len(problem.ranks)} ranks: {facts}. {remedies}."

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import warnings
 from dataclasses import dataclass
@@ -114,6 +115,8 @@ class Executor:
                 self._ledger.forget,
             ):
                 undo.callback(action)
+            if work.backward and self.plan.all_reduce == "backend":  # it aborts on unequal sums
+                self._compare(call.exchange({_TRAINABLE: randomness.seed_from(*trainable)}))
             feeds = _feeds(call, program, work, sources, pieces)
             if self.stage is not None:
                 on_leaf = functools.partial(self._adopt, transaction if work.backward else None)
@@ -227,16 +230,18 @@ class Executor:
             _TRAINABLE: randomness.seed_from(*trainable),
         }
 
+    def _compare(self, reports: list[dict[str, Any]]) -> None:
+        for stage, topic in itertools.product(self.plan.stages, _REMEDIES):
+            if len({reports[rank].get(topic) for rank in row_shares(stage)}) > 1:
+                raise InputError(
+                    f"{format_ranks(stage.ranks).capitalize()} hold one stage, but differ in "
+                    f"the {topic}. {_REMEDIES[topic]}"
+                )
+
     def _conclude(self, reports: list[dict[str, Any]], work: Work) -> tuple[float | None, float]:
         """The same on every rank: the loss, and the factor for the gradients."""
         by_stage = [[reports[rank] for rank in row_shares(stage)] for stage in self.plan.stages]
-        for stage, found in zip(self.plan.stages, by_stage, strict=True):
-            for topic in _REMEDIES:
-                if len({report[topic] for report in found}) > 1:
-                    raise InputError(
-                        f"{format_ranks(stage.ranks).capitalize()} hold one stage, but differ in "
-                        f"the {topic}. {_REMEDIES[topic]}"
-                    )
+        self._compare(reports)
         if not self._warned and not all(alike(r["inputs"], reports[0]["inputs"]) for r in reports):
             self._warned = True
             warnings.warn(

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from loftnn.comm.transport import Call
+from loftnn.errors import InputError
 from loftnn.graph.inputs import Batch
-from loftnn.planning.pieces import Pieces, Sources, overlaps
+from loftnn.planning.pieces import Pieces, Sources, overlaps, shared_rows
 
 
 @dataclass(frozen=True)
@@ -68,12 +69,17 @@ class LocalFeed(Feed):
             if holder == call.rank
             else call.receive(holder, f"{self._name} from row {common.start}")
             for holder, own in self._sources[microbatch].items()
-            if places and (common := range(max(own.start, rows.start), min(own.stop, rows.stop)))
+            if places and (common := shared_rows(own, rows))
         ]
         piece = self._whole.piece(rows, call.transport.device, ())
         tensors = piece.tensors
         for place, found in zip(sorted(places), zip(*parts, strict=True), strict=True):
             moved = [tensor.to(call.transport.device) for tensor in found]
+            if not batched[place] and not all(torch.equal(moved[0], other) for other in moved[1:]):
+                raise InputError(
+                    f"The {self._name} hold a tensor of shape {list(moved[0].shape)} that has no "
+                    "rows, and differs between ranks. Give it one row for each sample."
+                )
             tensors[place] = torch.cat(moved) if batched[place] else moved[0].clone()
         return piece.with_tensors(tensors)
 

@@ -10,6 +10,7 @@ from loftnn.comm.packing import digest
 from loftnn.comm.transport import Call
 from loftnn.errors import PlanError
 from loftnn.graph.state import ModelState
+from loftnn.planning.pieces import shared_rows
 
 # For each tensor, the ranks that hold it, each with its rows, or with None for all.
 Holders = Mapping[str, Mapping[int, range | None]]
@@ -82,11 +83,7 @@ def _sources(
         if held is None:
             yield sink if sink in holders else rank, wanted
             return
-        rows = (
-            held
-            if wanted is None
-            else range(max(held.start, wanted.start), min(held.stop, wanted.stop))
-        )
+        rows = held if wanted is None else shared_rows(held, wanted)
         if rows:
             yield rank, rows
 

@@ -11,6 +11,7 @@ from loftnn.graph.cutting import Cutting, StageCode, check_cuts, resolve_starts,
 from loftnn.graph.graph import Graph
 from loftnn.graph.inputs import Batch
 from loftnn.graph.linears import find_linears
+from loftnn.graph.privacy import last_raw_layer
 from loftnn.plan import Plan, row_shares, shares_of, stage_of
 from loftnn.planning.pieces import spans, split, stays_in_place
 from loftnn.runtime.loans import find_loans
@@ -18,6 +19,7 @@ from loftnn.runtime.placement import Holders, find_owners
 from loftnn.runtime.recompute import RecomputingCode
 from loftnn.runtime.shards import Sharded
 from loftnn.runtime.step import Program
+from loftnn.units import format_ranks
 
 # From a graph, a stage's layers and its budget, to the runs of layers that it recomputes.
 SegmentChoice = Callable[[Graph, range, float], Sequence[range]]
@@ -39,6 +41,9 @@ class Programs:
         self._shares = [list(row_shares(stage).values()) for stage in plan.stages]
         if len(data_ranks) > 1 and stays_in_place(plan, data_ranks):
             self._shares[0] = []  # like no other stage's, since they change with each batch
+        self._private = bool(data_ranks) and plan.predicted_step_seconds is not None
+        if self._private and (plan.stages[0].shard or not stays_in_place(plan, data_ranks)):
+            raise _leak(f"its first stage is not on exactly {format_ranks(data_ranks)}")
         self.sharded: list[Sharded] = [{} for _ in plan.stages]
         self.plan, self.state, self.stage = plan, captures.state, stage_of(plan, rank)
         self._captures, self._model = captures, model
@@ -116,6 +121,12 @@ class Programs:
         cutting = Cutting(graph, starts_in(graph, self._base, self._starts))
         # One row is one piece, whatever the shares are.
         check_cuts(cutting, [shares if rows > 1 else [1] for shares in self._shares])
+        if (
+            self._private
+            and len(cutting.starts) > 1
+            and (last := last_raw_layer(graph)) >= cutting.starts[1]
+        ):
+            raise _leak(f"with these inputs, layer {last} ({graph.layer_name(last)}) reads them")
         linears = find_linears(graph) if any(self.sharded) else {}
         for number, sharded in enumerate(self.sharded):
             for weight in sharded:
@@ -154,3 +165,10 @@ class Programs:
             loans,
             {} if self.stage is None else self.sharded[self.stage],
         )
+
+
+def _leak(reason: str) -> PlanError:
+    return PlanError(
+        f"The planner's plan would move inputs off their device: {reason}. Let this Trainer plan, "
+        "with a sample like your batches, or write a Plan by hand, which may move them."
+    )
