@@ -105,7 +105,7 @@ def timing():
         medians = []
         for count in counts:
             prices, rows = three_kinds(costs, count), max(64, 8 * count)
-            runs = [search(prices, rows, planner) for _ in range(3)]
+            runs = [search(prices, rows, planner) for _ in range(3 if count > 16 else 1)]
             medians.append(statistics.median(seconds for _, seconds in runs))
             plan = runs[0][0]
             shape = [len(stage.ranks) for stage in plan.stages]

@@ -128,6 +128,11 @@ def cluster_file(cell):
     return HERE / "clusters" / f"{cell.partition('/')[0]}.toml"
 
 
+def keep(cell, result):
+    if os.environ["RANK"] == "0":
+        result_file(cell).write_text(json.dumps(result))
+
+
 def measure(cell, names, rounds):
     """On each device."""
     cluster, model_name = loftnn.Cluster.load(cluster_file(cell)), cell.partition("/")[2]
@@ -136,6 +141,7 @@ def measure(cell, names, rounds):
     for name in names:
         if name in ("Pipelining", "DeepSpeed", "By hand") and name not in settings:
             settings[name] = search(name, model_name, cluster, result["cuts"])
+            keep(cell, result)
         running[name], plan = start(name, model_name, cluster, settings.get(name), {})
         if plan and plan.explanation:
             predicted[name] = plan.predicted_step_seconds
@@ -144,10 +150,7 @@ def measure(cell, names, rounds):
     for _, name in itertools.product(range(rounds), names):
         if min(seconds[name], default=0) < SLOW_SECONDS:
             seconds[name].append(running[name].seconds(1 if name.startswith("DDP") else 2))
-    if os.environ["RANK"] == "0":
-        result_file(cell).write_text(
-            json.dumps({**result, "seconds": seconds, "predicted": predicted})
-        )
+    keep(cell, {**result, "seconds": seconds, "predicted": predicted})
 
 
 def speed_up(seconds, ours, peers):

@@ -114,7 +114,8 @@ def test_a_rank_whose_backward_raises_exits_while_a_sum_is_under_way():
     @on_ranks(2, dying=[1], TIMEOUT_SECONDS="600")
     def _(rank):
         model = torch.nn.Sequential(torch.nn.Linear(2, 1100), torch.nn.Linear(1100, 1100))
-        net = loftnn.DataParallel(model, loftnn.ProcessConfiguration.from_env())
+        net = loftnn.DataParallel(model, loftnn.ProcessConfiguration.from_env(), all_reduce="ring")
+        net(torch.ones(2)).sum().backward()
         if rank == 1:
             model[0].weight.register_hook(lambda _: 1 / 0)
             with pytest.raises(ZeroDivisionError):
@@ -122,6 +123,21 @@ def test_a_rank_whose_backward_raises_exits_while_a_sum_is_under_way():
         else:
             with pytest.raises(RuntimeError, match="peer"):
                 dist.barrier()
+
+
+def test_after_a_backward_pass_that_fails_in_mid_sum_the_next_one_is_right():
+    @on_ranks(2)
+    def _(rank):
+        model = torch.nn.Sequential(torch.nn.Linear(2, 1100), torch.nn.Linear(1100, 1100))
+        net = loftnn.DataParallel(model, loftnn.ProcessConfiguration.from_env())
+        net(torch.ones(1, 2)).sum().backward()
+        hook = model[0].weight.register_hook(lambda _: 1 / (1 - rank) and None)
+        with pytest.raises(ZeroDivisionError if rank else loftnn.LoftError):
+            net(torch.ones(1, 2)).sum().backward()
+        hook.remove()
+        net.zero_grad()
+        (net(torch.ones(1, 2)).sum() * rank).backward()
+        assert model[1].bias.grad.tolist() == [0.5] * 1100
 
 
 def test_a_rank_that_leaves_early_is_named():

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import os
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -80,32 +81,16 @@ class ParallelContext:
         return cls(process, data_parallel_size, pipeline_parallel_size, tensor_parallel_size)
 
     @classmethod
-    def from_slurm(
-        cls,
-        data_parallel_size: int | None = None,
-        pipeline_parallel_size: int = 1,
-        tensor_parallel_size: int = 1,
-        backend: str = "gloo",
-    ) -> "ParallelContext":
-        """Under srun. It also sets the five variables."""
+    def from_slurm(cls, *sizes: Any, **options: Any) -> "ParallelContext":
+        """Under srun, with the arguments of `from_torch`. It also sets the five variables."""
         os.environ.update(slurm_variables())
-        return cls.from_torch(
-            data_parallel_size, pipeline_parallel_size, tensor_parallel_size, backend
-        )
+        return cls.from_torch(*sizes, **options)
 
     @classmethod
-    def from_openmpi(
-        cls,
-        data_parallel_size: int | None = None,
-        pipeline_parallel_size: int = 1,
-        tensor_parallel_size: int = 1,
-        backend: str = "gloo",
-    ) -> "ParallelContext":
-        """Under mpirun. It also sets the five variables."""
+    def from_openmpi(cls, *sizes: Any, **options: Any) -> "ParallelContext":
+        """Under mpirun, with the arguments of `from_torch`. It also sets the five variables."""
         os.environ.update(open_mpi_variables())
-        return cls.from_torch(
-            data_parallel_size, pipeline_parallel_size, tensor_parallel_size, backend
-        )
+        return cls.from_torch(*sizes, **options)
 
     def close(self) -> None:
         """A script that ends without this leaves the job cleanly too."""

@@ -1,5 +1,6 @@
 """The commands and their options. This file imports no torch, so that help comes at once."""
 
+import gc
 import os
 import sys
 import warnings
@@ -23,6 +24,8 @@ from loftnn.tools.figures import check_format
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
+# Importing torch and capturing a model make millions, and the default of 700 costs seconds.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _MODEL_HELP = " ".join(f"{recipe}: {', '.join(names)}." for recipe, names in MODELS.items())
 
 
@@ -224,6 +227,7 @@ def _launch_or_join(nproc: int | None) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     who = f"loftnn (rank {os.environ['RANK']})" if loftnn.is_available() else "loftnn"
 
     def tell(kind: str, message: object) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import platform
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -55,7 +56,7 @@ def gflops(
 def core_gflops() -> float:
     """Of one core of this machine, which is what a speed of 1 means in a cluster file."""
     with one_thread():
-        return gflops(torch.device("cpu"), work_clock)
+        return statistics.median(gflops(torch.device("cpu"), work_clock) for _ in range(5))
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from loftnn.measure.profiler import Profile
 from loftnn.planning.costs import Footprints
 
 _PASS_SECONDS = 0.2
-_SECONDS = 0.6
+_SECONDS = 0.4
 _MOST_BYTES = 256 << 20
 
 

@@ -66,12 +66,12 @@ class Subject:
         )
 
 
-def measure_members(call: Call) -> list[Member]:
+def measure_members(call: Call, seconds: float = _SPEED_SECONDS) -> list[Member]:
     """Every rank calls this at once, so that ranks which share a processor see that."""
     device = call.transport.device
     kinds = call.exchange(kind_of(device))
     place = (socket.gethostname(), str(device))
-    rate = gflops(device, wall_clock, _SPEED_SECONDS)
+    rate = gflops(device, wall_clock, seconds)
     own = [*place, rate, process_memory.held_bytes(device), free_memory(device)]
     hosts, devices, rates, held, free = zip(*call.exchange(own), strict=True)
     sharing, on_host = Counter(zip(hosts, devices, strict=True)), Counter(hosts)
@@ -93,7 +93,7 @@ def survey(call: Call, subject: Subject, given: Cluster | None) -> Prices:
     """Every rank calls this. One rank of each kind times the model, unless one has it cached."""
     device, blocks = call.transport.device, subject.blocks
     sizes = measure_footprints(blocks)
-    members = measure_members(call)
+    members = measure_members(call, _SPEED_SECONDS / 4)  # their pace counts, where it can be taken
     in_file = given.members[call.rank].memory_bytes if given else None
     limit = min(
         filter(None, [subject.limit_bytes, in_file]), default=members[call.rank].memory_bytes or 0

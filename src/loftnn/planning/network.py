@@ -150,7 +150,9 @@ class Network:
 
     def _leader_first(self, site: Ranks, ranks: Sequence[int]) -> Ranks:
         """The leader is the one with the best links to the others."""
-        lags = (1 / self.closeness[np.ix_(site, ranks)]).sum(1)
+        if len(site) == 1:
+            return site
+        lags = (1 / self.closeness[list(site)][:, ranks]).sum(1)
         leader = site[int(lags.argmin())]
         return (leader, *(rank for rank in site if rank != leader))
 
