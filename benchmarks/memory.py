@@ -24,7 +24,7 @@ CASES = {
     "planned": (DEEP, 240, {}, 3),
     "recomputed": (DEEP, 240, {"num_microbatches": 2}, 3),
     "refused": (DEEP, 240, {"num_microbatches": 2, "use_ambp": False}, 3),
-    "large-weights": (WIDE, 8, {"memory_limit": 1600 << 20}, 8),
+    "large-weights": (WIDE, 8, {"memory_limit": 1600 << 20}, 6),
 }
 
 

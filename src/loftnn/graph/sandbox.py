@@ -105,3 +105,4 @@ def substituted(state: ModelState, tensors: Mapping[str, Tensor]) -> Iterator[No
         for module, attributes in originals.items():
             vars(module).clear()
             vars(module).update(attributes)
+        others.clear()  # `stand_in` refers to itself, and would keep the tensors until a collection

@@ -1,5 +1,6 @@
 """Measuring a model and a cluster: on the ranks of a job, or here for a cluster file."""
 
+import gc
 import math
 import socket
 import statistics
@@ -92,6 +93,8 @@ def measure_members(call: Call, seconds: float = _SPEED_SECONDS) -> list[Member]
 def survey(call: Call, subject: Subject, given: Cluster | None) -> Prices:
     """Every rank calls this. One rank of each kind times the model, unless one has it cached."""
     device, blocks = call.transport.device, subject.blocks
+    if subject.limit_bytes or given:
+        gc.collect()  # a capture leaves stand-in weights in reference cycles
     sizes = measure_footprints(blocks)
     members = measure_members(call, _SPEED_SECONDS / 4)  # their pace counts, where it can be taken
     in_file = given.members[call.rank].memory_bytes if given else None
