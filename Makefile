@@ -1,13 +1,16 @@
-.PHONY: demo test test-system lint bench
+.PHONY: demo test test-system test-engines lint bench
 
 demo: venv/.installed
 	venv/bin/loftnn train gpt --nproc 3
 
 test: venv/.installed
-	venv/bin/pytest -n 2 -m "not system"
+	venv/bin/pytest -n 2 -m "not system and not engines"
 
 test-system: venv/.installed
 	venv/bin/pytest -m system
+
+test-engines: venv/.installed
+	scripts/test-engines.sh
 
 lint: venv/.installed
 	venv/bin/pip install --quiet --editable '.[lint]'

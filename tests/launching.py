@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from loftnn.launch.local import free_port
+from loftnn.host import free_port
 
 ROOT = Path(__file__).parents[1]
 CLUSTERS = ROOT / "benchmarks" / "clusters"

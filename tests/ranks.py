@@ -10,7 +10,8 @@ from pathlib import Path
 
 import cloudpickle
 
-from loftnn.launch.local import free_port, rank_environment
+from loftnn.host import free_port
+from loftnn.launch.local import rank_environment
 
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # the fork server ignores sys.path
 os.environ["OMP_NUM_THREADS"] = "1"

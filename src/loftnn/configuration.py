@@ -9,15 +9,19 @@ from enum import Enum
 from typing import Any
 
 from loftnn.errors import InputError
+from loftnn.launchers import LAUNCH_VARIABLES, adopt_launcher
 from loftnn.plan import checked_compression, listed, one_of, whole_number
 
-LAUNCH_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 DEFAULT_TIMEOUT = timedelta(minutes=30)
 _LONGEST_TIMEOUT = timedelta(days=20)  # torch's store counts milliseconds in 32 bits
 
 
 def is_available() -> bool:
-    """Whether a launcher has set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT."""
+    """Whether a launcher has set RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT.
+
+    Under srun, mpirun and horovodrun, this sets them.
+    """
+    adopt_launcher(_timeout_from_env().total_seconds())
     return all(os.environ.get(name) for name in LAUNCH_VARIABLES)
 
 
@@ -62,6 +66,7 @@ class ProcessConfiguration:
     def from_env(cls) -> "ProcessConfiguration":
         """From the launcher's variables and TIMEOUT_SECONDS; a world of one without a launcher."""
         timeout = _timeout_from_env()
+        adopt_launcher(timeout.total_seconds())
         placed = os.environ.get("RANK", "0") != "0" or os.environ.get("WORLD_SIZE", "1") != "1"
         if not placed:
             local_rank = integer_variable("LOCAL_RANK") if os.environ.get("LOCAL_RANK") else 0

@@ -1,6 +1,7 @@
-"""What the operating system tells about this machine and its processes."""
+"""What the operating system tells about this machine, its processes and its network."""
 
 import os
+import socket
 from pathlib import Path
 
 
@@ -14,3 +15,20 @@ def peak_resident_bytes(process: int | str = "self") -> int:
     """On Linux. getrusage would also count the peak of the process that started that one."""
     line = Path(f"/proc/{process}/status").read_text(errors="replace").partition("VmHWM:")[2]
     return 1024 * int(line.split()[0]) if line else 0
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return int(server.getsockname()[1])
+
+
+def route_to(host: str) -> str:
+    """The local address that packets to `host` leave from. Nothing is sent."""
+    try:
+        found = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
+        family, kind, _, _, target = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return str(probe.getsockname()[0])
+    except OSError:
+        return "127.0.0.1"

@@ -1,13 +1,36 @@
-"""The five variables of a job, from what Slurm or Open MPI tell a process."""
+"""Finding this process's place in a job, whichever launcher started it."""
 
+import functools
 import os
 import re
 import subprocess
+import time
+import urllib.request
+from collections.abc import Callable
 
-from loftnn.errors import InputError
+from loftnn.errors import InputError, PeerLostError
+from loftnn.host import free_port, route_to
+
+LAUNCH_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 _OPEN_MPI_PORT = "29500"
 _SLURM_PORTS = range(20_000, 30_000)
+_SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # from here on: batch scripts and interactive shells
+
+
+def adopt_launcher(timeout_seconds: float) -> None:
+    """Sets the five variables under horovodrun, mpirun or srun, unless they are set already.
+
+    The order matters, since each of those may run inside an allocation of the next.
+    """
+    if os.environ.get("RANK") or os.environ.get("WORLD_SIZE"):
+        return
+    launchers: list[tuple[bool, Callable[[], dict[str, str]]]] = [
+        (_many("HOROVOD_SIZE"), functools.partial(_horovod_variables, timeout_seconds)),
+        (_many("OMPI_COMM_WORLD_SIZE"), open_mpi_variables),
+        (_many("SLURM_STEP_NUM_TASKS") and _is_slurm_task(), slurm_variables),
+    ]
+    os.environ.update(next((variables() for found, variables in launchers if found), {}))
 
 
 def slurm_variables() -> dict[str, str]:
@@ -30,6 +53,41 @@ def open_mpi_variables() -> dict[str, str]:
     return _variables(place, address, _OPEN_MPI_PORT)
 
 
+def _horovod_variables(timeout_seconds: float) -> dict[str, str]:
+    """Rank 0 leaves its address in horovodrun's key-value store."""
+    place = _required(("HOROVOD_RANK", "HOROVOD_LOCAL_RANK", "HOROVOD_SIZE"), "horovodrun")
+    if os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
+        return _variables(place, os.environ["MASTER_ADDR"], "")
+    (port,) = _required(("HOROVOD_GLOO_RENDEZVOUS_PORT",), "horovodrun --gloo")
+    host = os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"]
+    own = f"{route_to(host)} {free_port()}".encode() if place[0] == "0" else None
+    request = urllib.request.Request(
+        f"http://{host}:{port}/loftnn/master", own, method="PUT" if own else "GET"
+    )
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    deadline = time.monotonic() + timeout_seconds
+    while True:
+        try:
+            with opener.open(request, timeout=timeout_seconds) as answer:
+                return _variables(place, *(own or answer.read()).decode().split())
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise PeerLostError(
+                    f"Rank 0 did not reach horovodrun at {host}:{port} in {timeout_seconds:g} s "
+                    f"({error}). See its output, or set MASTER_ADDR and MASTER_PORT."
+                ) from None
+            time.sleep(0.1)
+
+
+def _many(name: str) -> bool:
+    return os.environ.get(name, "1") not in ("", "1")
+
+
+def _is_slurm_task() -> bool:
+    step = os.environ.get("SLURM_STEP_ID", "")
+    return step.isdecimal() and int(step) < _SLURM_SPECIAL_STEPS
+
+
 def _required(names: tuple[str, ...], launcher: str) -> list[str]:
     if missing := [name for name in names if not os.environ.get(name, "").isdecimal()]:
         raise InputError(f"{missing[0]} is not set to a number. Start this script with {launcher}.")
@@ -37,8 +95,8 @@ def _required(names: tuple[str, ...], launcher: str) -> list[str]:
 
 
 def _variables(place: list[str], address: str, port: str) -> dict[str, str]:
-    found = dict(zip(("RANK", "LOCAL_RANK", "WORLD_SIZE"), place, strict=True))
-    return {**found, "MASTER_ADDR": address, "MASTER_PORT": os.environ.get("MASTER_PORT") or port}
+    values = [*place, address, os.environ.get("MASTER_PORT") or port]
+    return dict(zip(LAUNCH_VARIABLES, values, strict=True))
 
 
 def _first_slurm_node() -> str:

@@ -12,6 +12,7 @@ import typer
 import loftnn
 from loftnn.cli.display import printable
 from loftnn.cli.settings import MODELS, TrainSettings
+from loftnn.cli.slurm import slurm
 from loftnn.cluster import Cluster
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError, LoftError
@@ -112,7 +113,7 @@ def train(
         Path | None, typer.Option(help="A folder for TensorBoard's log.")
     ] = None,
 ) -> None:
-    """Train a ready-made model. Under torchrun, or with its five variables set, join the job."""
+    """Train a ready-made model. Under a launcher, such as torchrun or srun, join the job."""
     described = Cluster.load(cluster) if cluster else None
     options = PlanOptions(
         planner, microbatches, memory_limit, described, not no_ambp, parallelism=parallelism
@@ -213,6 +214,9 @@ def emulate(
     raise typer.Exit(emulation.emulate(described, speeds, command))
 
 
+app.command()(slurm)
+
+
 def _launch_or_join(nproc: int | None) -> None:
     """Returns in each rank. A process that starts ranks ends when they have."""
     world_size = ProcessConfiguration.from_env().world_size
@@ -228,9 +232,9 @@ def _launch_or_join(nproc: int | None) -> None:
 
 def main() -> None:
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
-    who = f"loftnn (rank {os.environ['RANK']})" if loftnn.is_available() else "loftnn"
 
     def tell(kind: str, message: object) -> None:
+        who = f"loftnn (rank {os.environ['RANK']})" if os.environ.get("RANK") else "loftnn"
         sys.stderr.write(f"{who}: {kind}: {printable(str(message))}\n")
 
     warnings.showwarning = lambda message, *_, **__: tell("warning", message)

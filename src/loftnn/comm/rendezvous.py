@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from loftnn.configuration import ProcessConfiguration, integer_variable
 from loftnn.errors import InputError, PeerLostError
+from loftnn.host import route_to
 from loftnn.units import format_ranks
 
 _POLL_SECONDS = 0.02
@@ -65,11 +66,11 @@ class Meeting:
     def own_address(self, master: str | None) -> str:
         """The address at which the other ranks can reach this one. Every rank calls this."""
         chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-        address = _address_of(chosen) if chosen else _route_to(master or socket.gethostname())
+        address = _address_of(chosen) if chosen else route_to(master or socket.gethostname())
         # A host often resolves its own name to loopback, which is of no use to other hosts.
         remote = [other for other in self.exchange("route", address) if not _is_loopback(other)]
         if remote and _is_loopback(address) and not chosen:
-            return _route_to(remote[0])
+            return route_to(remote[0])
         return address
 
 
@@ -156,18 +157,6 @@ def _address_of(interface: str) -> str:
         f"GLOO_SOCKET_IFNAME names {interface!r}, which has no address here. "
         f"Unset it, or choose among {', '.join(interfaces)}."
     )
-
-
-def _route_to(host: str) -> str:
-    """The local address that packets to `host` leave from. Nothing is sent."""
-    try:
-        found = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
-        family, kind, _, _, target = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        with socket.socket(family, kind) as probe:
-            probe.connect(target)
-            return str(probe.getsockname()[0])
-    except OSError:
-        return "127.0.0.1"
 
 
 def _is_loopback(address: str) -> bool:

@@ -5,7 +5,6 @@ import ctypes
 import math
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -13,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from loftnn.host import usable_cores
+from loftnn.host import free_port, usable_cores
 
 MOST_LOCAL_RANKS = 64
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -22,11 +21,6 @@ ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.05
 _PR_SET_PDEATHSIG = 1
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
 
 
 def rank_environment(rank: int, count: int, port: int) -> dict[str, str]:

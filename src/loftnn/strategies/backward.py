@@ -1,0 +1,27 @@
+"""Running code when a backward pass through a model ends."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def after_each_backward(model: nn.Module, action: Callable[[], object]) -> None:
+    queued = False
+
+    def finish() -> None:
+        nonlocal queued
+        if queued:
+            queued = False
+            action()
+
+    def on_gradient(_: Any) -> None:
+        nonlocal queued
+        queued = True  # queued each time, so that a pass that failed leaves nothing behind
+        engine: Any = torch.autograd.Variable._execution_engine
+        engine.queue_callback(finish)
+
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(on_gradient)

@@ -1,0 +1,230 @@
+"""What all strategies share: the job, its collectives, and the data loader."""
+
+import abc
+import dataclasses
+import importlib
+import io
+import os
+import socket
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset
+
+from loftnn.comm.job import Job
+from loftnn.configuration import ProcessConfiguration
+from loftnn.errors import InputError, LoftError
+from loftnn.plan import one_of
+from loftnn.strategies.loading import create_dataloader
+from loftnn.worker_utils import resolve_device
+
+# Launchers can put several nodes on one host, and tell them apart by these.
+_NODE_VARIABLES = ("SLURM_NODEID", "GROUP_RANK", "HOROVOD_HOSTNAME")
+
+
+class TorchDistributedStrategy(abc.ABC):
+    """Every worker makes the same calls. `backend` is NCCL on GPUs by default, and else Gloo."""
+
+    name: ClassVar[str]
+
+    def __init__(self, backend: str | None = None) -> None:
+        self._backend = backend and one_of(backend, "backend", ["gloo", "nccl"])
+        self._started: Job | None = None
+
+    def init(self) -> None:
+        """Joins the job of torchrun, srun, mpirun or horovodrun. Without one, it runs alone."""
+        if self._started:
+            raise LoftError("init() was called already. Call it once, or clean_up() in between.")
+        self._check()
+        process = ProcessConfiguration.from_env()
+        self._device = resolve_device(None, process.local_rank)
+        if on_gpu := self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+        backend = self._backend or ("nccl" if on_gpu else "gloo")
+        self._process = dataclasses.replace(process, backend=backend)
+        self._started = Job(self._process, self._device)
+        try:
+            node = [socket.gethostname(), *map(os.environ.get, _NODE_VARIABLES)]
+            with self._job.transport.call("init", {"the strategy": self.name}, "Use one.") as call:
+                self._nodes = list(map(str, call.exchange(node)))
+            self._start()
+        except BaseException as error:
+            self._job.transport.report(error)
+            self.clean_up()
+            raise
+
+    def distributed(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        lr_scheduler: LRScheduler | None = None,
+        **engine_options: Any,
+    ) -> tuple[nn.Module, Optimizer, LRScheduler | None]:
+        """Use what this returns in a plain loop, and step the scheduler yourself."""
+        model.to(self.device())
+        if not isinstance(optimizer, Optimizer):
+            raise InputError(
+                f"optimizer must be a torch optimizer of the model, not {optimizer!r}."
+            )
+        self._model = model
+        wrapped, stepping = self._wrap(model, optimizer, engine_options)
+        return wrapped, stepping, lr_scheduler
+
+    def create_dataloader(
+        self,
+        dataset: Dataset[Any],
+        batch_size: int = 1,
+        shuffle: bool | None = None,
+        *,
+        each_once: bool = False,
+        seed: int = 0,
+        **options: Any,
+    ) -> DataLoader[Any]:
+        """This worker's part, in batches of `batch_size`. `options` are `DataLoader`'s.
+
+        It reshuffles for each epoch by itself, and repeats a few samples so that all workers get
+        as many. With `each_once`, for evaluation, it does neither.
+        """
+        place = self.global_rank(), self.global_world_size()
+        return create_dataloader(dataset, batch_size, shuffle, each_once, seed, place, options)
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """A copy of the model's state on the CPU, under its plain names. All workers call this."""
+        if not hasattr(self, "_model"):
+            raise LoftError("There is no model yet. Call strategy.distributed() first.")
+        return {
+            name: value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+            for name, value in self._model.state_dict().items()
+        }
+
+    def clean_up(self) -> None:
+        """A script that ends without this leaves the job cleanly too."""
+        if self._started:
+            self._started.leave()
+        self._started = None
+
+    def device(self) -> str:
+        return str(self._job.transport.device)
+
+    @property
+    def is_main_worker(self) -> bool:
+        return self.global_rank() == 0
+
+    def global_rank(self) -> int:
+        return self._job.transport.rank
+
+    def global_world_size(self) -> int:
+        return len(self._job.transport.ranks)
+
+    def local_rank(self) -> int:
+        rank = self.global_rank()
+        return self._nodes[:rank].count(self._nodes[rank])
+
+    def local_world_size(self) -> int:
+        rank = self.global_rank()
+        return self._nodes.count(self._nodes[rank])
+
+    def barrier(self) -> None:
+        with self._job.transport.call("barrier") as call:
+            call.exchange()
+
+    def gather(self, tensor: Tensor, dst_rank: int = 0) -> list[Tensor] | None:
+        """The tensors of all workers, of any shapes, on `dst_rank`. The others get None."""
+        return self._move("gather", tensor, None, dst_rank, _checked_tensor, lambda x: x)
+
+    def gather_obj(self, obj: Any, dst_rank: int = 0) -> list[Any] | None:
+        return self._move("gather_obj", obj, None, dst_rank, _to_bytes, _from_bytes)
+
+    def allgather_obj(self, obj: Any) -> list[Any]:
+        return self._move("allgather_obj", obj, None, None, _to_bytes, _from_bytes) or []
+
+    def broadcast_obj(self, obj: Any, src_rank: int = 0) -> Any:
+        return (self._move("broadcast_obj", obj, src_rank, None, _to_bytes, _from_bytes) or [])[0]
+
+    @property
+    def _job(self) -> Job:
+        if not self._started:
+            raise LoftError(f"{type(self).__name__} is not running. Call strategy.init() first.")
+        return self._started
+
+    def _check(self) -> None:  # noqa: B027
+        """Raises if the strategy cannot run, before the job is joined."""
+
+    def _start(self) -> None:  # noqa: B027
+        """Starts the engine, once the job is joined."""
+
+    @abc.abstractmethod
+    def _wrap(
+        self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
+    ) -> tuple[nn.Module, Optimizer]: ...
+
+    def _move(
+        self,
+        name: str,
+        value: Any,
+        source: int | None,
+        sink: int | None,
+        pack: Callable[[Any], Tensor],
+        unpack: Callable[[Tensor], Any],
+    ) -> list[Any] | None:
+        """From one rank or all, to one rank or all."""
+        transport = self._job.transport
+        with transport.call(
+            name, {"the rank given": str((source, sink))}, "Give the same."
+        ) as call:
+            for rank in (source, sink):
+                if rank is not None and rank not in transport.ranks:
+                    raise InputError(f"{name} got rank {rank!r}. Give 0 to {transport.ranks[-1]}.")
+            sources, sinks = (transport.ranks if r is None else [r] for r in (source, sink))
+            own = pack(value) if call.rank in sources else None
+            for peer in sinks if own is not None else ():
+                if peer != call.rank:
+                    call.send(peer, name, [own])
+            found = None
+            if call.rank in sinks:
+                parts = (own if r == call.rank else call.receive(r, name)[0] for r in sources)
+                found = [unpack(part) for part in parts if part is not None]
+            call.exchange()
+        return found
+
+
+def engine(module: str, install: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise LoftError(f"Cannot import {module} ({error}). Install it: {install}") from None
+
+
+def only_options(strategy: str, options: dict[str, Any], known: Sequence[str]) -> None:
+    if unknown := sorted(set(options) - set(known)):
+        raise InputError(
+            f"The {strategy} strategy has no option {unknown[0]!r}. It takes "
+            f"{', '.join(known) or 'none'}; pass each engine only its own."
+        )
+
+
+def _checked_tensor(value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise InputError(f"gather takes a tensor, not a {type(value).__name__}. Use gather_obj.")
+    return value.detach().clone()
+
+
+def _to_bytes(value: Any) -> Tensor:
+    try:
+        torch.save(value, stream := io.BytesIO())
+        _from_bytes(data := torch.frombuffer(bytearray(stream.getbuffer()), dtype=torch.uint8))
+    except Exception as error:
+        raise InputError(
+            f"This {type(value).__name__} cannot be sent, since no worker runs code that another "
+            "sent. Use tensors, numbers, strings, and lists, tuples and dicts of those."
+        ) from error
+    return data
+
+
+def _from_bytes(data: Tensor) -> Any:
+    return torch.load(io.BytesIO(data.cpu().numpy().data), "cpu", weights_only=True)

@@ -1,0 +1,65 @@
+"""The strategies that need nothing but torch."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from loftnn.api.data_parallel import DataParallel
+from loftnn.configuration import ProcessConfiguration
+from loftnn.errors import InputError
+from loftnn.strategies.base import TorchDistributedStrategy, only_options
+
+
+class NonDistributedStrategy(TorchDistributedStrategy):
+    name = "none"
+
+    def _check(self) -> None:
+        if (size := ProcessConfiguration.from_env().world_size) > 1:
+            raise InputError(
+                f"This process is one of {size}, and without a strategy each would train alone and "
+                "write the same files. Start one process, or choose a strategy such as ddp."
+            )
+
+    def _wrap(
+        self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
+    ) -> tuple[nn.Module, Optimizer]:
+        only_options(self.name, options, [])
+        return model, optimizer
+
+
+class TorchDDPStrategy(TorchDistributedStrategy):
+    """Its engine options are `DistributedDataParallel`'s."""
+
+    name = "ddp"
+
+    def _wrap(
+        self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
+    ) -> tuple[nn.Module, Optimizer]:
+        only_options(
+            self.name, options, list(inspect.signature(DistributedDataParallel).parameters)[1:]
+        )
+        return DistributedDataParallel(model, **options), optimizer
+
+
+class LoftStrategy(TorchDistributedStrategy):
+    """`loftnn.DataParallel`. Its engine options are `all_reduce` and `compression`."""
+
+    name = "loft"
+
+    def _start(self) -> None:
+        self._wrappers: list[DataParallel] = []
+
+    def _wrap(
+        self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
+    ) -> tuple[nn.Module, Optimizer]:
+        only_options(self.name, options, ["all_reduce", "compression"])
+        self._wrappers.append(DataParallel(model, self._process, self.device(), **options))
+        return self._wrappers[-1], optimizer
+
+    def clean_up(self) -> None:
+        while getattr(self, "_wrappers", None):
+            self._wrappers.pop().cleanup()
+        super().clean_up()

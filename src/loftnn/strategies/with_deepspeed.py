@@ -1,0 +1,119 @@
+"""DeepSpeed (Rajbhandari et al., ZeRO, 2020) behind a plain training loop."""
+
+import json
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from loftnn.errors import InputError, LoftError
+from loftnn.files import read_settings
+from loftnn.strategies.backward import after_each_backward
+from loftnn.strategies.base import TorchDistributedStrategy, engine, only_options
+
+# DeepSpeed would clip at 1, and refuse optimizers that it has not tried.
+_DEFAULTS = {"gradient_clipping": 0.0, "zero_allow_untested_optimizer": True}
+_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu")
+
+
+class DeepSpeedStrategy(TorchDistributedStrategy):
+    """Its engine option is `config_params`: DeepSpeed's configuration, or the path of its JSON."""
+
+    name = "deepspeed"
+
+    def _check(self) -> None:
+        # It compiles with the ninja beside this Python, also where no environment is activated.
+        os.environ["PATH"] = (
+            f"{os.environ.get('PATH', '')}{os.pathsep}{Path(sys.executable).parent}"
+        )
+        self._deepspeed = engine("deepspeed", "pip install 'deepspeed>=0.20' ninja")
+
+    def _start(self) -> None:
+        os.environ.setdefault("LOCAL_RANK", str(self._process.local_rank))
+        self._deepspeed.init_distributed(self._process.backend, timeout=self._process.timeout)
+
+    def _wrap(
+        self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
+    ) -> tuple[nn.Module, Optimizer]:
+        only_options(self.name, options, ["config_params"])
+        config = _configuration(options.get("config_params"))
+        sharded = bool(config.get("zero_optimization", {}).get("stage"))
+        config["managed_gradient_accumulation"] = not sharded  # either way, each step() steps
+        with self._job.on_own_interface():
+            running = self._deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        if running.gradient_accumulation_steps() > 1:
+            raise InputError(
+                f"config_params accumulates over {running.gradient_accumulation_steps()} steps. "
+                "Drop that, and call loss.backward() several times before optimizer.step()."
+            )
+        if running.fp16_enabled() or (running.bfloat16_enabled() and not sharded):
+            raise InputError(
+                "A plain loss.backward() cannot train with fp16, or with bf16 under ZeRO stage 0. "
+                "Use bf16 with stage 1 or more, or torch.autocast in the loop."
+            )
+        stepping = _EngineOptimizer(running, optimizer)
+        if sharded:
+            after_each_backward(model, stepping.note_backward)
+            return running, stepping
+        after_each_backward(model, running.allreduce_gradients)  # stage 0 has no hooks of its own
+        return model, stepping
+
+    def full_state_dict(self) -> dict[str, Any]:
+        parameters = list(self._model.parameters()) if hasattr(self, "_model") else []
+        with self._deepspeed.zero.GatheredParameters(parameters):
+            return super().full_state_dict()
+
+
+def _configuration(given: Any) -> dict[str, Any]:
+    if isinstance(given, (str, os.PathLike)):
+        try:
+            given = json.loads(read_settings(path := given))
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path} is not valid JSON: {error}. Check config_params.") from None
+    if not isinstance(given, (Mapping, type(None))):
+        raise InputError(f"config_params must be a dict or the path of a JSON file, not {given!r}.")
+    config = {**_DEFAULTS, **(given or {})}
+    if second := [key for key in ("optimizer", "scheduler") if key in config]:
+        raise InputError(
+            f"config_params has its own {second[0]}. Drop it, and pass yours to distributed()."
+        )
+    if not any(key in config for key in _BATCH_KEYS):
+        config[_BATCH_KEYS[1]] = 1  # DeepSpeed demands one, and only reports it
+    return config
+
+
+class _EngineOptimizer(Optimizer):
+    """Steps the engine. All else, such as `param_groups`, is the caller's optimizer's."""
+
+    def __init__(self, running: Any, inner: Optimizer) -> None:
+        self._running, self._inner, self._has_gradients = running, inner, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["_inner"], name)
+
+    def note_backward(self) -> None:
+        self._has_gradients = True
+
+    def step(self, closure: Any = None) -> Any:
+        loss = closure() if closure else None
+        self._running.step()
+        self._has_gradients = False
+        return loss
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        if self._has_gradients:
+            raise LoftError(
+                "Under ZeRO, gradients cannot be dropped once backward has run. Skip a batch "
+                "before loss.backward(), and call zero_grad() before it or after step()."
+            )
+        self._running.zero_grad()
+
+    def state_dict(self) -> Any:
+        return self._running.optimizer.state_dict()
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        self._running.optimizer.load_state_dict(state_dict)

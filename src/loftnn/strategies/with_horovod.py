@@ -1,0 +1,112 @@
+"""Horovod (Sergeev and Del Balso, 2018) behind a plain training loop, under any launcher."""
+
+import contextlib
+import http.server
+import os
+import threading
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from loftnn.comm.rendezvous import interface_of
+from loftnn.strategies.backward import after_each_backward
+from loftnn.strategies.base import TorchDistributedStrategy, engine, only_options
+
+_INSTALL = "run scripts/install-horovod.sh from LoftNN's sources, in this environment"
+_OPTIONS = ["compression", "op", "gradient_predivide_factor"]
+_LONGEST_VALUE_BYTES = 1 << 20
+
+
+class HorovodStrategy(TorchDistributedStrategy):
+    """Its engine options are `compression`, `op` and `gradient_predivide_factor`."""
+
+    name = "horovod"
+
+    def _check(self) -> None:
+        self._horovod = engine("horovod.torch", _INSTALL)
+
+    def _start(self) -> None:
+        self._undo = contextlib.ExitStack()
+        under_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ and self._horovod.mpi_built()
+        if "HOROVOD_GLOO_RENDEZVOUS_ADDR" not in os.environ and not under_mpi:
+            for name, value in self._rendezvous().items():
+                if f"HOROVOD_{name}" not in os.environ:
+                    os.environ[f"HOROVOD_{name}"] = str(value)
+                    self._undo.callback(os.environ.pop, f"HOROVOD_{name}")
+        self._horovod.init()
+        self._undo.callback(self._horovod.shutdown)
+
+    def _rendezvous(self) -> dict[str, Any]:
+        """What horovodrun would tell this worker. Rank 0 holds the store."""
+        transport, rank, port = self._job.transport, self.global_rank(), None
+        if rank == 0:
+            store = http.server.ThreadingHTTPServer((transport.hosts[0], 0), _Store)
+            vars(store)["values"], port = {}, store.server_port
+            threading.Thread(target=store.serve_forever, args=(0.05,), daemon=True).start()
+            self._undo.callback(store.server_close)
+            self._undo.callback(store.shutdown)
+        with transport.call("starting Horovod") as call:
+            ports, local_ranks = zip(*call.exchange([port, self.local_rank()]), strict=True)
+        return {
+            "RANK": rank,
+            "SIZE": self.global_world_size(),
+            "LOCAL_RANK": self.local_rank(),
+            "LOCAL_SIZE": self.local_world_size(),
+            "CROSS_RANK": local_ranks[:rank].count(self.local_rank()),
+            "CROSS_SIZE": local_ranks.count(self.local_rank()),
+            "HOSTNAME": f"node{self._nodes.index(self._nodes[rank])}",
+            "CONTROLLER": "gloo",
+            "CPU_OPERATIONS": "gloo",
+            "GLOO_RENDEZVOUS_ADDR": transport.hosts[0],
+            "GLOO_RENDEZVOUS_PORT": ports[0],
+            "GLOO_IFACE": interface_of(transport.hosts[rank]) or "lo",
+            "GLOO_TIMEOUT_SECONDS": max(1, round(self._process.timeout.total_seconds())),
+        }
+
+    def _wrap(
+        self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
+    ) -> tuple[nn.Module, Optimizer]:
+        only_options(self.name, options, _OPTIONS)
+        self._horovod.broadcast_parameters(model.state_dict(), root_rank=0)
+        summing = self._horovod.DistributedOptimizer(optimizer, model.named_parameters(), **options)
+        # It shares the groups of the caller's optimizer, which so goes on to do the steps. That
+        # keeps its state and its scheduler, and the sums are there when backward returns.
+        if self.global_world_size() > 1:
+            after_each_backward(model, summing.synchronize)
+        return model, optimizer
+
+    def clean_up(self) -> None:
+        if hasattr(self, "_undo"):
+            self._undo.close()
+        super().clean_up()
+
+
+class _Store(http.server.BaseHTTPRequestHandler):
+    """Horovod's own listens on every address of the machine, and this one on the job's."""
+
+    server: Any
+    timeout = 30
+
+    def do_GET(self) -> None:
+        value = self.server.values.get(self.path)
+        self._answer(404 if value is None else 200, value or b"")
+
+    def do_PUT(self) -> None:
+        length = self.headers.get("Content-Length", "")
+        if not (length.isdecimal() and int(length) <= _LONGEST_VALUE_BYTES):
+            return self._answer(400, b"")
+        self.server.values[self.path] = self.rfile.read(int(length))
+        return self._answer(200, b"")
+
+    def do_DELETE(self) -> None:
+        self._answer(200, b"")
+
+    def log_message(self, *_: Any) -> None:
+        pass
+
+    def _answer(self, status: int, body: bytes) -> None:
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
