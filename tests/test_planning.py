@@ -84,7 +84,13 @@ def test_the_first_stage_stays_with_the_data_and_the_order_is_explained(plan_for
     costs = chain([0.01] * 6, [1e3] * 5, [1e7] * 6)
     plan = plan_for(prices(costs, [1, 1, 0.3], rates=1e6, data=[2]))
     assert plan.stages[0].ranks == (2,) and len(plan.stages) == 3
-    for words in ("stays with the data", "reordered", "Bottleneck: computing", "One device takes"):
+    for words in (
+        "stays with the data",
+        "reordered",
+        "Bottleneck: computing",
+        "One device (rank 2) takes",
+        "Data parallelism would move the data",
+    ):
         assert words in plan.explanation
 
 

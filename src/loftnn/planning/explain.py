@@ -56,11 +56,17 @@ def explained_plan(problem: Problem) -> Plan:
         where = f"from rank {_brief(links, ', ')}" if links else "no link, since it pays on none"
         lines.append(f"{plan.compression} compresses {where}.")
     for name, peer in peers.items():
-        verdict = "is not possible" if problem.local_rows else "does not fit"
+        verdict, some_hold_data = (
+            "does not fit",
+            len(problem.first_stage_ranks) < len(problem.ranks),
+        )
+        if (name == "data" and some_hold_data) or (name != "data" and len(problem.local_rows) > 1):
+            verdict = "would move the data"
         if peer:
             ratio = seconds_of(peer) / seconds_of(plan)
             verdict = f"takes {format_seconds(seconds_of(peer))}, {ratio:.2f} times as long"
-        lines.append(f"{_PEERS[name]} {verdict}.")
+        which = f" (rank {peer.stages[0].ranks[0]})" if peer and name == "none" else ""
+        lines.append(f"{_PEERS[name]}{which} {verdict}.")
     if problem.options.parallelism == "hybrid":
         lines += [*_why_this_order(plan, problem), *_why_left_out(plan, problem)]
     for rank, capacity in enumerate(problem.prices.capacities):

@@ -74,7 +74,10 @@ def _remedies(problem: Problem, extra_bytes: float) -> str:
         costs = problem.prices.costs
         layers = [*costs.starts, len(costs.layer_names)][costs.sizes.first_private_cut]
         text += f" (with data='local', each rank with data keeps the first {layers} layers)"
-    return f"{text[0].upper()}{text[1:]}, or add a device."
+    capacities = problem.prices.capacities
+    if all(capacities[rank].room_bytes > 0 for rank in problem.first_stage_ranks):
+        text += ", or add a device"  # which cannot help if the process alone is too large
+    return f"{text[0].upper()}{text[1:]}."
 
 
 def _too_many_ranks(problem: Problem) -> str:
