@@ -4,6 +4,7 @@ venv/bin/python benchmarks/planners.py quality    ecs beside exact on random clu
 venv/bin/python benchmarks/planners.py time       search time by cluster size, and its plot
 """
 
+import multiprocessing
 import statistics
 import sys
 import time
@@ -82,19 +83,22 @@ def search(prices, rows, planner):
     return plan, time.perf_counter() - start
 
 
-def quality(clusters=200):
-    models, gaps, longest = [costs_of(name) for name in ("gpt", "resnet18", "resnet50")], [], 0
-    for seed in range(int(clusters)):
-        draw = np.random.default_rng(seed)
-        prices = random_cluster(models[seed % 3], draw, draw.integers(2, 9))
-        (best, seconds), (plan, _) = (search(prices, 48, planner) for planner in ("exact", "ecs"))
-        assert (best is None) == (plan is None), seed
-        if best:
-            gaps.append(plan.predicted_step_seconds / best.predicted_step_seconds - 1)
-        longest = max(longest, seconds)
+def gap(costs, seed):
+    """How much slower the plan of ecs is. None if nothing fits."""
+    draw = np.random.default_rng(seed)
+    prices = random_cluster(costs, draw, draw.integers(2, 9))
+    best, plan = (search(prices, 48, planner)[0] for planner in ("exact", "ecs"))
+    assert (best is None) == (plan is None), seed
+    return best and plan.predicted_step_seconds / best.predicted_step_seconds - 1
+
+
+def quality(first_seed=0):
+    models = [costs_of(name) for name in ("gpt", "resnet18", "resnet50")]
+    cases = [(models[seed % 3], seed) for seed in range(int(first_seed), 200)]
+    with multiprocessing.get_context("fork").Pool() as pool:
+        gaps = [found for found in pool.starmap(gap, cases, 1) if found is not None]
     print(f"{len(gaps)} clusters have a plan. ecs is slower than exact by")
-    print(f"{statistics.mean(gaps):.1%} on average and {max(gaps):.1%} at worst.")
-    print(f"The longest search with exact took {longest:.1f} s.")
+    print(f"{statistics.mean(gaps):.2%} on average and {max(gaps):.1%} at worst.")
 
 
 def timing():

@@ -19,7 +19,7 @@ from loftnn.launch.local import run_ranks
 
 CUT = "blocks.3"
 MICROBATCHES = (4, 8, 16)
-ROUNDS = 9
+ROUNDS = 5
 
 
 def measure(count):
