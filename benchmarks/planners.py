@@ -116,6 +116,7 @@ def timing():
             print(f"{planner:5} {count:4} devices: {medians[-1]:5.2f} s, ranks by stage {shape}")
         axes.loglog(counts, medians, "o-", color=colour, label=planner)
     axes.set_xticks(sizes["ecs"], map(str, sizes["ecs"]))
+    axes.set_yticks([0.5, 1, 2, 5, 10])
     axes.minorticks_off()
     axes.yaxis.set_major_formatter("{x:g}")
     axes.set(xlabel="Devices", ylabel="Seconds", title="Search time for ResNet-50")
