@@ -1,6 +1,7 @@
 """Runs a function on real, fresh processes that are joined by real Gloo groups."""
 
 import multiprocessing
+import multiprocessing.connection
 import os
 import pickle
 import sys
@@ -15,6 +16,7 @@ from loftnn.launch.local import rank_environment
 
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # the fork server ignores sys.path
 os.environ["OMP_NUM_THREADS"] = "1"
+_SECONDS = float(os.environ.get("TEST_SECONDS", 200))
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preload", "pytest", "ranks"])
 
@@ -28,30 +30,45 @@ def _main(payload, rank, environment, pipe):
         sys.exit(1)
 
 
-def run_ranks(count, function, dying=(), absent=(), **variables):
-    """What `function(rank)` returned on each rank. All but `dying` must end with status 0."""
+def run_ranks(count, function, dying=(), absent=(), restarting=(), **variables):
+    """What `function(rank)` returned on each rank. All but `dying` must end with status 0.
+
+    A rank in `restarting` runs it once more after its death.
+    """
     port, payload, started = free_port(), cloudpickle.dumps(function), {}
-    results, failures, deadline = [None] * count, [], time.monotonic() + 200
+    results, failures, deadline = [None] * count, [], time.monotonic() + _SECONDS
+    waiting, restarting = {}, set(restarting)
+
+    def start(rank):
+        ours, theirs = _context.Pipe(duplex=False)
+        environment = {
+            **rank_environment(rank, count, port),
+            "TIMEOUT_SECONDS": os.environ.get("TIMEOUT_SECONDS", "90"),
+            **variables,
+        }
+        process = _context.Process(target=_main, args=(payload, rank, environment, theirs))
+        process.start()
+        theirs.close()
+        started[rank], waiting[ours] = (process, ours), rank
+
     try:
         for rank in sorted(set(range(count)) - set(absent)):
-            ours, theirs = _context.Pipe(duplex=False)
-            environment = {
-                **rank_environment(rank, count, port),
-                "TIMEOUT_SECONDS": os.environ.get("TIMEOUT_SECONDS", "90"),
-                **variables,
-            }
-            process = _context.Process(target=_main, args=(payload, rank, environment, theirs))
-            process.start()
-            theirs.close()
-            started[rank] = process, ours
-        for rank, (_, pipe) in started.items():
-            assert pipe.poll(deadline - time.monotonic()), f"rank {rank} hangs"
+            start(rank)
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+            assert ready, "\n".join([f"the ranks {list(waiting.values())} hang", *failures])
+            rank = waiting.pop(ready[0])
             try:
-                failure, results[rank] = pickle.loads(pipe.recv_bytes())
+                failure, results[rank] = pickle.loads(ready[0].recv_bytes())
             except EOFError:
-                failure = None if rank in dying else "it died"
+                failure = None if rank in (*dying, *restarting) else "it died"
+                if rank in restarting:
+                    restarting.remove(rank)
+                    started[rank][0].join()
+                    start(rank)
             if failure:
                 failures.append(f"Rank {rank}: {failure}")
+                deadline = min(deadline, time.monotonic() + 15)
         assert not failures, "\n".join(sorted(failures, key=lambda text: "PeerLostError" in text))
         for rank, (process, _) in started.items():
             process.join(20)

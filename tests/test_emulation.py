@@ -10,6 +10,8 @@ import psutil
 import pytest
 from launching import CLUSTERS, LOFTNN, losses, run
 
+import loftnn
+from loftnn.launch.faults import parse_timed
 from loftnn.launch.throttle import allot
 
 system = pytest.mark.system
@@ -94,9 +96,40 @@ def test_each_device_gets_its_variables_and_its_arguments_unchanged(emulate):
 
 @system
 def test_a_device_that_outgrows_its_memory_is_killed(emulate):
-    script = "import time; held = b'x' * (300 << 20); time.sleep(100)"
+    script = "import os, time; held = b'x' * (300 << 20); time.sleep(int(os.environ['RANK']) * 99)"
     errors = run(*emulate, sys.executable, "-c", script, status=137).stderr
     assert re.search(r"one-\d\] Out of memory.*has 200 MiB", errors) and "[hub]" not in errors
+
+
+@system
+def test_scripted_kills_and_restarts_leave_the_others_running(emulate, tmp_path):
+    script = f"""cd {tmp_path}
+        case $RANK in
+        0) until [ -e back ]; do sleep 0.1; done; echo survived ;;
+        1) [ -e once ] && exec touch back
+           touch once; echo restart 1 > $LOFTNN_FAULTS; sleep 99 ;;
+        2) sleep 99 ;;
+        esac"""
+    done = run(*emulate[:-1], "--fault", "1s: kill 'a far $one-1'", "--", "sh", "-c", script)
+    assert "survived" in done.stdout and re.search(r"1\.\d s: kill", done.stderr)
+
+
+def test_a_fault_that_makes_no_sense_says_what_would():
+    cluster = loftnn.Cluster.load(CLUSTERS / "continuum.toml")
+    assert parse_timed("2 min: Cut field to cloud", cluster)[1].links == ((0, 2), (1, 2))
+    assert parse_timed("0s: slow 2 edge-1 8 Mbit/s", cluster)[1].value == 1e6
+    for text, message in [
+        ("kill cloud", "needs a time"),
+        ("5: kill cloud", "no number with a unit"),
+        ("5s: kill clod", "Choose among edge-0"),
+        ("5s: melt cloud", "write cut A B"),
+        ("5s: cut cloud cloud", "no link to itself"),
+        ("5s: slow cloud 0.5", "factor from 1"),
+        ("5s: slow cloud edge 5", "no number with a unit"),
+        ("5s: kill 'cloud", "closing quotation"),
+    ]:
+        with pytest.raises(loftnn.LoftError, match=message):
+            parse_timed(text, cluster)
 
 
 @system

@@ -3,9 +3,12 @@
 import copy
 import os
 import signal
+import socket
+import struct
 import time
 
 import models
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -15,6 +18,7 @@ from reference import (
     assert_covered,
     assert_same_gradients,
     backward,
+    check_step,
     plan_of,
     prepare,
     trainer_for,
@@ -230,3 +234,42 @@ def test_a_plan_for_more_ranks_than_there_are_is_refused():
     def _(rank):
         with pytest.raises(loftnn.PlanError, match="uses rank 2.*ranks 0 to 1"):
             trainer_for(build(models.mlp), plan_of([2, 4], [[1]] * 3, 2))
+
+
+def test_a_local_job_listens_on_loopback_and_junk_on_its_ports_changes_nothing():
+    def framed(body):
+        return struct.pack("<IQ", len(body), 0) + body
+
+    junk = [b"", b"GET / HTTP/1.1\r\n\r\n", bytes(range(256)) * 64, b"\xff" * 12]
+    junk += map(framed, [b"[]", b"[" * 500, b'{"rank":0,"token":"x","life":"y"}', b'{"token":1}'])
+
+    @on_ranks(2)
+    def _(rank):
+        task, idle = build(models.mlp), []
+        twin = copy.deepcopy(task.model)
+        with trainer_for(task, plan_of([2], [[1], [1]], 2), recovery=loftnn.Recovery()) as trainer:
+            check_step(task, trainer, twin)
+            found = psutil.Process().net_connections()
+            addresses = [entry.laddr for entry in found if entry.status == psutil.CONN_LISTEN]
+            assert len(addresses) >= 3 and {address.ip for address in addresses} == {"127.0.0.1"}
+            for address in addresses:
+                idle.append(socket.create_connection(address))
+                for message in junk:
+                    with socket.create_connection(address) as stray:
+                        stray.sendall(message)
+            for _ in range(3):
+                check_step(task, trainer, twin)
+            assert trainer.ranks == [0, 1]
+
+
+def test_without_recovery_a_silent_rank_is_named_at_the_timeout(tmp_path):
+    @on_ranks(2, dying=[1], TIMEOUT_SECONDS="4")
+    def _(rank):
+        task = build(models.mlp)
+        trainer = trainer_for(task, plan_of([], [[1, 1]], 1))
+        if rank:
+            (tmp_path / "pid").write_text(str(os.getpid()))
+            os.kill(os.getpid(), signal.SIGSTOP)
+        with pytest.raises(loftnn.PeerLostError, match="Rank 1 has been silent to rank 0 for 4 s"):
+            trainer.step(task.inputs, task.targets)
+        os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)

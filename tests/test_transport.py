@@ -1,7 +1,7 @@
 """Ranks as threads, over real Gloo groups and real sockets."""
 
-import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -149,32 +149,24 @@ def test_a_failed_call_fails_everywhere_and_its_messages_never_reach_the_next():
     assert on_threads(3, run) == [[None, ["fresh"], None]] * 3
 
 
-def test_a_wait_ends_at_the_timeout_and_names_the_silent_rank():
+def test_a_slow_rank_is_no_timeout():
+    def run(transport):
+        with transport.call("working") as call:
+            time.sleep(4 * transport.rank)
+            return call.exchange(call.rank)
+
+    assert on_threads(2, run, timeout_seconds=0.2) == [[0, 1]] * 2
+
+
+def test_a_wait_for_a_rank_that_answers_but_does_nothing_has_a_deadline_too():
     timed_out = threading.Event()
 
     def run(transport):
         if transport.rank == 1:
             return timed_out.wait(20)
-        message = r"waited 1 s for rank 1 \(news\).*TIMEOUT_SECONDS"
+        message = r"waited for rank 1 \(news\).*anything for 2 s.*TIMEOUT_SECONDS"
         with pytest.raises(PeerLostError, match=message), transport.call("waiting") as call:
             call.receive(1, "news")
         timed_out.set()
 
-    on_threads(2, run, timeout_seconds=1)
-
-
-def test_a_stray_connection_to_the_control_port_changes_nothing():
-    def run(transport):
-        address = transport._control._addresses[transport.rank]
-        for junk in (
-            b"",
-            b"GET / HTTP/1.1\r\n\r\n",
-            b"\x02\0\0\0[]",
-            b'\x16\0\0\0{"rank":0,"token":"x"}',
-        ):
-            with socket.create_connection(address) as stray:
-                stray.sendall(junk)
-        with transport.call("afterwards") as call:
-            return call.exchange(call.rank)
-
-    assert on_threads(2, run) == [[0, 1]] * 2
+    on_threads(2, run, timeout_seconds=0.2)

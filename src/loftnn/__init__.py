@@ -9,9 +9,11 @@ from loftnn.configuration import (
     HybridPipelineConfiguration,
     PipelineConfiguration,
     ProcessConfiguration,
+    Recovery,
+    Sites,
     is_available,
 )
-from loftnn.errors import LoftError, PeerLostError, PlanError
+from loftnn.errors import CheckpointError, LoftError, PeerLostError, PlanError
 from loftnn.plan import Plan, PlanOptions, Stage
 
 if TYPE_CHECKING:
@@ -21,9 +23,11 @@ if TYPE_CHECKING:
     from loftnn.api.planner import make_plan
     from loftnn.api.trainer import Trainer
     from loftnn.graph.layers import layers
+    from loftnn.resilience.checkpoint import read_weights
 
 __version__ = version("loftnn")
 __all__ = [
+    "CheckpointError",
     "Cluster",
     "DataParallel",
     "HybridPipelineConfiguration",
@@ -37,11 +41,14 @@ __all__ = [
     "PlanError",
     "PlanOptions",
     "ProcessConfiguration",
+    "Recovery",
+    "Sites",
     "Stage",
     "Trainer",
     "is_available",
     "layers",
     "make_plan",
+    "read_weights",
 ]
 
 # These import torch, which takes seconds that `loftnn --help` and the launcher can do without.
@@ -53,6 +60,7 @@ _HOMES = {
     "Trainer": "loftnn.api.trainer",
     "layers": "loftnn.graph.layers",
     "make_plan": "loftnn.api.planner",
+    "read_weights": "loftnn.resilience.checkpoint",
 }
 _SUBMODULES = ("types", "worker_utils")
 

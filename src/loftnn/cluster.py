@@ -4,12 +4,14 @@ import itertools
 import json
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from loftnn import schemas
+from loftnn.contact import Contact
 from loftnn.errors import InputError
 from loftnn.files import PathLike, read_settings
 from loftnn.units import format_rate
@@ -41,13 +43,16 @@ class Member:
 class Cluster:
     """Members by rank. The arrays are indexed [sender, receiver].
 
-    Pairs with the same number in `media` take turns on one link.
+    Pairs with the same number in `media` take turns on one link. A link that is only up at times
+    has the place of its contact in `contact_places`, and any other has -1.
     """
 
     members: tuple[Member, ...]
     bytes_per_second: Array
     delay_seconds: Array
     media: NDArray[np.int32]
+    contacts: tuple[Contact, ...] = ()
+    contact_places: NDArray[np.int32] | None = None
 
     @classmethod
     def load(cls, path: PathLike) -> "Cluster":
@@ -61,6 +66,34 @@ class Cluster:
             return _from_file(file)
         except ValueError as error:
             raise InputError(f"{path}, {error}.") from None
+
+    def of_ranks(self, ranks: Sequence[int]) -> "Cluster":
+        if list(ranks) == list(range(len(self.members))):
+            return self
+        pairs = np.ix_(ranks, ranks)
+        tables = (table[pairs] for table in (self.bytes_per_second, self.delay_seconds))
+        part = replace(unshared([self.members[r] for r in ranks], *tables), media=self.media[pairs])
+        if self.contact_places is None or (self.contact_places[pairs] < 0).all():
+            return part
+        return replace(part, contacts=self.contacts, contact_places=self.contact_places[pairs])
+
+    def contact(self, sender: int, receiver: int) -> Contact | None:
+        place = -1 if self.contact_places is None else self.contact_places[sender, receiver]
+        return self.contacts[place] if place >= 0 else None
+
+    def sites(self) -> list[list[int]]:
+        """Groups of ranks whose links are always up. Those with one `site` stay together."""
+        groups: list[list[int]] = []
+        for rank, member in enumerate(self.members):
+            apart = np.zeros(len(self.members), dtype=bool)
+            if self.contact_places is not None:
+                apart = self.contact_places[rank] >= 0
+            possible = [group for group in groups if not apart[group].any()]
+            alike = [group for group in possible if self.members[group[-1]].site == member.site]
+            if not possible:
+                groups.append([])
+            (alike or possible or groups[-1:])[0].append(rank)
+        return groups
 
     def __repr__(self) -> str:
         return f"Cluster({', '.join(member.name for member in self.members)})"
@@ -112,6 +145,7 @@ def _from_file(file: schemas.ClusterFile) -> Cluster:
         members, np.full(shape, default.rate or np.inf), np.full(shape, default.delay)
     )
     closeness = np.full(shape, -1, dtype=np.int8)
+    places_of_contacts, contacts = np.full(shape, -1, dtype=np.int32), list[Contact]()
     for number, link in enumerate(file.link, 1):
         for name in link.between:
             if name.casefold() not in places:
@@ -120,7 +154,13 @@ def _from_file(file: schemas.ClusterFile) -> Cluster:
                     f"Choose among {', '.join(itertools.islice(places, 12))}"
                 )
         (first, near), (second, far) = (places[name.casefold()] for name in link.between)
-        _lay_link(cluster, closeness, near + far, first, second, link, number)
+        there = _lay_link(cluster, closeness, near + far, first, second, link, number)
+        for pairs in (there, there[::-1]):
+            places_of_contacts[pairs] = len(contacts) if link.contact else -1
+        contacts += [link.contact.contact()] if link.contact else []
+    np.fill_diagonal(places_of_contacts, -1)
+    if (places_of_contacts >= 0).any():
+        cluster = replace(cluster, contacts=tuple(contacts), contact_places=places_of_contacts)
     np.fill_diagonal(cluster.bytes_per_second, np.inf)
     np.fill_diagonal(cluster.delay_seconds, 0.0)
     return cluster
@@ -134,7 +174,8 @@ def _lay_link(
     second: list[int],
     link: schemas.LinkTable,
     number: int,
-) -> None:
+) -> tuple[Any, Any]:
+    """Gives the senders and the receivers that it has joined, one way."""
     inside = first == second
     if inside and (len(first) == 1 or link.rate[0] != link.rate[1]):
         problem = "between: a device has no link to itself" if len(first) == 1 else "rate: give one"
@@ -152,6 +193,7 @@ def _lay_link(
         cluster.delay_seconds[pairs] = link.delay
         # Between two places each direction is a medium. Inside one, all share a single one.
         cluster.media[pairs] = 2 * number + (0 if inside else way) if link.shared else OWN_MEDIUM
+    return there
 
 
 def as_toml(cluster: Cluster) -> str:

@@ -3,12 +3,13 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from enum import Enum
 from typing import Any
 
 from loftnn.errors import InputError
+from loftnn.files import PathLike
 from loftnn.launchers import LAUNCH_VARIABLES, adopt_launcher
 from loftnn.plan import checked_compression, listed, one_of, whole_number
 
@@ -35,7 +36,7 @@ def integer_variable(name: str) -> int:
 
 @dataclass(frozen=True)
 class ProcessConfiguration:
-    """This process's place in the job. `timeout` bounds every wait for another rank."""
+    """This process's place in the job. `timeout` is how long another rank may stay silent."""
 
     rank: int
     local_rank: int
@@ -80,6 +81,12 @@ class ProcessConfiguration:
         return cls(rank, local_rank, world_size, timeout=timeout)
 
 
+def checked_process(process: ProcessConfiguration | None) -> ProcessConfiguration:
+    if not (process is None or isinstance(process, ProcessConfiguration)):
+        raise InputError(f"process_config must be a loftnn.ProcessConfiguration, not {process!r}.")
+    return process or ProcessConfiguration.from_env()
+
+
 def _timeout_from_env() -> timedelta:
     text = os.environ.get("TIMEOUT_SECONDS")
     if not text:
@@ -94,6 +101,61 @@ def _timeout_from_env() -> timedelta:
             f"TIMEOUT_SECONDS is {text!r}. Set it to a number above 0, up to {longest:.0f}."
         )
     return timedelta(seconds=seconds)
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """Lets a `Trainer` outlive lost ranks.
+
+    Every `snapshot_every` steps, each part of the state is copied to `copies` other ranks. None is
+    as often as idle link time allows. If the ranks that are left cannot go on, they write a
+    checkpoint to the folder `rescue`; by default to a new one in the working directory.
+    """
+
+    snapshot_every: int | None = None
+    copies: int = field(default=2, kw_only=True)
+    rescue: PathLike | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.snapshot_every is not None:
+            whole_number(self.snapshot_every, "snapshot_every", 1)
+        whole_number(self.copies, "copies", 1)
+        if not isinstance(self.rescue, (str, os.PathLike, type(None))):
+            raise InputError(f"rescue must be the path of a folder, not {self.rescue!r}.")
+
+
+@dataclass(frozen=True)
+class Sites:
+    """Groups of ranks that each train the whole model, and merge it when they are in contact.
+
+    A site offers its changes every `sync_every` of its own steps, with that `compression`. The
+    outer optimizer is SGD with Nesterov momentum; a rate of 1 without momentum is plain averaging.
+    """
+
+    ranks: Sequence[Sequence[int]]
+    sync_every: int = 50
+    compression: str | None = field(default="int8", kw_only=True)
+    outer_lr: float = field(default=0.7, kw_only=True)
+    outer_momentum: float = field(default=0.5, kw_only=True)
+
+    def __post_init__(self) -> None:
+        sites = tuple(
+            tuple(sorted(whole_number(rank, "A rank", 0) for rank in listed(site, "A site")))
+            for site in listed(self.ranks, "ranks")
+        )
+        everyone = sorted(rank for site in sites for rank in site)
+        if not (sites and all(sites) and everyone == list(range(len(everyone)))):
+            raise InputError(
+                f"The sites are {list(map(list, sites))}. Put each rank of the job into exactly "
+                "one, as in [[0, 1], [2]]."
+            )
+        object.__setattr__(self, "ranks", sites)
+        whole_number(self.sync_every, "sync_every", 1)
+        checked_compression(self.compression)
+        if not (isinstance(self.outer_lr, (int, float)) and 0 < self.outer_lr <= 2):
+            raise InputError(f"outer_lr is {self.outer_lr!r}. Give a number above 0, up to 2.")
+        if not (isinstance(self.outer_momentum, (int, float)) and 0 <= self.outer_momentum < 1):
+            raise InputError(f"outer_momentum is {self.outer_momentum!r}. Give 0 or more, below 1.")
 
 
 class HybridPipelinePlanningAlgorithm(str, Enum):

@@ -17,6 +17,14 @@ class CaptureError(PlanError):
     """The model cannot be cut into stages. Plans with one stage still run."""
 
 
+class CheckpointError(LoftError):
+    """A checkpoint cannot be written, or is damaged, newer or another model's. Nothing changed."""
+
+
+class NoCheckpointError(CheckpointError):
+    """The folder holds no checkpoint. So a script can tell its first run from a damaged one."""
+
+
 class RankFailedError(LoftError):
     """Another rank raised an exception. The call left no trace, and the next one can work."""
 

@@ -5,7 +5,7 @@ import math
 import numbers
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from loftnn import schemas
@@ -202,6 +202,22 @@ def row_shares(stage: Stage) -> dict[int, float]:
     if stage.shard:
         return {stage.ranks[0]: 1}
     return dict(zip(stage.ranks, shares_of(stage), strict=True))
+
+
+def ranks_of(plan: Plan) -> set[int]:
+    return {rank for stage in plan.stages for rank in stage.ranks}
+
+
+def renumbered(plan: Plan, numbers: Mapping[int, int]) -> Plan:
+    if all(old == new for old, new in numbers.items()):
+        return plan
+    links, peaks = plan.compressed_links, plan.predicted_peak_bytes
+    return replace(
+        plan,
+        stages=[replace(stage, ranks=[numbers[r] for r in stage.ranks]) for stage in plan.stages],
+        compressed_links=links and [(numbers[a], numbers[b]) for a, b in links],
+        predicted_peak_bytes=peaks and {numbers[r]: n for r, n in peaks.items() if r in numbers},
+    )
 
 
 def stage_of(plan: Plan, rank: int) -> int | None:

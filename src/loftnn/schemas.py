@@ -1,13 +1,16 @@
 """What cluster files and saved plans may contain."""
 
 import difflib
+import itertools
+from datetime import datetime
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
+from loftnn.contact import Contact, Listed, Passes, Periodic
 from loftnn.errors import InputError
 from loftnn.files import PathLike
-from loftnn.units import parse_bytes, parse_bytes_per_second, parse_seconds
+from loftnn.units import parse_bytes, parse_bytes_per_second, parse_degrees, parse_seconds
 
 CLUSTER_FORMAT = 1
 PLAN_FORMAT = 1
@@ -32,10 +35,27 @@ def _number(value: Any) -> Any:
     return value
 
 
+def _tle(value: Any) -> tuple[str, ...]:
+    """Also takes one string, and a first line with the satellite's name."""
+    given = value.splitlines() if isinstance(value, str) else value
+    lines = [str(line).strip() for line in given if line] if isinstance(given, list) else []
+    lines = list(filter(None, lines))
+    if len(lines) not in (2, 3) or [(s[:2], len(s)) for s in lines[-2:]] != [
+        ("1 ", 69),
+        ("2 ", 69),
+    ]:
+        raise ValueError("give a TLE's two lines of 69 characters, with their spaces as they are")
+    for line in lines[-2:]:
+        if str(sum(int(c) if c.isdecimal() else c == "-" for c in line[:-1]) % 10) != line[-1]:
+            raise ValueError(f"line {line[0]} fails its checksum. Copy it again")
+    return tuple(lines[-2:])
+
+
 Name = Annotated[str, BeforeValidator(_name)]
 Positive = Annotated[float, BeforeValidator(_number), Field(gt=0, allow_inf_nan=False)]
 Rates = Annotated[tuple[float, float], BeforeValidator(_both_ways)]
 Seconds = Annotated[float, BeforeValidator(parse_seconds)]
+Degrees = Annotated[float, BeforeValidator(parse_degrees)]
 
 
 class Table(BaseModel):
@@ -84,11 +104,50 @@ class DefaultLinkTable(Table):
     delay: Seconds = 0.0
 
 
+class ContactTable(Table):
+    up: Seconds | None = None
+    every: Seconds | None = None
+    after: Seconds | None = None
+    windows: list[tuple[Seconds, Seconds]] | None = None
+    tle: Annotated[tuple[str, str], BeforeValidator(_tle)] | None = None
+    latitude: Annotated[Degrees, Field(ge=-90, le=90)] | None = None
+    longitude: Annotated[Degrees, Field(ge=-180, le=360)] | None = None
+    elevation: Annotated[Degrees, Field(ge=0, lt=90)] | None = None
+    start: Annotated[datetime, Field(strict=True)] | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> "ContactTable":
+        self.contact()
+        return self
+
+    def contact(self) -> Contact:
+        given = self.model_fields_set
+        if given - {"after"} == {"up", "every"}:
+            if not 0 < (self.up or 0) < (self.every or 0):
+                raise ValueError("'up' must be above 0, and shorter than 'every'")
+            return Periodic(self.up or 0, self.every or 0, self.after or 0)
+        if given == {"windows"}:
+            times = list(itertools.chain(*self.windows or ()))
+            if any(earlier >= later for earlier, later in itertools.pairwise(times)):
+                raise ValueError("give windows as [start, end], in order and without overlap")
+            return Listed(tuple(self.windows or ()))
+        if self.tle and given - {"start"} == {"tle", "latitude", "longitude", "elevation"}:
+            if self.start and not self.start.tzinfo:
+                raise ValueError("give 'start' a time zone, as in 2026-03-01T12:00:00Z")
+            angles = (self.latitude or 0.0, self.longitude or 0.0, self.elevation or 0.0)
+            return Passes(self.tle, *angles, self.start)
+        raise ValueError(
+            "give 'up' and 'every' (and maybe 'after'); or 'windows'; or 'tle', 'latitude', "
+            "'longitude' and 'elevation' (and maybe 'start')"
+        )
+
+
 class LinkTable(Table):
     between: Annotated[list[Name], Field(min_length=2, max_length=2)]
     rate: Rates
     delay: Seconds = 0.0
     shared: bool = False
+    contact: ContactTable | None = None
 
 
 class ClusterFile(Table):

@@ -14,6 +14,8 @@ _SECONDS = {
     **dict.fromkeys(("ms", "msec", "millisecond"), 1e-3),
     **dict.fromkeys(("s", "sec", "second"), 1.0),
     **dict.fromkeys(("min", "minute"), 60.0),
+    **dict.fromkeys(("h", "hr", "hour"), 3600.0),
+    **dict.fromkeys(("d", "day"), 86400.0),
 }
 
 
@@ -61,6 +63,16 @@ def parse_seconds(text: object) -> float:
     return number * factor
 
 
+def parse_degrees(text: object) -> float:
+    negative = isinstance(text, str) and text.strip()[:1] in ("-", "\N{MINUS SIGN}")
+    number, unit = _split(str(text).strip()[1:] if negative else text, "48.1 deg")
+    if unit.casefold() not in ("deg", "degree", "degrees", "\N{DEGREE SIGN}"):
+        raise ValueError(
+            f'{text!r} is no angle. Write it like "48.1 deg", or "-70 deg" for south and west'
+        )
+    return -number if negative else number
+
+
 def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
@@ -79,6 +91,13 @@ def format_rate(bytes_per_second: float) -> str:
 
 def format_seconds(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
+
+
+def format_duration(seconds: float) -> str:
+    for unit, size in (("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.3g} s"
 
 
 def format_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

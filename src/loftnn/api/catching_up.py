@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from loftnn.api.optimizer import learning_rates, set_learning_rate
+from loftnn.api.optimizer import learning_rates, placed_state, set_option
 from loftnn.api.session import Session
-from loftnn.comm.transport import Call
+from loftnn.comm.call import Call
 from loftnn.errors import InputError
 from loftnn.graph.inputs import is_plain
 from loftnn.runtime.placement import fetch, whole_on
@@ -72,15 +72,11 @@ class Optimizers:
                 call.send(peer, "optimizer entries", [len(entries)])
                 for number, (key, group, _, values) in enumerate(entries):
                     kept = {k: v for k, v in values.items() if isinstance(v, Tensor) or is_plain(v)}
-                    on_cpu = [isinstance(v, Tensor) and v.is_cpu for v in kept.values()]
-                    message = [key, float(group["lr"]), list(kept), on_cpu, *kept.values()]
+                    message = [key, float(group["lr"]), list(kept), *kept.values()]
                     call.send(peer, f"optimizer entry {number}", message)
         elif call.rank in behind:
             for number in range(call.receive(source, "optimizer entries")[0]):
-                key, rate, names, on_cpu, *values = call.receive(
-                    source, f"optimizer entry {number}"
-                )
-                values = [v.cpu() if cpu else v for v, cpu in zip(values, on_cpu, strict=True)]
+                key, rate, names, *values = call.receive(source, f"optimizer entry {number}")
                 self._waiting[key[0], key[1]] = rate, dict(zip(names, values, strict=True))
             for optimizer in self._seen:
                 self._hand_over(optimizer)
@@ -99,11 +95,9 @@ class Optimizers:
             if key in self._waiting:
                 rate, values = self._waiting.pop(key)
                 self._levelled.add(optimizer)
-                set_learning_rate(group, rate)
-                for name, value in values.items():
-                    if isinstance(value, Tensor) and value.shape == parameter.shape and value.dim():
-                        value = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-                    optimizer.state[parameter][name] = value
+                set_option(group, "lr", rate)
+                if values:
+                    optimizer.state[parameter].update(placed_state(values, parameter, group))
 
     def _before_step(self, optimizer: Optimizer) -> None:
         if self.watching and hasattr(optimizer, "join_hook") and self._entries(optimizer):

@@ -16,8 +16,9 @@ from loftnn.api.context import ParallelContext
 from loftnn.api.session import Session, positive_norm
 from loftnn.api.wrapper import Wrapper
 from loftnn.comm.buffers import merge_buffers, offer_buffers
+from loftnn.comm.call import Call
+from loftnn.comm.job import Part
 from loftnn.comm.reducer import Reduction, Replicas
-from loftnn.comm.transport import Call
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError, LoftError
 from loftnn.graph import randomness
@@ -47,7 +48,7 @@ class DataParallel(Wrapper):
     ) -> None:
         axis = process_config.data if isinstance(process_config, ParallelContext) else None
         process: Any = getattr(process_config, "process", process_config)
-        session = Session(model, process, device, members=axis.ranks if axis else None)
+        session = Session(model, process, device, part=Part(axis.ranks) if axis else None)
         claims = {"all_reduce": str(all_reduce), "compression": str(compression)}
         with (
             session.starting(),
@@ -64,7 +65,7 @@ class DataParallel(Wrapper):
         if all_reduce == "backend" or (
             all_reduce == "auto" and quicker and not compression and len(ranks) > 1
         ):
-            group = session.backend_group([session.transport.labels])
+            group = session.job.backend_group([session.transport.labels])
         self._replicas = Replicas(route, compression, group=group)
         self._optimizers = Optimizers(session)
         self.require_backward_grad_sync = True

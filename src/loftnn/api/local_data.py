@@ -1,6 +1,5 @@
 """`data="local"`: the ranks with data announce each call, and the others follow."""
 
-import contextlib
 import itertools
 from dataclasses import dataclass
 from typing import Any
@@ -12,8 +11,13 @@ from loftnn.api.session import Session
 from loftnn.errors import InputError
 from loftnn.graph.descriptions import MadeUp, describe
 from loftnn.graph.inputs import Batch
+from loftnn.resilience.conditions import conditions_of
 from loftnn.runtime.feeding import Local
 from loftnn.trees import flatten
+
+
+class NoSamples(InputError):
+    """Every rank raises it by itself."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,10 @@ class LocalData:
             entries[transport.rank] = {
                 **entry,
                 "name": name,
-                "settings": {**settings, **self._settings()},
+                "settings": {
+                    **settings,
+                    **conditions_of(self._session.state, self._session.device),
+                },
             }
             transport.announce(tag, entries[transport.rank])
         self._heard = None
@@ -83,33 +90,11 @@ class LocalData:
                 )
         return self._union(found, *own) if batch else None
 
-    def listen(self) -> tuple[str, dict[str, Any]] | None:
+    def listen(self, may_leave: bool) -> tuple[str, dict[str, Any]] | None:
         """On a follower: the next call and its settings, or None once the holders have left."""
-        self._heard = self._transport.announced(
-            self.holders[0], f"announcement {self._count}", may_leave=True
-        )
+        tag = f"announcement {self._count}"
+        self._heard = self._transport.announced(self.holders[0], tag, may_leave)
         return None if self._heard is None else (self._heard["name"], self._heard["settings"])
-
-    def adopt(self, settings: dict[str, Any]) -> contextlib.AbstractContextManager[Any]:
-        """A follower's script changes nothing, so it takes over what the first holder's did."""
-        state = self._session.state
-        for module, mode in zip(state.modules.values(), settings["modes"], strict=True):
-            if module.training != (mode == "1"):  # parents first, since train() recurses
-                module.train(mode == "1")
-        for name, trainable in zip(state.parameters, settings["trainable"], strict=True):
-            state[name].requires_grad_(trainable == "1")
-        if not settings["autocast"]:
-            return contextlib.nullcontext()
-        return torch.autocast(self._session.device.type, getattr(torch, settings["autocast"]))
-
-    def _settings(self) -> dict[str, Any]:
-        state, kind = self._session.state, self._session.device.type
-        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        return {
-            "modes": "".join(str(int(module.training)) for module in state.modules.values()),
-            "trainable": "".join(str(int(state[name].requires_grad)) for name in state.parameters),
-            "autocast": autocast and str(autocast).removeprefix("torch."),
-        }
 
     def _entry(
         self, inputs: Any, targets: Any, with_loss: bool
@@ -136,7 +121,7 @@ class LocalData:
             if entry["rows"]
         ]
         if not given:
-            raise InputError("The batch is empty on every rank. Pass at least one sample.")
+            raise NoSamples("The batch is empty on every rank. Pass at least one sample.")
         (first, like), rows = given[0], sum(count for _, count in counts)
         for (rank, entry), part in itertools.product(given, ("inputs", "targets")):
             if entry[part] != like[part]:

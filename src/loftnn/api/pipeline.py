@@ -1,7 +1,9 @@
 """Planning for a session's model, and running batches under the plan."""
 
 import bisect
+import contextlib
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,10 +11,10 @@ import torch
 
 from loftnn.api.local_data import Union
 from loftnn.api.memory_guard import MemoryGuard
-from loftnn.api.planner import plan_on_ranks
+from loftnn.api.planner import measure_on_ranks, plan_on_ranks, wants_channels_last
 from loftnn.api.session import Loss, Session
-from loftnn.comm.transport import Call
-from loftnn.errors import InputError, PlanError
+from loftnn.comm.call import Call
+from loftnn.errors import CaptureError, InputError, PlanError
 from loftnn.graph import randomness
 from loftnn.graph.capture import Captures
 from loftnn.graph.graph import Graph
@@ -23,18 +25,22 @@ from loftnn.measure.blocks import Blocks
 from loftnn.measure.footprints import measure_footprints
 from loftnn.measure.links import network_for
 from loftnn.measure.optimizers import OptimizerFactory
+from loftnn.measure.progress import log
+from loftnn.measure.survey import survey_again
 from loftnn.plan import Plan, PlanOptions, checked_compression, row_shares
 from loftnn.planning.network import Route
-from loftnn.planning.prices import Prices
+from loftnn.planning.prices import Prices, Problem
 from loftnn.planning.recompute import Segments
 from loftnn.planning.simulator import Simulator
+from loftnn.planning.stored import StoredPrices
 from loftnn.runtime import checksums
 from loftnn.runtime.executor import Executor, Result
 from loftnn.runtime.loss import Objective
-from loftnn.runtime.placement import Holders
+from loftnn.runtime.moving import Holders
 from loftnn.runtime.programs import Programs
 from loftnn.runtime.step import Work
 from loftnn.runtime.trace import Trace
+from loftnn.worker_utils import free_memory
 
 _SAME_BATCH = (
     "Every rank must pass the same batch, with the model in the same mode. Seed the data loader "
@@ -43,7 +49,10 @@ _SAME_BATCH = (
 
 
 class Pipeline:
-    """`inputs` is an example, and `rows` the size of a whole batch. All ranks make each call."""
+    """`inputs` is an example, and `rows` the size of a whole batch. All ranks make each call.
+
+    It takes over what an `earlier` one, on other ranks, has captured, measured and counted.
+    """
 
     def __init__(
         self,
@@ -54,18 +63,25 @@ class Pipeline:
         compression: str | None,
         repeats: int = 1,
         local_rows: Mapping[int, int] | None = None,
+        earlier: "Pipeline | None" = None,
     ) -> None:
         self.session, self._compression = session, checked_compression(compression)
         self._local_rows = local_rows or {}
         self._objective = Objective(loss_fn, loss_weight)
-        self._captures = Captures(session.state, session.device)
+        self._captures: Captures = (
+            earlier._captures if earlier else Captures(session.state, session.device)
+        )
         example = Batch.of_inputs(inputs)
         self.rows = example.rows * repeats
         # A graph for one row would hold for no other number.
         self._sample = example.resized(max(self.rows, 2), torch.device("cpu"))
         self._executor: Executor | None = None
         self.prices: Prices | None = None
-        self.training_calls = self._other_calls = 0
+        self._stored: StoredPrices | None = None
+        self.training_calls: int = earlier.training_calls if earlier else 0
+        self.other_calls: int = earlier.other_calls if earlier else 0
+        if earlier and earlier._stored:
+            self.adopt_prices(earlier._stored)
 
     @property
     def executor(self) -> Executor:
@@ -84,20 +100,80 @@ class Pipeline:
         row_limits: Sequence[int] = (),
     ) -> Plan:
         """Measures and plans. Every rank gets the same plan."""
-        options = dataclasses.replace(options, compression=self._agreed(options.compression))
-        plan, problem = plan_on_ranks(
-            self.session,
-            self._captures,
-            self._sample,
-            self.rows,
-            options,
-            optimizer,
-            row_limits,
-            own_loop,
-            self._local_rows,
-        )
-        self.prices = problem.prices
+        # A script's own code may count on its parameters' layout.
+        self.measure(options, optimizer, False if own_loop else None, own_loop)
+        plan = self.plan_again(options, own_loop, row_limits)
+        if self.session.rank == 0:
+            log.info("%s", plan.explanation)
         return plan
+
+    def measure(
+        self,
+        options: PlanOptions,
+        optimizer: OptimizerFactory | None,
+        channels_last: bool | None,
+        own_loop: bool = False,
+    ) -> None:
+        options = dataclasses.replace(options, compression=self._agreed(options.compression))
+        session, example = self.session, self._sample
+        prices = measure_on_ranks(
+            session, self._captures, example, self.rows, options, optimizer, own_loop, channels_last
+        )
+        self.adopt_prices(StoredPrices(list(session.transport.labels), prices))
+
+    def measure_again(self) -> bool:
+        """Speeds and links alone. False if they are much as they were, beside each other."""
+        session, before = self.session, self.prices
+        assert before is not None
+        with session.call("measuring again") as call:
+            graph = self._captures.for_batch(self._sample).graph if before.blocks > 1 else None
+            blocks = Blocks(session.state, graph, self._sample, session.device)
+            now = survey_again(call, blocks, before)
+        self.adopt_prices(self.stored_prices().updated(session.transport.labels, now))
+        return now.differs_from(before)
+
+    def plan_again(
+        self, options: PlanOptions, own_loop: bool = False, row_limits: Sequence[int] = ()
+    ) -> Plan:
+        """For the ranks that are there now, from what was measured last."""
+        assert self.prices is not None
+        options = dataclasses.replace(options, compression=self._agreed(options.compression))
+        problem = Problem(self.prices, self.rows, options, own_loop, row_limits, self._local_rows)
+        return plan_on_ranks(self.session, problem)
+
+    @property
+    def has_stored_prices(self) -> bool:
+        return self._stored is not None
+
+    def stored_prices(self) -> StoredPrices:
+        assert self._stored is not None
+        return self._stored
+
+    def adopt_prices(self, stored: StoredPrices) -> None:
+        self._stored, self.prices = stored, stored.for_ranks(self.session.transport.labels)
+
+    def warm_up(self, wish: Plan | PlanOptions, optimizer: OptimizerFactory) -> None:
+        """Captures the model, on this rank alone."""
+        self.session.state.channels_last = (
+            wish.channels_last
+            if isinstance(wish, Plan)
+            else wants_channels_last(self._captures, self._sample, optimizer)
+        )
+        with contextlib.suppress(CaptureError):
+            self._captures.for_batch(self._sample)
+
+    def spare_bytes(self) -> float:
+        """Of the host's memory, for copies of state."""
+        session, limit = self.session, process_memory.stated_limit() or math.inf
+        if self.prices:
+            limit = self.prices.capacities[session.rank].limit_bytes
+        peak = (self.executor.plan.predicted_peak_bytes or {}).get(session.rank)
+        spare = free_memory("cpu") / (4 * session.transport.hosts.count(session.job.host))
+        if session.device.type != "cpu":
+            return spare
+        if peak is None:  # nobody knows how much of a limit training leaves
+            return 0.0 if process_memory.stated_limit() else spare
+        return min(spare, (limit - peak) / 3)
 
     def _agreed(self, compression: str | None) -> str | None:
         """A saved plan must not turn on a lossy choice that the script did not make."""
@@ -121,8 +197,8 @@ class Pipeline:
             range(starts[run.start], starts[run.stop]) for run in segments.runs(first, end, budget)
         ]
 
-    def follow(self, plan: Plan) -> None:
-        """Checks the plan, and then gives each rank its stage."""
+    def follow(self, plan: Plan, place: Callable[[Call, Holders], None] | None = None) -> None:
+        """Checks the plan, and then gives each rank its stage. `place` does so for the session."""
         session = self.session
         claims = {"the plan": str(plan), "compression": str(self._compression)}
         with session.call("taking up a plan", claims, "Pass the same on every rank.") as call:
@@ -166,9 +242,9 @@ class Pipeline:
             )
             holders = programs.holders()
             route = self._route(call, plan, holders)
-            session.place(call, holders)
+            (place or session.place)(call, holders)
         groups = [list(row_shares(stage)) for stage in plan.stages if len(row_shares(stage)) > 1]
-        group = session.backend_group(groups) if plan.all_reduce == "backend" else None
+        group = session.job.backend_group(groups) if plan.all_reduce == "backend" else None
         self._executor = Executor(programs, self._objective, session.rank, route, group)
         if self.prices:
             limit = self.prices.capacities[session.rank].limit_bytes
@@ -185,8 +261,8 @@ class Pipeline:
         return network.route(ranks, sum(t.nbytes for t in held if t.requires_grad), plan.all_reduce)
 
     def new_trace(self) -> Trace:
-        if not self.prices:
-            return Trace([f"rank-{rank}" for rank in self.session.transport.ranks], None)
+        if not (self.prices and self.executor.plan.predicted_step_seconds):
+            return Trace([f"rank-{rank}" for rank in self.session.transport.labels], None)
         names = [member.name for member in self.prices.cluster.members]
         return Trace(names, Simulator(self.executor.plan, self.prices, self.rows).run())
 
@@ -203,6 +279,7 @@ class Pipeline:
         gather: bool = False,
         union: Union | None = None,
         check: Callable[[], None] = lambda: None,
+        note: Callable[[], Any] = lambda: None,
     ) -> Result:
         """A `union` takes the place of the batch. What `check` raises, all ranks hear of."""
         session = self.session
@@ -231,7 +308,7 @@ class Pipeline:
                     "An input or a target requires a gradient, which LoftNN does not hand back. "
                     "Detach it, or make what computes it part of the model."
                 )
-            count = self.training_calls if backward else self._other_calls
+            count = self.training_calls if backward else self.other_calls
             seed = randomness.seed_from(session.seed, backward, count)
             work = Work(
                 batch,
@@ -240,10 +317,11 @@ class Pipeline:
                 keep_outputs or gather,
                 session.loaded,
                 union.local if union else None,
+                note,
             )
             result = self.executor.run(call, work, seed, with_norm, gather)
         session.loaded = None
         self._guard.check()
         self.training_calls += backward
-        self._other_calls += not backward
+        self.other_calls += not backward
         return result

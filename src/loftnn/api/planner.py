@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,13 +18,14 @@ from loftnn.graph.state import ModelState, uncompiled
 from loftnn.measure import process_memory
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.optimizers import OptimizerFactory, takes_any_layout
-from loftnn.measure.progress import log
 from loftnn.measure.survey import Subject, survey, survey_here
-from loftnn.plan import Plan, PlanOptions, from_json, to_json
+from loftnn.plan import Plan, PlanOptions, from_json, renumbered, to_json
 from loftnn.planning import exact
 from loftnn.planning.explain import explained_plan
-from loftnn.planning.prices import Problem
+from loftnn.planning.prices import Prices, Problem
+from loftnn.planning.search import seconds_of
 from loftnn.runtime import checksums
+from loftnn.units import format_ranks
 
 _CPU = torch.device("cpu")
 
@@ -39,11 +40,34 @@ def make_plan(
 ) -> Plan:
     """Plans for `cluster` in this process, for batches like `sample`. The model may be on meta.
 
-    It assumes AdamW, and a softmax over the outputs as the loss, unless told.
+    It assumes AdamW, and a softmax over the outputs as the loss, unless told. A plan never spans a
+    link that is only up at times: it is for the fastest site that has data.
     """
-    state = ModelState(uncompiled(model))
-    problem = problem_for(state, sample, cluster, options or PlanOptions(), loss_fn, optimizer)
-    return plan_for(problem, state)
+    options = options or PlanOptions()
+    if not isinstance(cluster, Cluster) or not isinstance(options, PlanOptions):
+        raise PlanError("make_plan takes (model, (X, Y), loftnn.Cluster, loftnn.PlanOptions).")
+    if options.cluster not in (None, cluster):
+        raise PlanError("The options name another cluster than make_plan was given. Drop theirs.")
+    state, sites, plans = ModelState(uncompiled(model)), cluster.sites(), []
+    with_data = [site for site in sites if any(cluster.members[rank].data for rank in site)]
+    for ranks in (sites := with_data or sites):
+        try:
+            problem = problem_for(
+                state, sample, cluster.of_ranks(ranks), options, loss_fn, optimizer
+            )
+            plans.append(in_job(plan_for(problem, state), ranks))
+        except PlanError:
+            if ranks is sites[-1] and not plans:
+                raise
+    return min(plans, key=seconds_of)
+
+
+def in_job(plan: Plan, labels: Sequence[int]) -> Plan:
+    """A plan for those ranks, with the numbers that they have in the job."""
+    if plan.explanation and list(labels) != list(range(len(labels))):
+        note = f"This text counts from 0 among {format_ranks(labels)} of the job."
+        plan = dataclasses.replace(plan, explanation=f"{plan.explanation}\n{note}")
+    return renumbered(plan, dict(enumerate(labels)))
 
 
 def plan_for(problem: Problem, state: ModelState) -> Plan:
@@ -58,16 +82,12 @@ def problem_for(
     loss_fn: Loss | None = None,
     optimizer: OptimizerFactory | None = None,
 ) -> Problem:
-    if not isinstance(cluster, Cluster) or not isinstance(options, PlanOptions):
-        raise PlanError("make_plan takes (model, (X, Y), loftnn.Cluster, loftnn.PlanOptions).")
-    if options.cluster not in (None, cluster):
-        raise PlanError("The options name another cluster than make_plan was given. Drop theirs.")
     _check_size(options, len(cluster.members))
     inputs, targets = split_sample(sample)
     loss = loss_fn and (loss_fn, targets)
     example = inputs.resized(max(inputs.rows, 2), _CPU)
     captures = Captures(state, _CPU)
-    state.channels_last = _wants_channels_last(captures, example, optimizer)
+    state.channels_last = wants_channels_last(captures, example, optimizer)
     subject = _subject(captures, example, inputs.rows, options, optimizer, loss or None, False)
     return Problem(survey_here(subject, cluster), inputs.rows, options)
 
@@ -79,45 +99,52 @@ def split_sample(sample: Any) -> tuple[Batch, Batch]:
     return inputs, Batch.of_targets(sample[1], inputs.rows)
 
 
-def plan_on_ranks(
+def measure_on_ranks(
     session: Session,
     captures: Captures,
     example: Batch,
     rows: int,
     options: PlanOptions,
     optimizer: OptimizerFactory | None,
-    row_limits: Sequence[int],
     own_loop: bool,
-    local_rows: Mapping[int, int],
-) -> tuple[Plan, Problem]:
-    """Every rank calls this, and gets the same plan."""
-    cluster = options.cluster
+    channels_last: bool | None,
+) -> Prices:
+    """Every rank calls this, and gets the same. Without `channels_last`, it chooses."""
+    cluster, labels = options.cluster, session.transport.labels
     claims = {
         "the planning options": str(dataclasses.replace(options, memory_limit=None)),
-        "batch_size_limits": str(list(row_limits)),
         "the sample's shape": checksums.shapes(example),
     }
-    with session.call("planning", claims, "Pass the same on every rank.") as call:
-        if cluster and len(cluster.members) != session.world_size:
+    with session.call("measuring", claims, "Pass the same on every rank.") as call:
+        if cluster and len(cluster.members) != session.job.process.world_size:
             raise PlanError(
                 f"The cluster has {len(cluster.members)} devices, and the job has "
-                f"{session.world_size} ranks. Start one rank for each device, in file order."
+                f"{session.job.process.world_size} ranks. Start one rank for each device, in file "
+                "order."
+            )
+        if cluster and (cluster := cluster.of_ranks(labels)).contacts:
+            assert options.cluster is not None
+            raise PlanError(
+                "A plan cannot span a link that is only up at times. Give Trainer "
+                f"sites=loftnn.Sites({options.cluster.sites()})."
             )
         _check_size(options, session.world_size)
-        if not own_loop:  # a script's own code may count on its parameters' layout
-            wishes = call.exchange(_wants_channels_last(captures, example, optimizer))
-            session.state.channels_last = all(wishes)
+        if channels_last is None:
+            channels_last = all(call.exchange(wants_channels_last(captures, example, optimizer)))
+        session.state.channels_last = channels_last
         subject = _subject(captures, example, rows, options, optimizer, None, own_loop)
-        prices = survey(call, subject, cluster)
-        problem = Problem(prices, rows, options, own_loop, row_limits, local_rows)
+        return survey(call, subject, cluster)
+
+
+def plan_on_ranks(session: Session, problem: Problem) -> Plan:
+    """Every rank calls this, and gets the same plan."""
+    claims = {"batch_size_limits": str(list(problem.row_limits))}
+    with session.call("planning", claims, "Pass the same on every rank.") as call:
         found = to_json(plan_for(problem, session.state)) if session.rank == 0 else None
-        plan = from_json(call.exchange(found)[0], "Rank 0's plan")
-    if session.rank == 0:
-        log.info("%s", plan.explanation)
-    return plan, problem
+        return from_json(call.exchange(found)[0], "Rank 0's plan")
 
 
-def _wants_channels_last(
+def wants_channels_last(
     captures: Captures, example: Batch, optimizer: OptimizerFactory | None
 ) -> bool:
     state, device = captures.state, captures.device

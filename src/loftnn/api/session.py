@@ -2,21 +2,25 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from loftnn.comm.job import Job
+from loftnn.comm.call import Call
+from loftnn.comm.job import Job, Part
 from loftnn.comm.packing import digest
-from loftnn.comm.transport import Call
-from loftnn.configuration import ProcessConfiguration
-from loftnn.errors import InputError
+from loftnn.comm.transport import Transport
+from loftnn.configuration import ProcessConfiguration, checked_process
+from loftnn.errors import InputError, PlanError
 from loftnn.graph import randomness
 from loftnn.graph.state import ModelState, uncompiled
-from loftnn.runtime.placement import Holders, fetch, settle, whole_on
+from loftnn.plan import Plan, ranks_of, renumbered
+from loftnn.runtime.moving import Holders, Rows
+from loftnn.runtime.placement import fetch, settle, whole_on
 from loftnn.runtime.weights import Weights, WeightsLike
+from loftnn.units import format_ranks
 from loftnn.worker_utils import DeviceLike, resolve_device
 
 _COMPILED_PREFIX = "_orig_mod."
@@ -32,23 +36,18 @@ class Session:
         process: ProcessConfiguration | None,
         device: DeviceLike | None,
         weights: WeightsLike | None = None,
-        members: Sequence[int] | None = None,
+        part: Part | None = None,
+        recovering: bool = False,
     ) -> None:
-        process = ProcessConfiguration.from_env() if process is None else process
-        if not isinstance(process, ProcessConfiguration):
-            raise InputError(
-                f"process_config must be a loftnn.ProcessConfiguration, not {process!r}."
-            )
+        process = checked_process(process)
         self.model, self.state = model, ModelState(uncompiled(model))
         self.device = resolve_device(device, process.local_rank)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        self._job = Job(process, self.device, members)
-        self.transport, self.backend_group = self._job.transport, self._job.backend_group
-        self.rank, self.world_size = self.transport.rank, len(self.transport.ranks)
+        self.job = Job(process, self.device, part, recovering)
         names = [*self.state.parameters, *self.state.buffers]
         self.holders: Holders = whole_on(names, [0])
-        self.owned: Collection[str] = names
+        self.owned: Mapping[str, Rows] = dict.fromkeys(names)
         # A digest of state that the caller loaded, until the replicas have compared theirs.
         self.loaded: str | None = None
         self._warning: Any = None
@@ -67,6 +66,31 @@ class Session:
                     "had before lacks the other stages: build it anew."
                 )
             call.exchange()
+
+    @property
+    def transport(self) -> Transport:
+        return self.job.transport
+
+    @property
+    def rank(self) -> int:
+        """Among the ranks that are there now."""
+        return self.transport.rank
+
+    @property
+    def world_size(self) -> int:
+        return len(self.transport.ranks)
+
+    def from_job(self, plan: Plan) -> Plan:
+        """A script's plan, which has the job's numbers for the ranks."""
+        labels = list(self.transport.labels)
+        if labels == list(range(self.job.process.world_size)):
+            return plan
+        if others := ranks_of(plan) - set(labels):
+            raise PlanError(
+                f"The plan uses {format_ranks(others)}, but this site has {format_ranks(labels)}. "
+                "Give each rank the plan of its own site."
+            )
+        return renumbered(plan, {label: rank for rank, label in enumerate(labels)})
 
     @contextlib.contextmanager
     def starting(self) -> Iterator[None]:
@@ -101,9 +125,12 @@ class Session:
                 self.holders[name] = {first: None} if rows is None else holders[name]
         arrived = fetch(call, self.state, self.holders, holders)
         call.exchange()
-        self._weights = None
-        self.holders = holders
-        self.owned = list(kept)
+        self.hold(holders, arrived)
+
+    def hold(self, holders: Holders, arrived: Mapping[str, Tensor]) -> None:
+        """Makes room for what this rank holds from now on, and lets go of the rest."""
+        kept = {name: ranks[self.rank] for name, ranks in holders.items() if self.rank in ranks}
+        self._weights, self.holders, self.owned = None, holders, kept
         settle(self.state, arrived, kept, self.device)
         self.transport.generation += 1
         if (len(kept) < len(holders) or self.state.slices) and self._warning is None:
@@ -157,7 +184,7 @@ class Session:
         """Every rank calls this. `ranks`, or all, get a copy of the whole state on the CPU."""
         ranks = ranks or self.transport.ranks
         entries, first_name = self._entries(), self.state.first_name
-        wanted = whole_on((first_name[name] for name in entries if name in first_name), ranks)
+        wanted = whole_on(self.saved_names().values(), ranks)
         with self.call("collecting the whole state") as call:
             tensors = fetch(call, self.state, self.holders, wanted)
             call.exchange()
@@ -173,8 +200,13 @@ class Session:
             name: tensors.get(first_name.get(name, ""), value) for name, value in entries.items()
         }
 
+    def saved_names(self) -> dict[str, str]:
+        """The tensors of the model's state dict, each with its first name."""
+        first_name = self.state.first_name
+        return {name: first_name[name] for name in self._entries() if name in first_name}
+
     def close(self) -> None:
-        self._job.leave()
+        self.job.leave()
         if self.state.channels_last:  # the caller gets the model back as it was given
             self.state.channels_last = False
             for name in self.state.parameters:

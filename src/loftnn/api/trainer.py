@@ -1,30 +1,40 @@
-"""`Trainer`: it owns the optimizer, so it is free to plan."""
+"""`Trainer`: it owns the optimizer, so it is free to plan, to move state and to recover."""
 
 import contextlib
+import logging
+import math
+import multiprocessing.util
 import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from loftnn.api.local_data import LocalData, Union
-from loftnn.api.optimizer import build_optimizer, learning_rates, set_learning_rate
-from loftnn.api.pipeline import Pipeline
-from loftnn.api.planner import split_sample
-from loftnn.api.session import Loss, Session, positive_norm
-from loftnn.configuration import ProcessConfiguration
-from loftnn.errors import InputError, PeerLostError, PlanError, RankFailedError
-from loftnn.measure import process_memory
+from loftnn.api import storing
+from loftnn.api.adapting import Adapting
+from loftnn.api.merging import Merging
+from loftnn.api.optimizer import Optimization, SchedulerFactory
+from loftnn.api.recovering import Recovering
+from loftnn.api.session import Loss, Session
+from loftnn.api.training import Training
+from loftnn.comm.job import uncaught_error
+from loftnn.configuration import ProcessConfiguration, Recovery, Sites
+from loftnn.errors import CheckpointError, InputError, LoftError, PeerLostError, RankFailedError
+from loftnn.files import PathLike
 from loftnn.measure.optimizers import OptimizerFactory
-from loftnn.plan import Plan, PlanOptions, Stage, one_of
-from loftnn.planning.schedule import Instruction, Op
-from loftnn.runtime.trace import Trace, Tracer, recorded
-from loftnn.runtime.transaction import clip
+from loftnn.plan import Plan, PlanOptions
+from loftnn.resilience import portable
+from loftnn.resilience.checkpoint import checked_path
+from loftnn.resilience.conditions import adopt, conditions_of, under
+from loftnn.resilience.shelf import Room
+from loftnn.runtime.trace import Trace
 from loftnn.runtime.weights import WeightsLike
+from loftnn.trees import map_leaves
 from loftnn.worker_utils import DeviceLike
+
+log = logging.getLogger("loftnn")
 
 
 class Trainer:
@@ -34,6 +44,9 @@ class Trainer:
     samples instead, and one without any calls `follow`. `optimizer` gets this rank's
     (name, parameter) pairs. Without a launcher it trains in one process. A model on meta needs
     `weights`: a safetensors path, or a function that initialises one module.
+
+    With `recovery` it outlives lost ranks. With `sites`, each site trains on its own, and all
+    that is said here of the job holds for each site.
     """
 
     def __init__(
@@ -44,7 +57,7 @@ class Trainer:
         *,
         sample: tuple[Any, Any] | None,
         plan: Plan | PlanOptions | None = None,
-        scheduler: Callable[[Optimizer], LRScheduler] | None = None,
+        scheduler: SchedulerFactory | None = None,
         max_grad_norm: float | None = None,
         loss_weight: Callable[[Any], Any] | None = None,
         data: str = "shared",
@@ -52,216 +65,278 @@ class Trainer:
         weights: WeightsLike | None = None,
         device: DeviceLike | None = None,
         process_config: ProcessConfiguration | None = None,
+        recovery: Recovery | None = None,
+        sites: Sites | None = None,
     ) -> None:
-        self._session = Session(model, process_config, device, weights)
-        with self._session.starting():
-            one_of(data, "data", ["shared", "local"])
-            if not callable(optimizer) or not (scheduler is None or callable(scheduler)):
-                raise InputError(
-                    "optimizer and scheduler must be functions that build them, since a rank's "
-                    "parameters are known only after planning: "
-                    "lambda named: torch.optim.AdamW(named, lr=3e-4)."
+        _check(recovery, sites)
+        self._recovering: Recovering | None = None
+        self._merging: Merging | None = None
+        self._closed, room = False, Room()
+        with contextlib.ExitStack() as undo:
+            if sites:
+                self._merging = Merging(sites, process_config, room)
+                undo.callback(self._merging.close)
+            part = self._merging.part if self._merging else None
+            self._session = session = Session(
+                model, process_config, device, weights, part, bool(recovery)
+            )
+            with session.starting():
+                self._training = Training(
+                    session,
+                    Optimization(session, optimizer, scheduler),
+                    (loss_fn, loss_weight),
+                    sample,
+                    data,
+                    PlanOptions() if plan is None else plan,
+                    max_grad_norm,
+                    compression,
+                    room,
                 )
-            self._local = self._meet(sample, data)
-            if max_grad_norm is not None:
-                max_grad_norm = positive_norm(max_grad_norm, "max_grad_norm")
-            self._max_grad_norm = max_grad_norm
-            example = self._local.example if self._local else None
-            self._pipeline = Pipeline(
-                self._session,
-                example.inputs if example else split_sample(sample)[0],
-                loss_fn,
-                loss_weight,
-                compression,
-                local_rows=dict(example.local.counts) if example else None,
-            )
-            self._pipeline.follow(self._choose(PlanOptions() if plan is None else plan, optimizer))
-            self._optimizer = build_optimizer(optimizer, self._session)
-            self._scheduler = None if scheduler is None else scheduler(self._optimizer)
-            self._tracer: Tracer | None = None
-            self._rates = learning_rates(self._optimizer)
+                self._start(recovery)
+            undo.pop_all()
+        if self._recovering or self._merging:  # their last call must not be left out
+            self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=1)
 
-    def _meet(self, sample: Any, data: str) -> LocalData | None:
-        with self._session.call("starting", {"data": data}, "Pass the same on every rank.") as call:
-            if data == "shared":
-                if sample is None:
-                    raise InputError("A rank without a sample needs data='local', on every rank.")
-                split_sample(sample)
-            call.exchange()
-        return LocalData(self._session, sample) if data == "local" else None
-
-    def _choose(self, plan: Plan | PlanOptions, optimizer: OptimizerFactory) -> Plan:
-        if isinstance(plan, Plan):
-            return plan
-        if not isinstance(plan, PlanOptions):
-            raise PlanError(
-                f"plan must be a loftnn.Plan, a loftnn.PlanOptions or None, not {plan!r}."
-            )
-        limited = process_memory.stated_limit(plan.memory_limit) or plan.cluster
-        if self._session.world_size == 1 and not limited:  # there is nothing to choose
-            return Plan([Stage(0, [0])], plan.num_microbatches or 1, compression=plan.compression)
-        return self._pipeline.plan(plan, optimizer)
+    def _start(self, recovery: Recovery | None) -> None:
+        training, membership = self._training, self._session.job.membership
+        if recovery and membership:
+            self._recovering = Recovering(training, membership, recovery)
+        if isinstance(options := training.wish, PlanOptions) and (recovery or not options.cluster):
+            training.attendants.append(Adapting(training, options))
+        if self._recovering:
+            return self._recovering.start()
+        training.meet()
+        training.start(must_measure=False)
+        if self._merging:
+            self._merging.start(training)
 
     @property
     def plan(self) -> Plan:
-        return self._pipeline.executor.plan
+        return self._training.plan
 
     @property
     def optimizer(self) -> Optimizer:
-        return self._optimizer
+        return self._training.optimization.optimizer
 
     @property
     def steps(self) -> int:
-        return self._pipeline.training_calls
+        return self._training.pipeline.training_calls
+
+    @property
+    def ranks(self) -> list[int]:
+        """Those that train together now, this one among them. The lowest has the checkpoints."""
+        return list(self._session.transport.labels)
+
+    @property
+    def should_stop(self) -> bool:
+        """The same on every rank: whether any had called `request_stop` before the last step."""
+        return self._training.stop_agreed
+
+    def request_stop(self) -> None:
+        """Any one rank may call this, in a signal handler too."""
+        self._training.stop_wanted = True
 
     def step(self, inputs: Any, targets: Any = None) -> float:
         """One optimizer step on the batch. Every rank gets the whole batch's loss."""
-        return self._step(inputs, targets, lambda: None)
+        return float(self._run(lambda: self._training.step(inputs, targets), (inputs, targets)))
 
-    def _step(self, inputs: Any, targets: Any, check: Callable[[], None]) -> float:
-        parameters: list[Tensor] = [parameter for _, parameter in self._session.named_parameters()]
-        self._optimizer.zero_grad()
-        for parameter in parameters:  # the optimizer may leave some out
-            parameter.grad = None
-        with self._tracer.step() if self._tracer else contextlib.nullcontext():
-            result = self._pipeline.run(
-                "a training step",
-                inputs,
-                targets,
-                with_loss=True,
-                backward=True,
-                with_norm=self._max_grad_norm is not None,
-                union=self._announce("step", (inputs, targets, True)),
-                check=check,
-            )
-            assert result.loss is not None
-            with recorded(self._session.transport.recorder, Instruction(Op.UPDATE)):
-                self._update(parameters, result.loss, result.gradient_norm)
-        self._rates = learning_rates(self._optimizer)
-        return result.loss
+    def evaluate(self, inputs: Any, targets: Any = None) -> float:
+        """The batch's loss in eval mode, on every rank."""
+        return float(self._repeatably(self._training.evaluate, inputs, targets))
 
-    def _update(self, parameters: list[Tensor], loss: float, gradient_norm: float) -> None:
-        try:
-            if self._max_grad_norm is not None:
-                clip(parameters, gradient_norm, self._max_grad_norm)
-            self._optimizer.step()
-            torch.clear_autocast_cache()  # it would hold the old weights until autocast ends
-            if isinstance(self._scheduler, ReduceLROnPlateau):
-                self._scheduler.step(loss)
-            elif self._scheduler is not None:
-                self._scheduler.step()
-        except BaseException as error:
-            self._session.transport.report(error)  # the other ranks have stepped, so this is final
-            raise
+    def predict(self, inputs: Any) -> Any:
+        """The model's outputs in eval mode, for this rank's inputs."""
+        return self._repeatably(self._training.predict, inputs)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the whole model's state on the CPU, on every rank. All ranks call this.
+
+        With sites, it first calls `merge`.
+        """
+        return dict(self._repeatably(self._training.state_dict, self._merge))
+
+    def merge(self, wait_seconds: float = 0.0) -> bool:
+        """With sites: waits for those in contact to call it too, and merges with them.
+
+        It waits that long for the others' next contact. True if all sites then have one model.
+        """
+        if not self._merging:
+            raise InputError("merge() is for a Trainer with sites=. Other ranks have one model.")
+        if not (isinstance(wait_seconds, (int, float)) and 0 <= wait_seconds < math.inf):
+            raise InputError(f"wait_seconds is {wait_seconds!r}. Give a number of 0 or more.")
+        self._training.announce("merge", argument=[wait_seconds])
+        return self._merging.settle(wait_seconds)
+
+    def save(self, path: PathLike, extra: Any = None) -> None:
+        """Writes a checkpoint into that folder, on the lowest rank. All ranks call this.
+
+        `extra` is the script's own, such as its epoch: numbers and strings in lists and dicts.
+        """
+        self._repeatably(self._save, str(checked_path(path)), portable.to_json(extra, "extra"))
+
+    def load(self, path: PathLike) -> Any:
+        """Goes on from a checkpoint of any plan, and gives its `extra`. All ranks call this."""
+        if self._recovering and self._recovering.is_new:
+            log.warning("This rank has rejoined a job at step %d, so it loads nothing.", self.steps)
+            return None
+        folder = str(checked_path(path))
+        return self._run(lambda: self._load(folder))
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[Trace]:
         """Records the steps inside a `with` block, which every rank enters."""
-        if self._tracer is not None:
+        if self._training.tracer is not None:
             raise InputError("A trace is already under way. End its `with` block first.")
-        trace = self._pipeline.new_trace()
-        self._start_trace()
+        trace = Trace([], None)
+        self._repeatably(self._training.start_trace)
         try:
             yield trace
-            self._end_trace(trace)
+            vars(trace).update(vars(self._repeatably(self._training.end_trace)))
         finally:
-            self._tracer = None
-
-    def _start_trace(self) -> None:
-        self._announce("tracing")
-        self._tracer = Tracer(self._session.transport)
-
-    def _end_trace(self, trace: Trace) -> None:
-        self._announce("the end of tracing")
-        tracer, self._tracer = self._tracer, None
-        with self._session.call("ending a trace") as call:
-            assert tracer is not None
-            tracer.merge(call, trace, self.plan.stages[0].ranks[0])
-
-    def evaluate(self, inputs: Any, targets: Any = None) -> float:
-        """The batch's loss in eval mode, on every rank."""
-        union = self._announce("evaluate", (inputs, targets, True))
-        with self._evaluating():
-            result = self._pipeline.run(
-                "an evaluation", inputs, targets, with_loss=True, union=union
-            )
-        assert result.loss is not None
-        return result.loss
-
-    def predict(self, inputs: Any) -> Any:
-        """The model's outputs in eval mode, for this rank's inputs."""
-        union = self._announce("predict", (inputs, None, False))
-        with self._evaluating():
-            return self._pipeline.run(
-                "a prediction", inputs, None, with_loss=False, gather=True, union=union
-            ).outputs
-
-    def state_dict(self) -> dict[str, Any]:
-        """A copy of the whole model's state on the CPU, on every rank. All ranks call this."""
-        self._announce("state_dict")
-        return self._session.full_state_dict(self._local.holders if self._local else None)
+            self._training.tracer = None
 
     def follow(self) -> None:
         """On a rank without data: serves the other ranks' calls until they close or exit."""
-        if not (self._local and self._local.follows):
+        if not self._training.follows:
             raise InputError("follow() is for a rank with data='local' and sample=None.")
-        calls: dict[str, Callable[[], Any]] = {
-            "step": lambda: self._step(None, None, lambda: self._adopt_rates(*settings["rates"])),
-            "evaluate": lambda: self.evaluate(None),
-            "predict": lambda: self.predict(None),
-            "state_dict": self.state_dict,
-            "tracing": self._start_trace,
-            "the end of tracing": lambda: self._end_trace(self._pipeline.new_trace()),
-        }
-        while heard := self._local.listen():
-            name, settings = heard
-            try:
-                with self._local.adopt(settings):
-                    calls[name]()
-            except PeerLostError:
-                raise
-            except Exception as error:  # the ranks with data raise it too, and may go on
-                if not isinstance(error, (InputError, RankFailedError)):
-                    traceback.print_exc()
-        self.close()
-
-    def _announce(self, name: str, batch: tuple[Any, Any, bool] | None = None) -> Union | None:
-        if self._local is None:
-            return None
-        return self._local.announce(
-            name, {"rates": [self._rates, learning_rates(self._optimizer)]}, batch
-        )
-
-    def _adopt_rates(self, before: list[float], now: list[float]) -> None:
-        """The script may have set them by hand, on the ranks that run it."""
-        if now == before or now == learning_rates(self._optimizer):
-            return
-        if before != self._rates:
-            raise InputError(
-                f"The learning rates were changed by hand from {before}, but a following rank has "
-                f"{self._rates}. Pass scheduler=, which runs on every rank."
-            )
-        for group, rate in zip(self._optimizer.param_groups, now, strict=True):
-            set_learning_rate(group, rate)
+        while self._run(self._serve) is not False:
+            pass
+        self._leave()
 
     def close(self) -> None:
-        self._session.close()
+        """With sites, it first calls `merge`."""
+        try:
+            if not (self._closed or self._training.follows):
+                # A fault that ends the job has been raised already, by the call that it hit.
+                with contextlib.suppress(LoftError):
+                    self._repeatably(self._close_together)
+        finally:
+            self._leave()
 
     def __enter__(self) -> "Trainer":
         return self
 
     def __exit__(self, _kind: Any, error: BaseException | None, _traceback: Any) -> None:
-        if error is not None and not isinstance(error, SystemExit):
+        if error is None or (isinstance(error, SystemExit) and not error.code):
+            return self.close()
+        self._interrupt(error)
+        if not isinstance(error, SystemExit):
             self._session.transport.report(error)
-        self.close()
+        self._leave()
 
-    @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        modes = {module: module.training for module in self._session.model.modules()}
-        self._session.model.eval()
+    def _exit(self) -> None:
+        self.__exit__(None, uncaught_error(), None)
+
+    def _leave(self) -> None:
+        self._closed = True
+        if self._recovering or self._merging:
+            self._at_exit.cancel()
+        if self._merging:
+            self._merging.close()
+        self._session.close()
+
+    def _interrupt(self, error: BaseException) -> None:
+        if isinstance(error, KeyboardInterrupt) and (membership := self._session.job.membership):
+            rank = self._session.job.process.rank
+            membership.end_job(f"Rank {rank} was interrupted (Ctrl-C).")
+
+    def _run(self, call: Callable[[], Any], batch: Any = None, repeatable: bool = False) -> Any:
+        if self._closed or not self._recovering:
+            return call()
         try:
-            yield
-        finally:
-            for module, training in modes.items():  # parents first, since train() recurses
-                if module.training != training:
-                    module.train(training)
+            return self._recovering.run(call, batch, repeatable)
+        except KeyboardInterrupt as error:
+            self._interrupt(error)
+            raise
+
+    def _repeatably(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """For a call that changes nothing. A recovery may make it again after it has returned."""
+        if not self._recovering:
+            return function(*arguments)
+        state, device = self._session.state, self._session.device
+        kept = map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, arguments)
+        conditions = conditions_of(state, device)
+
+        def call() -> Any:
+            with under(state, device, conditions):
+                return function(*kept)
+
+        return self._run(call, repeatable=True)
+
+    def _merge(self) -> None:
+        if self._merging:
+            self._merging.settle(0.0)
+
+    def _save(self, folder: str, extra: Any) -> None:
+        training, merging = self._training, self._merging
+        training.announce("save", argument=[folder, extra])
+        with self._session.call("saving a checkpoint") as call:
+            training.repeat_changes()
+            path = merging.folder_for(Path(folder), True) if merging else Path(folder)
+            storing.save(
+                training, call, path, {"extra": extra, "site": merging and merging.facts()}
+            )
+
+    def _load(self, folder: str) -> Any:
+        training, merging = self._training, self._merging
+        training.announce("load", argument=[folder])
+        with self._session.call("loading a checkpoint") as call:
+            path = merging.folder_for(Path(folder), False) if merging else Path(folder)
+            facts = storing.load(training, call, path, merging.check if merging else lambda _: None)
+        if merging:
+            merging.resume(facts["site"])
+        if self._recovering:
+            self._recovering.protecting.secure()
+        return training.result
+
+    def _close_together(self) -> None:
+        if membership := self._session.job.membership:
+            membership.inviting = False
+        if self._recovering or self._merging:
+            self._training.announce("close")
+            self._merge()
+            with self._session.call("closing") as call:  # a rank may need this one to recover
+                call.exchange()
+
+    def _serve(self) -> bool:
+        """One call of the ranks with data. False once they have ended."""
+        training = self._training
+        assert training.local is not None
+        if not (heard := training.local.listen(may_leave=not self._recovering)):
+            return False
+        name, settings = heard
+        calls: dict[str, Callable[..., Any]] = {
+            "step": lambda: training.step(None, None),
+            "replay": lambda: training.step(None, None, replay=True),
+            "evaluate": lambda: training.evaluate(None, None),
+            "predict": lambda: training.predict(None),
+            "state_dict": lambda: training.state_dict(self._merge),
+            "merge": self.merge,
+            "save": self._save,
+            "load": self._load,
+            "tracing": training.start_trace,
+            "the end of tracing": training.end_trace,
+            "close": self._close_together,
+        }
+        training.heard_changes = settings["changes"]
+        try:
+            with adopt(self._session.state, self._session.device, settings):
+                calls[name](*settings["argument"] or ())
+        except PeerLostError:
+            if name != "close":
+                raise
+        except Exception as error:  # the ranks with data raise it too, and may go on
+            if not isinstance(error, (InputError, RankFailedError, CheckpointError)):
+                traceback.print_exc()
+        return name != "close"
+
+
+def _check(recovery: Any, sites: Any) -> None:
+    for name, value, kind in (("recovery", recovery, Recovery), ("sites", sites, Sites)):
+        if not (value is None or isinstance(value, kind)):
+            raise InputError(f"{name} must be a loftnn.{kind.__name__} or None, not {value!r}.")
+    if recovery and sites:
+        raise InputError(
+            "recovery= and sites= cannot be combined. The other sites outlive a lost one anyway: "
+            "save checkpoints, and restart that site from its last."
+        )

@@ -25,6 +25,9 @@ class Display:
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(quiet=quiet, markup=False, emoji=False, highlight=False)
 
+    def set_quiet(self, quiet: bool) -> None:
+        self._console.quiet = quiet
+
     def say(self, text: str) -> None:
         encoding = self._console.encoding
         shown = printable(text).encode(encoding, "replace").decode(encoding)
@@ -46,7 +49,7 @@ class Display:
         self.say(format_table(headings, rows))
 
     @contextlib.contextmanager
-    def progress(self, steps: int) -> Iterator[Callable[[float, int], None]]:
+    def progress(self, first: int, steps: int) -> Iterator[Callable[[float, int], None]]:
         """Gives a function to call after each step, with its loss and its number of samples."""
         columns = (
             BarColumn(),
@@ -56,15 +59,15 @@ class Display:
         )
         live = self._console.is_terminal and not self._console.quiet
         bar = Progress(*columns, console=self._console, refresh_per_second=4)
-        task = bar.add_task("", total=steps)
+        task = bar.add_task("", total=steps, completed=first)
         start = last_line = time.monotonic()
-        done = samples = 0
+        done, samples = first, 0
 
         def advance(loss: float, rows: int) -> None:
             nonlocal done, samples, last_line
             done, samples, now = done + 1, samples + rows, time.monotonic()
             figures = f"loss {loss:.3f}  {samples / (now - start):,.0f} samples/s"
-            due = done in (1, steps) or not done % max(1, steps // _PLAIN_LINES)
+            due = done in (first + 1, steps) or not done % max(1, steps // _PLAIN_LINES)
             if live:
                 bar.update(task, completed=done, description=figures)
             elif due or now - last_line > _LONGEST_SILENCE_SECONDS:

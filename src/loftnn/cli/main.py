@@ -11,12 +11,13 @@ import typer
 
 import loftnn
 from loftnn.cli.display import printable
-from loftnn.cli.settings import MODELS, TrainSettings
+from loftnn.cli.settings import MODELS, TrainSettings, sites_for
 from loftnn.cli.slurm import slurm
 from loftnn.cluster import Cluster
-from loftnn.configuration import ProcessConfiguration
+from loftnn.configuration import ProcessConfiguration, Recovery
 from loftnn.errors import InputError, LoftError
 from loftnn.launch import emulation
+from loftnn.launch.faults import parse_timed
 from loftnn.launch.local import MOST_LOCAL_RANKS, run_ranks
 from loftnn.plan import Compression, Parallelism, Plan, Planner, PlanOptions, one_of
 from loftnn.planning import exact
@@ -105,7 +106,30 @@ def train(
         Literal["gloo", "nccl"], typer.Option(help="nccl joins GPUs directly.")
     ] = "gloo",
     nproc: Nproc = None,
-    out: Annotated[Path | None, typer.Option(help="A folder for model.safetensors.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder for model.safetensors and the checkpoint.")
+    ] = None,
+    save_every: Annotated[
+        int | None, typer.Option(min=1, help="Steps between checkpoints. By default 100.")
+    ] = None,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Go on from the checkpoint in --out, if there is one.")
+    ] = False,
+    recover: Annotated[
+        bool, typer.Option("--recover", help="Outlive lost ranks, and let restarted ones rejoin.")
+    ] = False,
+    sites: Annotated[
+        str | None,
+        typer.Option(
+            help="Train by sites, such as 0,1/2. By default as --cluster's contacts need."
+        ),
+    ] = None,
+    sync_every: Annotated[
+        int | None, typer.Option(min=1, help="A site's steps between merges. By default 50.")
+    ] = None,
+    wait: Annotated[
+        float, typer.Option(min=0, max=1e7, help="Seconds that a site waits for a last contact.")
+    ] = 0,
     trace: Annotated[
         Path | None, typer.Option(help="A folder for a trace of the last steps, and its picture.")
     ] = None,
@@ -136,8 +160,15 @@ def train(
         out=out,
         trace=trace,
         tensorboard=tensorboard,
+        save_every=save_every,
+        resume=resume,
+        recovery=Recovery(rescue=out and out / "checkpoint") if recover else None,
+        sites=sites_for(sites, described, sync_every),
+        wait_seconds=wait,
     )
-    _launch_or_join(nproc)
+    if wait and not settings.sites:
+        raise InputError("--wait is for --sites. Add that, or drop it.")
+    _launch_or_join(nproc, survivors=bool(settings.recovery or settings.sites))
     from loftnn.cli.train import run
 
     run(settings)
@@ -191,7 +222,7 @@ def plan(
         if image_size and model in MODELS["gpt"]:
             raise InputError("--image-size is for the vision recipe. Drop it.")
     if planner == "exact" and parallelism == "hybrid":
-        exact.check_size(len(described.members))
+        exact.check_size(max(map(len, described.sites())))
     if picture:
         check_format(picture)
     from loftnn.cli import plan
@@ -203,21 +234,34 @@ def plan(
 def emulate(
     cluster: Annotated[Path, typer.Argument(help="A cluster file.")],
     command: Annotated[list[str], typer.Argument(help="What each device runs, after --.")],
+    fault: Annotated[
+        list[str] | None,
+        typer.Option(
+            help='Such as "30s: cut A B", and "slow A B 5Mbit/s", "mend A B", "slow A 3", '
+            '"kill A" or "restart A" after the time. Repeat it for more.'
+        ),
+    ] = None,
+    time_scale: Annotated[
+        float, typer.Option(min=1e-3, max=1e6, help="Contact windows pass this many times as fast.")
+    ] = 1,
 ) -> None:
     """Run a command once for each device, on this machine, under the cluster's speeds and links."""
     described, core = Cluster.load(cluster), 1.0
+    faults = [parse_timed(text, described) for text in fault or ()]
+    if time_scale != 1 and not (described.contacts and time_scale > 0):
+        raise InputError("--time-scale is a number above 0, for a cluster with contact windows.")
     if any(member.gflops for member in described.members):
         from loftnn.measure.devices import core_gflops
 
         core = core_gflops()
     speeds = [member.speed or (member.gflops or 0.0) / core for member in described.members]
-    raise typer.Exit(emulation.emulate(described, speeds, command))
+    raise typer.Exit(emulation.emulate(described, speeds, command, faults, time_scale))
 
 
 app.command()(slurm)
 
 
-def _launch_or_join(nproc: int | None) -> None:
+def _launch_or_join(nproc: int | None, survivors: bool = False) -> None:
     """Returns in each rank. A process that starts ranks ends when they have."""
     world_size = ProcessConfiguration.from_env().world_size
     if nproc in (None, world_size):
@@ -227,7 +271,7 @@ def _launch_or_join(nproc: int | None) -> None:
             f"--nproc is {nproc}, but this process is already one of {world_size} ranks. Drop it."
         )
     assert nproc is not None
-    raise typer.Exit(run_ranks([sys.executable, "-m", "loftnn", *sys.argv[1:]], nproc))
+    raise typer.Exit(run_ranks([sys.executable, "-m", "loftnn", *sys.argv[1:]], nproc, survivors))
 
 
 def main() -> None:

@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import nn
 
-from loftnn.api.planner import plan_for, problem_for
+from loftnn.api.planner import in_job, plan_for, problem_for
 from loftnn.cli.display import Display
 from loftnn.cli.settings import BATCH_SIZES, MODELS
 from loftnn.cli.train import load_recipe, recipe_optimizer
 from loftnn.cluster import Cluster, as_toml
+from loftnn.comm.codecs import size_ratio
 from loftnn.comm.job import Job
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError
@@ -19,8 +20,11 @@ from loftnn.files import write_text
 from loftnn.graph.state import ModelState, uncompiled
 from loftnn.measure.survey import measure_cluster
 from loftnn.plan import PlanOptions
+from loftnn.planning import windows
 from loftnn.tools.figures import save
+from loftnn.tools.passes import draw_passes
 from loftnn.tools.plan_picture import draw_plan
+from loftnn.units import format_ranks
 from loftnn.worker_utils import resolve_device
 
 
@@ -49,15 +53,34 @@ def plan(
         model, sample, loss_fn = recipe.model, next(recipe.batches()), recipe.loss_fn
         optimizer = recipe_optimizer(recipe.learning_rate)
     state = ModelState(uncompiled(model))
-    problem = problem_for(state, sample, cluster, options, loss_fn, optimizer)
-    found = plan_for(problem, state)
-    display.say(str(found.explanation))
-    if out:
-        found.save(out)
-        display.say(f"Wrote {out}")
+    if len(sites := cluster.sites()) > 1:
+        display.say(f"Some links are only up at times. Train by sites: loftnn.Sites({sites})")
+    for number, ranks in enumerate(sites):
+        if len(sites) > 1:
+            display.say(f"\nSite {number}, on {format_ranks(ranks)}:")
+        problem = problem_for(state, sample, cluster.of_ranks(ranks), options, loss_fn, optimizer)
+        found = plan_for(problem, state)
+        display.say(str(found.explanation))
+        if out:
+            file = out.with_stem(f"{out.stem}-site-{number}") if len(sites) > 1 else out
+            in_job(found, ranks).save(file)
+            display.say(f"Wrote {file}")
+    between = list(windows.crossings(cluster, sites))
+    for crossing in between:
+        display.say(f"\n{windows.explain(crossing, cluster, _update_bytes(state))}")
     if picture:
-        save(draw_plan(found, problem), picture)
+        save(draw_passes(between, cluster) if between else draw_plan(found, problem), picture)
         display.say(f"Wrote {picture}")
+
+
+def _update_bytes(state: ModelState) -> dict[str | None, float]:
+    buffers = sum(state[name].nbytes for name in state.buffers)
+    weights = [state[name] for name in state.parameters if state[name].requires_grad]
+    return {
+        codec: buffers
+        + sum(w.nbytes * (size_ratio(codec, w.dtype) if codec else 1) for w in weights)
+        for codec in (None, "bf16", "int8")
+    }
 
 
 def _from_function(name: str) -> tuple[nn.Module, Any, Any]:

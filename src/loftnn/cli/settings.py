@@ -1,10 +1,13 @@
 """The options of `loftnn train`, checked before any rank starts."""
 
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from loftnn.cluster import Cluster
+from loftnn.configuration import Recovery, Sites
 from loftnn.errors import InputError
 from loftnn.plan import Plan, PlanOptions, one_of
 
@@ -29,6 +32,11 @@ class TrainSettings:
     out: Path | None
     trace: Path | None
     tensorboard: Path | None
+    save_every: int | None
+    resume: bool
+    recovery: Recovery | None
+    sites: Sites | None
+    wait_seconds: float
 
     @classmethod
     def checked(
@@ -44,4 +52,20 @@ class TrainSettings:
             raise InputError(
                 f"--microbatches can be at most the batch size, {settings.batch_size}."
             )
+        if (settings.resume or settings.save_every) and not settings.out:
+            raise InputError("--resume and --save-every need --out, which holds the checkpoint.")
+        if settings.sites and settings.recovery:
+            raise InputError("--recover is not for sites. Restart a lost site with --resume.")
         return settings
+
+
+def sites_for(text: str | None, cluster: Cluster | None, sync_every: int | None) -> Sites | None:
+    """From --sites, or else from a cluster file with contact windows."""
+    if text is None and not (cluster and cluster.contacts):
+        if sync_every:
+            raise InputError("--sync-every is for --sites. Add that, or drop it.")
+        return None
+    if text is not None and not re.fullmatch(r" *\d{1,9}( *[,/] *\d{1,9})* *", text, re.A):
+        raise InputError(f"--sites is {text!r}. Give the ranks of each site, as in 0,1/2.")
+    ranks = [list(map(int, site.split(","))) for site in text.split("/")] if text else []
+    return Sites(ranks or (cluster.sites() if cluster else []), sync_every or Sites.sync_every)

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from loftnn.api.trainer import Trainer
+from loftnn.cli.checkpoints import Checkpoints
 from loftnn.cli.display import Display, printable
 from loftnn.cli.logs import tensorboard, write_trace
 from loftnn.cli.settings import TrainSettings
@@ -27,12 +28,13 @@ from loftnn.units import format_ranks
 from loftnn.worker_utils import resolve_device
 
 _TRACED_STEPS = 5
+_APART = "Some sites are out of contact, so their models differ. --wait waits for them."
 
 
 def run(settings: TrainSettings) -> None:
     process = dataclasses.replace(ProcessConfiguration.from_env(), backend=settings.backend)
     with contextlib.ExitStack() as stack:
-        with _telling_the_others(process):
+        with _telling_the_others(process, alone=bool(settings.sites or settings.recovery)):
             resolve_device(settings.device)
             if process.rank == 0:
                 for folder in filter(None, (settings.out, settings.trace)):
@@ -55,14 +57,14 @@ def run(settings: TrainSettings) -> None:
 def _train(
     settings: TrainSettings, process: ProcessConfiguration, recipe: Recipe, log: Callable[..., None]
 ) -> None:
-    display = Display(quiet=process.rank > 0)
+    sites = settings.sites.ranks if settings.sites else [range(process.world_size)]
+    site = next((n for n, ranks in enumerate(sites) if process.rank in ranks), 0)
+    display = Display(quiet=process.rank != sites[site][0])
     size = sum(parameter.numel() for parameter in recipe.model.parameters())
     display.say(f"Model: {settings.recipe} {settings.model}, {size:,} parameters")
     display.say(f"Data: {recipe.summary}")
-    batches = recipe.batches()
-    sample = next(batches)
-    if process.world_size > 1 and not isinstance(settings.plan, Plan):
-        display.say(f"Measuring and planning for {process.world_size} ranks")
+    if len(sites[site]) > 1 and not isinstance(settings.plan, Plan):
+        display.say(f"Measuring and planning for {len(sites[site])} ranks")
 
     def rate(step: int) -> float:
         warm = min(1.0, (step + 1) / (0.05 * settings.steps))
@@ -72,36 +74,58 @@ def _train(
         recipe.model,
         recipe.loss_fn,
         recipe_optimizer(settings.learning_rate or recipe.learning_rate),
-        sample=sample,
+        sample=next(recipe.batches()),
         plan=settings.plan,
         scheduler=lambda built: torch.optim.lr_scheduler.LambdaLR(built, rate),
         max_grad_norm=1.0,
         compression=settings.compression,
         device=settings.device,
         process_config=process,
+        recovery=settings.recovery,
+        sites=settings.sites,
     ) as trainer:
         display.say(f"\n{trainer.plan.explanation or describe(trainer.plan)}\n")
-        trace, first_traced = None, max(0, settings.steps - _TRACED_STEPS)
-        with display.progress(settings.steps) as advance, contextlib.ExitStack() as tracing:
-            for inputs, targets in itertools.islice(
-                itertools.chain([sample], batches), settings.steps
-            ):
-                if settings.trace and trainer.steps == first_traced:
-                    trace = tracing.enter_context(trainer.tracing())
-                learning_rate = trainer.optimizer.param_groups[0]["lr"]
-                advance(loss := trainer.step(inputs, targets), len(inputs))
-                log(trainer.steps, loss, learning_rate, len(inputs))
-                if not math.isfinite(loss):
-                    raise LoftError(f"The loss is {loss} at step {trainer.steps}. Lower --lr.")
-        if trace and settings.trace and process.rank == 0:
-            write_trace(trace, settings.trace, display)
+        checkpoints = Checkpoints(trainer, settings, recipe, display)
+        _run_steps(trainer, settings, recipe, site, checkpoints, display, log)
+        if settings.sites:
+            everyone = trainer.merge(settings.wait_seconds)
+            display.say("All sites have one model." if everyone else _APART)
         if settings.out is not None:
             state = trainer.state_dict()
-            if process.rank == 0:
+            if process.rank == trainer.ranks[0]:
                 metadata = {"recipe": settings.recipe, "model": settings.model, **recipe.metadata}
                 display.say(f"Wrote {write_weights(settings.out, state, metadata)}")
         for line in recipe.validate(trainer):
             display.say(line)
+
+
+def _run_steps(
+    trainer: Trainer,
+    settings: TrainSettings,
+    recipe: Recipe,
+    site: int,
+    checkpoints: Checkpoints,
+    display: Display,
+    log: Callable[..., None],
+) -> None:
+    rank, first = ProcessConfiguration.from_env().rank, trainer.steps
+    # A rank that rejoins must begin with a step.
+    trace, first_traced = None, max(first + (first > 0), settings.steps - _TRACED_STEPS)
+    batches = itertools.islice(recipe.batches(first, site), max(0, settings.steps - first))
+    with display.progress(first, settings.steps) as advance, contextlib.ExitStack() as tracing:
+        for inputs, targets in batches:
+            if settings.trace and trainer.steps == first_traced:
+                trace = tracing.enter_context(trainer.tracing())
+            learning_rate = trainer.optimizer.param_groups[0]["lr"]
+            loss = trainer.step(inputs, targets)
+            display.set_quiet(rank != trainer.ranks[0])
+            advance(loss, len(inputs))
+            log(trainer.steps, loss, learning_rate, len(inputs))
+            if not math.isfinite(loss):
+                raise LoftError(f"The loss is {loss} at step {trainer.steps}. Lower --lr.")
+            checkpoints.after_step()
+    if trace and settings.trace and rank == trainer.ranks[0] and not site:
+        write_trace(trace, settings.trace, display)
 
 
 def describe(plan: Plan) -> str:
@@ -132,11 +156,11 @@ def load_recipe(
 
 
 @contextlib.contextmanager
-def _telling_the_others(process: ProcessConfiguration) -> Iterator[None]:
+def _telling_the_others(process: ProcessConfiguration, alone: bool) -> Iterator[None]:
     try:
         yield
     except LoftError as error:
-        if process.world_size == 1:
+        if process.world_size == 1 or alone:  # the others may be out of reach, or far ahead
             raise
         # The other ranks would wait for this one until the timeout, so it joins to tell them.
         sys.stderr.write(f"loftnn (rank {process.rank}): error: {printable(str(error))}\n")

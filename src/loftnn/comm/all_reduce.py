@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loftnn.comm.call import Call
 from loftnn.comm.codecs import decode, encode
-from loftnn.comm.transport import Call
 
 Route = Sequence[Sequence[int]]
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from loftnn.comm.transport import Call
+from loftnn.comm.call import Call
 
 
 def offer_buffers(

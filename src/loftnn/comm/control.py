@@ -1,101 +1,137 @@
-"""Short JSON notes between ranks, on TCP connections of their own.
+"""Short JSON notes between ranks, which arrive once and in order across any outage.
 
-A rank writes only on connections that it dialled, and dials back whoever dials it. So notes
-from one rank arrive in order, and the end of its connection tells whether it left or died.
+A rank sends notes on a connection that it dialled, and dials back whoever dials it. The other
+direction of that connection carries nothing but heartbeats, which also confirm the notes. When
+they stop, the rank keeps dialling anew, since TCP would wait up to two minutes to try again.
 """
 
 import asyncio
 import contextlib
-import json
-import os
+import enum
+import secrets
 import socket
-import struct
 import threading
-import weakref
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
 from typing import Any
 
-Note = dict[str, Any]
+from loftnn.comm import wire
+from loftnn.comm.wire import Address, Note
 
-_LENGTH = struct.Struct("<I")
-_LONGEST_NOTE_BYTES = 64 << 20
-_LONGEST_GREETING_BYTES = 256
-_GREETING_SECONDS = 30.0
+BEAT_SECONDS = 0.5
+STALL_SECONDS = 2.0
+_DIAL_SECONDS = 10.0
 _FAREWELL_SECONDS = 2.0
-
-_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-
-
-def _release_in_child() -> None:
-    # A forked loader worker would keep a dead rank's connections open, and hide its death.
-    null = os.open(os.devnull, os.O_RDWR)
-    for inherited in list(_sockets):
-        if inherited.fileno() >= 0:
-            os.dup2(null, inherited.fileno())
-    os.close(null)
+_LONGEST_NOTE_BYTES = 64 << 20
+_LONGEST_BEAT_BYTES = 1 << 20
+_LONGEST_GREETING_BYTES = 512
+_MOST_STRANGERS = 256
+_BROKEN = (OSError, ValueError, LookupError, TypeError, asyncio.TimeoutError)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_release_in_child)
+class Event(enum.Enum):
+    ARRIVED = enum.auto()  # a process of that rank answers for the first time
+    BEAT = enum.auto()
+    STALLED = enum.auto()  # again with each heartbeat that is missing
+    BACK = enum.auto()
+    SILENT = enum.auto()  # for the whole timeout
+    DIED = enum.auto()
+    LEFT = enum.auto()
 
 
-def _family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
+@dataclass
+class Peer:
+    """One process of another rank. Its `life` tells it from that rank's earlier and later ones."""
 
+    rank: int
+    address: Address
+    life: str | None = None
+    status: Any = None  # from its last heartbeat
+    quiet_seconds: float = 0.0
+    ended: bool = False
+    answered: bool = False
+    sent: int = 0
+    received: int = 0
+    unconfirmed: deque[bytes] = field(default_factory=deque)
+    posted: asyncio.Event = field(default_factory=asyncio.Event)
+    outgoing: "asyncio.Task[None] | None" = None
+    incoming: "asyncio.Task[Any] | None" = None
 
-def listen(host: str) -> socket.socket:
-    return socket.create_server((host, 0), family=_family(host), backlog=1024)
+    @property
+    def stalled(self) -> bool:
+        return self.quiet_seconds >= STALL_SECONDS
+
+    @property
+    def in_contact(self) -> bool:
+        return self.answered and not (self.stalled or self.ended)
+
+    @property
+    def connected(self) -> bool:
+        return self.outgoing is not None and not self.outgoing.done()
 
 
 class Control:
-    """The callbacks run on this object's thread, and must not block.
-
-    `on_end(peer, clean)` tells that a peer's connection ended, and `on_unreachable(peer, why)`
-    that a peer could not be dialled.
-    """
+    """The callbacks run on this object's thread, and must not block. `status` gives what a
+    heartbeat carries. With `lasting`, a peer's process may start late, and again after its end."""
 
     def __init__(
         self,
         rank: int,
         listener: socket.socket,
-        addresses: Sequence[tuple[str, int]],
         token: str,
         timeout_seconds: float,
-        on_note: Callable[[int, Note], None],
-        on_end: Callable[[int, bool], None],
-        on_unreachable: Callable[[int, str], None],
+        *,
+        address_of: Callable[[int, str], Address],
+        on_note: Callable[[Peer, Note], None],
+        on_event: Callable[[Peer, Event], None],
+        status: Callable[[], Any] = lambda: None,
+        lasting: bool = False,
     ) -> None:
-        self._rank, self._listener, self._addresses = rank, listener, addresses
-        self._token, self._timeout_seconds = token, timeout_seconds
-        self._on_note, self._on_end, self._on_unreachable = on_note, on_end, on_unreachable
-        self._outboxes: dict[int, asyncio.Queue[bytes | None]] = {}
-        self._heard: set[int] = set()
-        self._writers: set[asyncio.Task[None]] = set()
-        self._readers: set[asyncio.Task[None]] = set()
+        """`address_of` gets a rank that has dialled this one, and the host that it came from."""
+        self.life = secrets.token_hex(8)
+        self.peers: dict[int, Peer] = {}
+        self._listener, self._token, self._timeout_seconds = listener, token, timeout_seconds
+        self._greeting = wire.encode({"rank": rank, "token": token, "life": self.life})
+        self._address_of, self._status, self._lasting = address_of, status, lasting
+        self._on_note, self._on_event = on_note, on_event
+        self._former_lives: set[str | None] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._strangers: deque[asyncio.Task[None]] = deque()
         self._loop = asyncio.new_event_loop()
-        self._closing = asyncio.Event()
+        self._closing, self._patient = asyncio.Event(), False
         self._thread = threading.Thread(target=self._run, name="loftnn-control", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
 
-    def send(self, peer: int, note: Note) -> None:
-        """Never blocks. Connects on first use."""
-        self._soon(self._post, peer, _encode(note))
+    def meet(self, rank: int, host: str = "", life: str | None = None) -> None:
+        """Keeps in touch with that rank from now on."""
+        self._soon(self._meet, rank, host, life)
+
+    def send(self, rank: int, note: Note, life: str | None = None) -> None:
+        """Never blocks. With `life`, no other process of that rank gets the note."""
+        self._soon(self._post, rank, wire.encode(note), life)
 
     def flood(self, note: Note) -> None:
-        """Sends to every rank that this one has talked to."""
-        data = _encode(note)
-        self._soon(self._post_to_all, data)
+        """Sends to every rank that this one is in touch with."""
+        self._soon(self._post_to_all, wire.encode(note))
 
-    def close(self) -> None:
-        """Sends what is queued, and says farewell."""
+    def close(self, patient: bool = False) -> None:
+        """Says farewell. If `patient`, it sits out an outage to deliver what is queued."""
+        self._patient = patient
         self._soon(self._closing.set)
-        self._thread.join(2 * _FAREWELL_SECONDS)
+        self._thread.join(patient * self._timeout_seconds + 2 * _FAREWELL_SECONDS)
 
     def _soon(self, function: Callable[..., Any], *args: Any) -> None:
         with contextlib.suppress(RuntimeError):  # already closed
             self._loop.call_soon_threadsafe(function, *args)
+
+    def _spawn(self, coroutine: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = self._loop.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
 
     def _run(self) -> None:
         try:
@@ -105,97 +141,181 @@ class Control:
             self._listener.close()
 
     async def _serve(self) -> None:
-        accepting = asyncio.create_task(self._accept())
+        self._spawn(self._accept())
+        self._spawn(self._watch())
         await self._closing.wait()
-        for outbox in self._outboxes.values():
-            outbox.put_nowait(_encode({"kind": "farewell"}))
-            outbox.put_nowait(None)
-        if self._writers:
-            await asyncio.wait(self._writers, timeout=_FAREWELL_SECONDS)
-        tasks = [accepting, *self._writers, *self._readers]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        self._post_to_all(wire.encode({"kind": "farewell"}))
+        deadline = self._loop.time() + _FAREWELL_SECONDS
+        while any(self._awaits(peer, self._loop.time() > deadline) for peer in self.peers.values()):
+            await asyncio.sleep(0.005)
+        while self._tasks:  # before Python 3.12, wait_for can swallow a cancellation
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.wait(self._tasks, timeout=0.05)
 
-    def _post(self, peer: int, data: bytes) -> None:
-        self._outbox(peer).put_nowait(data)
+    def _awaits(self, peer: Peer, late: bool) -> bool:
+        if peer.ended or not peer.unconfirmed:
+            return False
+        if self._patient and len(peer.unconfirmed) > 1:
+            return peer.quiet_seconds < self._timeout_seconds
+        return not (late or peer.stalled or (self._lasting and not peer.answered))
 
-    def _post_to_all(self, data: bytes) -> None:
-        for outbox in self._outboxes.values():
-            outbox.put_nowait(data)
+    def _meet(self, rank: int, host: str = "", life: str | None = None) -> Peer:
+        if rank not in self.peers:
+            self.peers[rank] = Peer(rank, self._address_of(rank, host), life)
+            self._spawn(self._dial(self.peers[rank]))
+        return self._living(rank, life) if life else self.peers[rank]
 
-    def _outbox(self, peer: int) -> "asyncio.Queue[bytes | None]":
-        if peer not in self._outboxes:
-            self._outboxes[peer] = asyncio.Queue()
-            self._writers.add(self._loop.create_task(self._write(peer)))
-        return self._outboxes[peer]
+    def _living(self, rank: int, life: str) -> Peer:
+        peer = self.peers[rank]
+        if peer.life not in (None, life) and life not in self._former_lives:
+            self._former_lives.add(peer.life)
+            self._end(peer, Event.DIED)
+            peer = self.peers[rank] = Peer(rank, peer.address)
+        peer.life = peer.life or life
+        return peer
 
-    async def _write(self, peer: int) -> None:
-        host, port = self._addresses[peer]
-        with socket.socket(_family(host)) as connection:
-            _sockets.add(connection)
-            connection.setblocking(False)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def _post(self, rank: int, body: bytes, life: str | None = None) -> None:
+        peer = self._meet(rank)
+        if not peer.ended and life in (None, peer.life):
+            peer.unconfirmed.append(body)
+            peer.sent += 1
+            peer.posted.set()
+
+    def _post_to_all(self, body: bytes) -> None:
+        for rank in self.peers:
+            self._post(rank, body)
+
+    def _end(self, peer: Peer, event: Event) -> None:
+        if not peer.ended:
+            peer.ended = True
+            peer.unconfirmed.clear()
+            if peer.outgoing:
+                peer.outgoing.cancel()
+            self._on_event(peer, event)
+
+    async def _watch(self) -> None:
+        while True:
+            # Counted in beats, so that a pause of this process is no silence of the others.
+            await asyncio.sleep(BEAT_SECONDS)
+            for peer in list(self.peers.values()):
+                before, peer.quiet_seconds = peer.quiet_seconds, peer.quiet_seconds + BEAT_SECONDS
+                if (peer.stalled or not peer.connected) and (self._lasting or not peer.ended):
+                    self._spawn(self._dial(peer))
+                if peer.stalled and not peer.ended:
+                    self._on_event(peer, Event.STALLED)
+                    if before < max(self._timeout_seconds, STALL_SECONDS) <= peer.quiet_seconds:
+                        self._on_event(peer, Event.SILENT)
+
+    async def _dial(self, peer: Peer) -> None:
+        async def greet() -> Note:
+            await self._loop.sock_connect(connection, peer.address)
+            await wire.write(connection, self._greeting)
+            return (await wire.read(connection, _LONGEST_BEAT_BYTES))[1]
+
+        replaced = peer.outgoing
+        with contextlib.suppress(*_BROKEN), wire.socket_for(peer.address) as connection:
             try:
-                dial = self._loop.sock_connect(connection, (host, port))
-                await asyncio.wait_for(dial, self._timeout_seconds)
-                data: bytes | None = _encode({"rank": self._rank, "token": self._token})
-                while data is not None:
-                    await self._loop.sock_sendall(connection, data)
-                    data = await self._outboxes[peer].get()
-            except (OSError, asyncio.TimeoutError) as error:
-                if peer not in self._heard:  # else its own connection tells how it ended
-                    self._on_unreachable(peer, f"{host}:{port}: {str(error) or 'no answer'}")
+                beat = await asyncio.wait_for(greet(), _DIAL_SECONDS)
+            except ConnectionRefusedError:
+                # A firewall can refuse a new connection too, but it does not end the old one.
+                if not peer.connected and (peer.life or not self._lasting):
+                    self._end(peer, Event.DIED)
+                return
+            found = self._living(peer.rank, str(beat["life"]))
+            first = found.outgoing is (replaced if found is peer else None)
+            if first and found.life == beat["life"] and not found.ended:
+                await self._talk(found, connection, beat)
+
+    async def _talk(self, peer: Peer, connection: socket.socket, beat: Note) -> None:
+        if peer.outgoing:
+            peer.outgoing.cancel()
+        peer.outgoing = asyncio.current_task()
+        event, peer.answered = Event.BACK if peer.answered else Event.ARRIVED, True
+        writing = self._spawn(self._write(peer, connection))
+        try:
+            while True:
+                while peer.sent - len(peer.unconfirmed) < min(peer.sent, beat["received"]):
+                    peer.unconfirmed.popleft()
+                # After a stall only a new connection counts: this one's notes may be stuck.
+                if event is not Event.BEAT or not peer.stalled:
+                    peer.status, peer.quiet_seconds = beat["status"], 0.0
+                    self._on_event(peer, event)
+                event, beat = Event.BEAT, (await wire.read(connection, _LONGEST_BEAT_BYTES))[1]
+        except _BROKEN:
+            self._loop.call_later(0.01, lambda: peer.ended or self._spawn(self._dial(peer)))
+        finally:
+            writing.cancel()
+            await asyncio.wait([writing])
+
+    async def _write(self, peer: Peer, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            await wire.write(connection, b"{}")  # of all that were dialled, this one counts
+            number = 0
+            while not peer.ended:
+                confirmed = peer.sent - len(peer.unconfirmed)
+                if (number := max(number, confirmed)) < peer.sent:
+                    number += 1
+                    await wire.write(connection, peer.unconfirmed[number - confirmed - 1], number)
+                else:
+                    peer.posted.clear()
+                    await peer.posted.wait()
 
     async def _accept(self) -> None:
-        _sockets.add(self._listener)
-        self._listener.setblocking(False)
         while True:
-            with contextlib.suppress(ConnectionError):
-                connection, _ = await self._loop.sock_accept(self._listener)
-                _sockets.add(connection)
-                task = self._loop.create_task(self._read(connection))
-                self._readers.add(task)
-                task.add_done_callback(self._readers.discard)
+            try:
+                self._strangers.append(self._spawn(self._read(await wire.accept(self._listener))))
+            except OSError:  # such as too many open files
+                await asyncio.sleep(0.05)
+            await asyncio.sleep(0)
+            if len(self._strangers) > _MOST_STRANGERS:
+                self._strangers.popleft().cancel()
 
     async def _read(self, connection: socket.socket) -> None:
-        with connection:
+        with connection, contextlib.suppress(*_BROKEN):
             try:
-                greeting = await asyncio.wait_for(
-                    self._next(connection, _LONGEST_GREETING_BYTES), _GREETING_SECONDS
-                )
-                if greeting["token"] != self._token:
-                    return
-                peer = int(greeting["rank"])
-            except (OSError, ValueError, LookupError, TypeError, asyncio.TimeoutError):
-                return  # not a rank of this job
-            self._heard.add(peer)
-            self._outbox(peer)
+                peer = await asyncio.wait_for(self._answer(connection), _DIAL_SECONDS)
+            finally:
+                with contextlib.suppress(ValueError):
+                    self._strangers.remove(asyncio.current_task())  # type: ignore[arg-type]
+            if peer.incoming:
+                peer.incoming.cancel()
+            peer.incoming = asyncio.current_task()
+            beating = self._spawn(self._keep_beating(peer, connection))
+            try:
+                while not peer.ended:
+                    number, note = await wire.read(connection, _LONGEST_NOTE_BYTES)
+                    if number == peer.received + 1:
+                        peer.received = number
+                        if note["kind"] != "farewell":
+                            self._on_note(peer, note)
+                            continue
+                        self._end(peer, Event.LEFT)
+                        await self._beat(peer, connection)
+            finally:
+                beating.cancel()
+                await asyncio.wait([beating])
+
+    async def _answer(self, connection: socket.socket) -> Peer:
+        _, greeting = await wire.read(connection, _LONGEST_GREETING_BYTES)
+        rank, life = greeting["rank"], greeting["life"]
+        if greeting["token"] != self._token or (type(rank), type(life)) != (int, str):
+            raise ValueError("it is no rank of this job")
+        peer = self._meet(rank, connection.getpeername()[0], life)
+        if peer.life != life:
+            raise ValueError("that process has ended")
+        await self._beat(peer, connection)
+        await wire.read(connection, _LONGEST_GREETING_BYTES)
+        if peer.stalled or not peer.connected:
+            self._spawn(self._dial(peer))
+        return peer
+
+    async def _keep_beating(self, peer: Peer, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError):
             while True:
-                try:
-                    note = await self._next(connection, _LONGEST_NOTE_BYTES)
-                except (OSError, ValueError):
-                    return self._on_end(peer, False)
-                if note["kind"] == "farewell":
-                    return self._on_end(peer, True)
-                self._on_note(peer, note)
+                await asyncio.sleep(BEAT_SECONDS)
+                await self._beat(peer, connection)
 
-    async def _next(self, connection: socket.socket, longest_bytes: int) -> Note:
-        (length,) = _LENGTH.unpack(await self._exactly(connection, _LENGTH.size))
-        if length > longest_bytes:
-            raise ValueError("the note is too long")
-        note: Note = json.loads(await self._exactly(connection, length))
-        return note
-
-    async def _exactly(self, connection: socket.socket, count: int) -> bytearray:
-        data = bytearray()
-        while len(data) < count:
-            if not (chunk := await self._loop.sock_recv(connection, count - len(data))):
-                raise ConnectionResetError
-            data += chunk
-        return data
-
-
-def _encode(note: Note) -> bytes:
-    body = json.dumps(note, separators=(",", ":")).encode()
-    return _LENGTH.pack(len(body)) + body
+    async def _beat(self, peer: Peer, connection: socket.socket) -> None:
+        beat = {"life": self.life, "received": peer.received, "status": self._status()}
+        await wire.write(connection, wire.encode(beat))

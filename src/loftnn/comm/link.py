@@ -24,7 +24,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from loftnn.comm.control import Note
+from loftnn.comm.wire import Note
 
 FRAME_BYTES = 512 << 10
 _SLOTS = 16
@@ -32,6 +32,8 @@ _BYTES_TAG, _HEADER_TAG, _UNUSED_TAG = range(3)
 _HEADER = struct.Struct("<7Q")
 _PLAIN_CODEC = 0
 _CONNECT_SECONDS = 30.0
+_MOST_FAILURES = 3  # in a row
+_RECEIPT_SECONDS = 0.25  # inside a long message
 # An idle link waits for good. Whoever needs a message has the deadline.
 _IDLE = timedelta(days=3650)
 
@@ -43,12 +45,15 @@ class Stamp(NamedTuple):
     step: int
 
 
+BACKGROUND = Stamp(0, 0)
+
+
 @dataclass
 class _Outgoing:
     frames: list[tuple[Tensor, Tensor]]
     last_sequence: int
     size_bytes: int
-    queued_at: float
+    queued_at: float  # or minus infinity, where the time of delivery tells nothing
     work: list[Any] = field(default_factory=list)  # Gloo drops a send whose work is freed
 
 
@@ -118,16 +123,17 @@ class Link:
         pinned: bool,
         tell: Callable[[Note], None],
         on_message: Callable[[Stamp, Tensor], None],
-        on_acknowledged: Callable[[], None],
+        on_progress: Callable[[], None],
         on_broken: Callable[[str], None],
     ) -> None:
         self._side, self._host, self._timeout_seconds = side, host, timeout_seconds
         self._pinned, self._tell = pinned, tell
-        self._on_message, self._on_acknowledged = on_message, on_acknowledged
+        self._on_message, self._on_progress = on_message, on_progress
         self._on_broken = on_broken
-        self._lock = threading.RLock()
+        self._lock = threading.Condition()
         self._unacknowledged: deque[_Outgoing] = deque()
-        self._frames_sent = self._frames_received = 0
+        self._frames_sent = self._frames_received = self._frames_acknowledged = 0
+        self._failures, self._receipt_at = 0, 0.0
         self._arriving = torch.empty(0, dtype=torch.uint8)
         self._quickest_delivery_seconds = math.inf
         self._epoch = -1
@@ -149,7 +155,8 @@ class Link:
                 header = torch.frombuffer(bytearray(_HEADER.pack(*fields)), dtype=torch.uint8)
                 frames.append((part, header))
                 self._frames_sent += 1
-            outgoing = _Outgoing(frames, self._frames_sent - 1, total, time.perf_counter())
+            now = -math.inf if stamp == BACKGROUND else time.perf_counter()
+            outgoing = _Outgoing(frames, self._frames_sent - 1, total, now)
             self._unacknowledged.append(outgoing)
             self.unacknowledged_bytes += total
             if self._group is not None:
@@ -166,10 +173,18 @@ class Link:
                 self._store.hear(note["key"], note["value"])
 
     def reconnect(self) -> None:
-        """Builds the group anew, and sends again what was not acknowledged. One end calls this."""
+        """Builds the group anew, and sends again what was not acknowledged."""
         with self._lock:
-            self._tell({"epoch": self._epoch + 1})
-            self._connect(self._epoch + 1)
+            self._failures = 0
+            self._next_epoch()
+
+    def wait_until_calm(self, most_bytes: int) -> bool:
+        """Until at most that much is under way. False once the link is closed."""
+        with self._lock:
+            self._lock.wait_for(
+                lambda: self.unacknowledged_bytes <= most_bytes or self._closed.is_set()
+            )
+            return not self._closed.is_set()
 
     def take_delivery_seconds(self) -> float:
         """The shortest time from a send to its acknowledgement since the last call, or 0."""
@@ -180,23 +195,32 @@ class Link:
         with self._lock:
             self._closed.set()
             self._hang_up()
+            self._lock.notify_all()
+        deadline = time.monotonic() + 1.0
         for thread in self._threads:
-            thread.join(1.0)
+            thread.join(max(0.0, deadline - time.monotonic()))
         self._unacknowledged.clear()
+
+    def _next_epoch(self) -> None:
+        self._tell({"epoch": self._epoch + 1})
+        self._connect(self._epoch + 1)
 
     def _acknowledge(self, sequence: int) -> None:
         with self._lock:
+            self._frames_acknowledged = sequence + 1
             while self._unacknowledged and self._unacknowledged[0].last_sequence <= sequence:
                 outgoing = self._unacknowledged.popleft()
                 self.unacknowledged_bytes -= outgoing.size_bytes
                 seconds = time.perf_counter() - outgoing.queued_at
                 self._quickest_delivery_seconds = min(self._quickest_delivery_seconds, seconds)
-        self._on_acknowledged()
+            self._lock.notify_all()
+        self._on_progress()
 
     def _post(self, outgoing: _Outgoing) -> None:
         # If the group is broken, its receiving thread reports that.
+        missing = outgoing.last_sequence + 1 - self._frames_acknowledged
         with contextlib.suppress(RuntimeError):
-            for part, header in outgoing.frames:
+            for part, header in outgoing.frames[-missing:]:
                 outgoing.work.append(self._group.send([part], 1 - self._side, _BYTES_TAG))
                 outgoing.work.append(self._group.send([header], 1 - self._side, _HEADER_TAG))
 
@@ -253,8 +277,13 @@ class Link:
         except Exception as error:
             # The peer's reason (farewell, failure, new epoch) may be on the control connection.
             self._closed.wait(2.0)
-            if self._is_current(epoch):
-                self._on_broken(str(error).rpartition("] ")[2].partition(". This is")[0])
+            with self._lock:
+                if not self._is_current(epoch):
+                    return None
+                self._failures += 1
+                if self._failures < _MOST_FAILURES and isinstance(error, RuntimeError):
+                    return self._next_epoch()
+            self._on_broken(str(error).rpartition("] ")[2].partition(". This is")[0])
 
     def _expect(self, group: Any, slot: Tensor, header: Tensor) -> tuple[Tensor, Tensor, Any, Any]:
         peer = 1 - self._side
@@ -269,13 +298,15 @@ class Link:
             return  # sent again after a reconnect
         if sequence > self._frames_received or codec != _PLAIN_CODEC:
             raise ValueError("a frame is missing, or comes from another version of LoftNN")
-        self._frames_received += 1
+        self._frames_received, self._failures = self._frames_received + 1, 0
         if offset == 0:
             self._arriving = torch.empty(total, dtype=torch.uint8, pin_memory=self._pinned)
         self._arriving.numpy()[offset : offset + length] = slot.numpy()[:length]
         if offset + length == total:
             message, self._arriving = self._arriving, torch.empty(0, dtype=torch.uint8)
             self._on_message(Stamp(generation, step), message)
+        if offset + length == total or time.monotonic() > self._receipt_at + _RECEIPT_SECONDS:
+            self._receipt_at = time.monotonic()
             self._tell({"acknowledged": sequence})
 
 

@@ -1,10 +1,12 @@
 """Where messages wait for their reader, and where a reader learns that none will come."""
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from loftnn import errors
+from loftnn.comm.pulse import Pulse, patience_seconds
 from loftnn.errors import LoftError, PeerLostError
 
 LEFT = "left"
@@ -14,7 +16,9 @@ class Mailbox:
     """Items by step, sender and tag. Those of a step that has ended are dropped."""
 
     def __init__(self, rank: int, timeout_seconds: float, labels: Sequence[int]) -> None:
-        self._rank, self._timeout_seconds, self._labels = rank, timeout_seconds, labels
+        self._rank, self._labels = rank, labels
+        self._patience_seconds = patience_seconds(timeout_seconds)
+        self.pulse, self.waiting = Pulse(), 0
         self._changed = threading.Condition()
         self._items: dict[tuple[int, int, str], Any] = {}
         self._ended_step = 0
@@ -36,9 +40,15 @@ class Mailbox:
     def wait(self, step: int, peer: int, what: str, ready: Callable[[], bool]) -> None:
         """Returns once `ready()` holds. Raises if the step failed or `peer` cannot deliver."""
         with self._changed:
-            self._changed.wait_for(
-                lambda: ready() or self._is_over(step) or peer in self._gone, self._timeout_seconds
-            )
+            start, self.waiting = time.monotonic(), self.waiting + 1
+            try:
+                while not (ready() or self._is_over(step) or peer in self._gone):
+                    idle_seconds = time.monotonic() - max(start, self.pulse.moved_at)
+                    if idle_seconds >= self._patience_seconds:
+                        break
+                    self._changed.wait(self._patience_seconds - idle_seconds)
+            finally:
+                self.waiting -= 1
             if ready() and step not in self._failures:
                 return  # a rank that is a call ahead may have ended the job, but not this call
             self.check(step)
@@ -50,8 +60,9 @@ class Mailbox:
                 )
             whom = "the other ranks" if peer == self._rank else f"rank {other}"
             raise PeerLostError(
-                f"Rank {own} waited {self._timeout_seconds:g} s for {whom} ({what}). "
-                "Check that rank and its link, or raise TIMEOUT_SECONDS."
+                f"Rank {own} waited for {whom} ({what}). All ranks answer, but none has done "
+                f"anything for {self._patience_seconds:g} s. Every rank must make the same calls. "
+                "If one is meant to rest for that long, raise TIMEOUT_SECONDS."
             )
 
     def check(self, step: int) -> None:
@@ -81,6 +92,10 @@ class Mailbox:
         """Without a fault."""
         with self._changed:
             return self._gone.get(peer) == LEFT and None not in self._failures
+
+    @property
+    def is_sound(self) -> bool:
+        return None not in self._failures
 
     def wake(self) -> None:
         with self._changed:

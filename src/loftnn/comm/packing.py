@@ -99,6 +99,19 @@ def open_message(message: Tensor) -> tuple[dict[str, Any], Tensor]:
     return json.loads(bytes(data[_LENGTH.size : end])), message[_aligned(end) :]
 
 
+def pack(values: Sequence[Any]) -> Tensor:
+    """A copy on the CPU, for `unpack`."""
+    layout = Layout.of(values)
+    message, body = new_message({"layout": layout.entries}, layout.size_bytes, False)
+    layout.fill(body, values)
+    return message
+
+
+def unpack(message: Tensor) -> list[Any]:
+    head, body = open_message(message)
+    return Layout(head["layout"]).views(body)
+
+
 def digest(tensor: Tensor) -> str:
     """Equal for tensors with the same bytes."""
     flat = tensor.detach().resolve_conj().cpu().contiguous().view(-1)

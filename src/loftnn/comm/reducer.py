@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from loftnn.comm.all_reduce import Route, all_reduce
+from loftnn.comm.call import Call
 from loftnn.comm.packing import restored
-from loftnn.comm.transport import Call
 from loftnn.comm.workers import Workers
 from loftnn.errors import LoftError
 from loftnn.plan import BUCKET_BYTES

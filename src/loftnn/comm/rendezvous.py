@@ -1,29 +1,42 @@
 """How the ranks of a job find each other. The store serves the start only, never training."""
 
-import functools
 import ipaddress
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Protocol
 
 import psutil
 import torch.distributed as dist
 
+from loftnn.comm.wire import listen
 from loftnn.configuration import ProcessConfiguration, integer_variable
 from loftnn.errors import InputError, PeerLostError
 from loftnn.host import route_to
 from loftnn.units import format_ranks
 
 _POLL_SECONDS = 0.02
+_FIRST_DOOR, _DOORS = 20000, 9000  # below the ports that the system hands out by itself
+
+Check = Callable[[], None]  # raises to end a wait
+
+
+class Gathering(Protocol):
+    """If the ranks are a part of a job, `labels` has the numbers by which its user knows them."""
+
+    rank: int
+    size: int
+    timeout_seconds: float
+    labels: Sequence[int]
+
+    def exchange(self, topic: str, text: str) -> list[str]:
+        """Every rank calls this, and gets the text of each."""
 
 
 class Meeting:
-    """One gathering of all ranks at a store. A store can host one after another.
-
-    If the ranks are a part of a job, `labels` has the numbers by which its user knows them.
-    """
+    """One gathering of all ranks at a store. A store can host one after another."""
 
     def __init__(
         self,
@@ -32,14 +45,14 @@ class Meeting:
         size: int,
         timeout_seconds: float,
         labels: Sequence[int] = (),
+        check: Check = lambda: None,
     ) -> None:
-        self.labels = labels or range(size)
+        self.labels, self._check = labels or range(size), check
         self.rank, self.size, self.timeout_seconds = rank, size, timeout_seconds
         number = store.add(f"loftnn/meetings/{rank}", 1)
         self.store = dist.PrefixStore(f"loftnn/{number}", store)
 
     def exchange(self, topic: str, text: str) -> list[str]:
-        """Every rank calls this, and gets the text of each."""
         deadline = time.monotonic() + self.timeout_seconds
         texts: dict[int, str] = {self.rank: text}
         try:
@@ -53,6 +66,7 @@ class Meeting:
                 if time.monotonic() > deadline:
                     when = f"within {self.timeout_seconds:g} s"
                     break
+                self._check()
                 time.sleep(_POLL_SECONDS)
         except dist.DistError:
             when = "before rank 0 left"
@@ -65,16 +79,54 @@ class Meeting:
 
     def own_address(self, master: str | None) -> str:
         """The address at which the other ranks can reach this one. Every rank calls this."""
-        chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
-        address = _address_of(chosen) if chosen else route_to(master or socket.gethostname())
+        address = address_towards(master or socket.gethostname())
         # A host often resolves its own name to loopback, which is of no use to other hosts.
         remote = [other for other in self.exchange("route", address) if not _is_loopback(other)]
-        if remote and _is_loopback(address) and not chosen:
-            return route_to(remote[0])
-        return address
+        return address_towards(remote[0]) if remote and _is_loopback(address) else address
 
 
-def open_store(process: ProcessConfiguration) -> dist.Store:
+def address_towards(host: str) -> str:
+    chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+    return _address_of(chosen) if chosen else route_to(host)
+
+
+def master_address(world_size: int) -> tuple[str, int]:
+    if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+        raise InputError(
+            f"A world of {world_size} needs MASTER_ADDR and MASTER_PORT: the address of "
+            "rank 0's machine and a free port on it. Set both on every rank, or use torchrun."
+        )
+    port = integer_variable("MASTER_PORT")
+    if not 0 < port < 65536:
+        raise InputError(f"MASTER_PORT is {port}. Set it to a free port from 1 to 65535.")
+    return os.environ["MASTER_ADDR"], port
+
+
+def door_port(master_port: int, number: int) -> int:
+    """Ports that every rank can work out, so that it finds a process which has just started."""
+    return _FIRST_DOOR + (131 * master_port + number) % _DOORS
+
+
+def open_door(process: ProcessConfiguration) -> socket.socket:
+    master, master_port = master_address(process.world_size)
+    host, port = address_towards(master), door_port(master_port, process.rank)
+    if _is_loopback(host) and not is_local(master):
+        host = "0.0.0.0"  # a host name that only this machine resolves to loopback
+    try:
+        return listen(host, port)
+    except OSError as error:
+        raise InputError(
+            f"Rank {process.rank} cannot listen at {host}:{port} ({error.strerror}). End this "
+            "rank's earlier process, or give the job another MASTER_PORT, from which that follows."
+        ) from None
+
+
+def is_local(host: str) -> bool:
+    """Whether a job that meets there is on one machine."""
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
+def open_store(process: ProcessConfiguration, check: Check = lambda: None) -> dist.Store:
     """The job's store: the default process group's, or the one at MASTER_ADDR."""
     if process.world_size == 1:
         return dist.HashStore()
@@ -86,25 +138,30 @@ def open_store(process: ProcessConfiguration) -> dist.Store:
                 "process configuration. Make them agree."
             )
         return dist.distributed_c10d._get_default_store()  # torch 2.8 has no public way
-    if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
-        raise InputError(
-            f"A world of {process.world_size} needs MASTER_ADDR and MASTER_PORT: the address of "
-            "rank 0's machine and a free port on it. Set both on every rank, or use torchrun."
-        )
-    port = integer_variable("MASTER_PORT")
-    if not 0 < port < 65536:
-        raise InputError(f"MASTER_PORT is {port}. Set it to a free port from 1 to 65535.")
+    host, port = master_address(process.world_size)
     hosting = process.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    store = _tcp_store(os.environ["MASTER_ADDR"], port, hosting, process.timeout)
+    store = store_at(host, port, hosting, process.timeout, check)
     return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
 
 
-# Cached, so that the store outlives a wrapper: a rank that starts the next wrapper early would
-# otherwise reach the store that rank 0 is about to close.
-@functools.cache
-def _tcp_store(host: str, port: int, hosting: bool, timeout: timedelta) -> dist.Store:
-    if hosting:
-        return _host_store(host, port, timeout)
+# A store outlives a wrapper: a rank that starts the next wrapper early would otherwise reach the
+# store that its host is about to close.
+_stores: dict[tuple[str, int, bool], dist.Store] = {}
+
+
+def store_at(
+    host: str, port: int, hosting: bool, timeout: timedelta, check: Check, host_rank: int = 0
+) -> dist.Store:
+    if (key := (host, port, hosting)) not in _stores:
+        _stores[key] = (
+            _host_store(host, port, timeout, host_rank)
+            if hosting
+            else _reach_store(host, port, timeout, check, host_rank)
+        )
+    return _stores[key]
+
+
+def _reach_store(host: str, port: int, timeout: timedelta, check: Check, rank: int) -> dist.Store:
     deadline = time.monotonic() + timeout.total_seconds()
     while True:  # torch's own retries back off for seconds, and fill the screen
         try:
@@ -113,17 +170,18 @@ def _tcp_store(host: str, port: int, hosting: bool, timeout: timedelta) -> dist.
         except (OSError, dist.DistError) as error:
             if time.monotonic() > deadline:
                 raise PeerLostError(
-                    f"Rank 0 did not arrive at {host}:{port} within {timeout.total_seconds():g} s "
-                    f"({error}). Start it, check MASTER_ADDR, MASTER_PORT and the firewall, "
-                    "or raise TIMEOUT_SECONDS."
+                    f"Rank {rank} did not arrive at {host}:{port} within "
+                    f"{timeout.total_seconds():g} s ({error}). Start it, check MASTER_ADDR, "
+                    "MASTER_PORT and the firewall, or raise TIMEOUT_SECONDS."
                 ) from None
+            check()
             time.sleep(5 * _POLL_SECONDS)
 
 
-def _host_store(host: str, port: int, timeout: timedelta) -> dist.Store:
+def _host_store(host: str, port: int, timeout: timedelta, rank: int) -> dist.Store:
     try:
         # Left to itself the store listens on every address, which a local job has no need of.
-        local = socket.create_server((host, port)).detach() if host.startswith("127.") else None
+        local = listen(host, port).detach() if is_local(host) else None
         return dist.TCPStore(
             host,
             port,
@@ -135,7 +193,7 @@ def _host_store(host: str, port: int, timeout: timedelta) -> dist.Store:
         )
     except (OSError, dist.DistError) as error:
         raise InputError(
-            f"Rank 0 cannot listen at {host}:{port} ({error}). MASTER_ADDR must name rank 0's "
+            f"Rank {rank} cannot listen at {host}:{port} ({error}). MASTER_ADDR must name rank 0's "
             "machine, and MASTER_PORT a free port."
         ) from None
 

@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import json
+import logging
 import secrets
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
@@ -14,19 +15,21 @@ import torch
 from torch import Tensor
 
 from loftnn.comm.agreement import Claims, Referee
-from loftnn.comm.control import Control, Note, listen
+from loftnn.comm.call import ARRIVAL, DIRECT_EXCHANGE_RANKS, Call
+from loftnn.comm.control import Control, Event, Peer
 from loftnn.comm.lane import GroupBuilder, Lane
-from loftnn.comm.link import Link, PairStore, Stamp
+from loftnn.comm.link import BACKGROUND, Link, PairStore, Stamp
 from loftnn.comm.mailbox import LEFT, Mailbox
-from loftnn.comm.packing import Layout, new_message, open_message
+from loftnn.comm.packing import Layout, open_message
 from loftnn.comm.recorder import Recorder
-from loftnn.comm.rendezvous import Meeting
+from loftnn.comm.rendezvous import Gathering
+from loftnn.comm.wire import Note, listen
 from loftnn.errors import InputError, LoftError, PeerLostError
 
 PROTOCOL = 1
-# Up to here every rank tells every other, in one hop. Beyond, the lowest rank relays.
-_DIRECT_EXCHANGE_RANKS = 8
-_ARRIVAL = "its arrival at this call"
+_FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 4.0, 60.0
+
+log = logging.getLogger("loftnn")
 
 
 class Transport:
@@ -37,7 +40,7 @@ class Transport:
     """
 
     def __init__(
-        self, meeting: Meeting, host: str, device: torch.device, lanes: GroupBuilder | None = None
+        self, meeting: Gathering, host: str, device: torch.device, lanes: GroupBuilder | None = None
     ) -> None:
         self.rank, self.ranks, self.device = meeting.rank, range(meeting.size), device
         self.generation, self.hosts = 0, [host]
@@ -52,12 +55,19 @@ class Transport:
         self._links: dict[int, Link] = {}
         self._lanes: dict[int, tuple[Lane, PairStore]] = {}
         self._lane_ranks: set[int] = set()
-        self._closed = False
+        self._closed = self._in_call = False
+        self._missed: set[int] = set()
         self._control: Control | None = None
+        # For messages outside any call. It gets their sender, and runs on a link's thread.
+        self.on_background: Callable[[int, Tensor], None] = lambda *_: None
         if meeting.size > 1:
-            self._connect(meeting)
+            try:
+                self._connect(meeting)
+            except BaseException:
+                self.close()
+                raise
 
-    def _connect(self, meeting: Meeting) -> None:
+    def _connect(self, meeting: Gathering) -> None:
         listener = listen(self._host)
         try:
             card = {
@@ -79,22 +89,24 @@ class Transport:
         self._control = Control(
             self.rank,
             listener,
-            [(other["host"], other["port"]) for other in cards],
             cards[0]["token"],
             self._timeout_seconds,
-            self._on_note,
-            self._on_end,
-            lambda peer, why: self.mailbox.mark_gone(peer, f"could not be reached ({why})"),
+            address_of=lambda rank, _: (cards[rank]["host"], cards[rank]["port"]),
+            on_note=self._on_note,
+            on_event=self._on_event,
+            status=lambda: self.mailbox.pulse.take(self._in_call and not self.mailbox.waiting),
         )
         self._control.start()
-        # This connects every rank to the lowest, which so sees any death and tells the rest.
+        # The lowest rank is in touch with all, so it sees any loss and tells the rest.
+        for peer in self.ranks[1:] if self.rank == 0 else ():
+            self._control.meet(peer)
         with self.call("connecting") as call:
             call.exchange()
 
     @contextlib.contextmanager
     def call(
         self, name: str, claims: Claims | None = None, remedy: str = "", offer: Any = None
-    ) -> Iterator["Call"]:
+    ) -> Iterator[Call]:
         """Every rank makes the same calls in the same order, and ends each with an exchange.
 
         If one rank raises inside, all do, and the next call starts afresh. The same happens if
@@ -103,11 +115,11 @@ class Transport:
         """
         self._check_open(name)
         self._step += 1
-        step = self._step
+        step, self._in_call = self._step, True
         try:
             self.mailbox.check(step)
             claims = {"the call": name, **(claims or {})}
-            direct = offer is not None and len(self.ranks) <= _DIRECT_EXCHANGE_RANKS
+            direct = offer is not None and len(self.ranks) <= DIRECT_EXCHANGE_RANKS
             referees = self.ranks if direct else self.ranks[:1]
             for peer in referees:
                 if peer != self.rank:
@@ -124,7 +136,12 @@ class Transport:
             self.report(error, None if ends_job else step)
             raise
         finally:
+            self._in_call = False
             self.mailbox.end(step)
+
+    def check(self) -> None:
+        """Between calls: raises if the job has failed."""
+        self.mailbox.check(self._step + 1)
 
     def report(self, error: BaseException, step: int | None = None) -> None:
         """Makes the other ranks raise: in one step, or for good."""
@@ -147,7 +164,7 @@ class Transport:
             with contextlib.suppress(LoftError):
                 Call(self, Stamp(self.generation, self._step + 1), None).drain(peer)
         if self._control is not None:
-            self._control.close()
+            self._control.close(patient=self.mailbox.is_sound)
         self.mailbox.fail(None, "LoftError", "This rank has closed LoftNN.")
         for link in self._links.values():
             link.close()
@@ -194,7 +211,7 @@ class Transport:
                     pinned=self.device.type == "cuda",
                     tell=lambda note: self.tell(peer, {"kind": "link", **note}),
                     on_message=functools.partial(self._on_message, peer),
-                    on_acknowledged=self.mailbox.wake,
+                    on_progress=self._on_progress,
                     on_broken=lambda why: self.mailbox.mark_gone(peer, f"lost its link ({why})"),
                 )
             return self._links[peer]
@@ -228,17 +245,48 @@ class Transport:
         if self.mailbox.fail(step, kind, text) and self._control is not None:
             self._control.flood({"kind": "failure", "step": step, "error": kind, "text": text})
 
-    def _on_end(self, peer: int, clean: bool) -> None:
-        if clean:
-            self.mailbox.mark_gone(peer, LEFT)
-        else:
-            label = self.labels[peer]
-            text = f"Rank {label} died: its process was killed or crashed. See that rank's output."
-            self._fail(None, "PeerLostError", text)
+    def _on_progress(self) -> None:
+        self.mailbox.pulse.move()
+        self.mailbox.wake()
 
-    def _on_note(self, peer: int, note: Note) -> None:
+    def _on_event(self, peer: Peer, event: Event) -> None:
+        own, other = self.labels[self.rank], self.labels[peer.rank]
+        if event is Event.BEAT:
+            self.mailbox.pulse.hear(peer.status)
+        elif event is Event.STALLED:
+            self.mailbox.pulse.move()  # silence has its own deadline
+            due = peer.quiet_seconds % _NOTICE_SECONDS == _FIRST_NOTICE_SECONDS
+            if due and self.mailbox.is_sound:
+                self._missed.add(peer.rank)
+                text = "Rank %d waits for rank %d, which has been silent for %d s of at most %g."
+                log.warning(text, own, other, peer.quiet_seconds, self._timeout_seconds)
+        elif event is Event.BACK:
+            if peer.rank in self._missed:
+                self._missed.remove(peer.rank)
+                log.warning("Rank %d hears rank %d again.", own, other)
+            if self.rank < peer.rank and (link := self._links.get(peer.rank)):
+                link.reconnect()
+        elif event is Event.LEFT:
+            self.mailbox.mark_gone(peer.rank, LEFT)
+        elif event is not Event.ARRIVED:
+            self._fail(None, "PeerLostError", self._why_lost(own, other, peer, event))
+
+    def _why_lost(self, own: int, other: int, peer: Peer, event: Event) -> str:
+        if event is Event.SILENT:
+            return (
+                f"Rank {other} has been silent to rank {own} for {self._timeout_seconds:g} s. "
+                "Check that rank and its link, or raise TIMEOUT_SECONDS."
+            )
+        if peer.life:
+            return f"Rank {other} died: its process was killed or crashed. See that rank's output."
+        return (
+            f"Rank {other} refused rank {own} at {peer.address[0]}:{peer.address[1]}. See that "
+            "rank's output, and check the firewall."
+        )
+
+    def _on_note(self, peer: Peer, note: Note) -> None:
         try:
-            self._act_on(peer, note)
+            self._act_on(peer.rank, note)
         except Exception as error:  # on the control thread, where nobody else would see it
             self.report(error)
 
@@ -249,7 +297,7 @@ class Transport:
         elif kind == "claims":
             if disagreement := self._referee.hear(note["step"], self.labels[peer], note["claims"]):
                 self._fail(note["step"], "InputError", disagreement)
-            self.mailbox.put(note["step"], peer, _ARRIVAL, note["item"])
+            self.mailbox.put(note["step"], peer, ARRIVAL, note["item"])
         elif kind == "failure":
             self._fail(note["step"], note["error"], note["text"])
         elif kind == "lane":
@@ -259,6 +307,8 @@ class Transport:
                 self.link(peer).hear(note)
 
     def _on_message(self, peer: int, stamp: Stamp, message: Tensor) -> None:
+        if stamp == BACKGROUND:
+            return self.on_background(peer, message)
         head, body = open_message(message)
         layout = Layout(head["layout"])
         arriving: Tensor | Future[Tensor] = body
@@ -267,105 +317,3 @@ class Transport:
             arriving.add_done_callback(self.after_lane)
         if stamp.generation >= self.generation:
             self.mailbox.put(stamp.step, peer, head["tag"], (layout, arriving, time.perf_counter()))
-
-
-class Call:
-    """What a rank can do inside one call. A tag names one message from one rank to another."""
-
-    def __init__(self, transport: Transport, stamp: Stamp, offer: Any) -> None:
-        self._offer = offer
-        self.transport, self.rank, self._stamp = transport, transport.rank, stamp
-        self._mailbox = transport.mailbox
-        self._exchanges = 0
-
-    def check(self) -> None:
-        """Raises if the call has failed on any rank."""
-        self._mailbox.check(self._stamp.step)
-
-    def send(self, peer: int, tag: str, values: Sequence[Any]) -> None:
-        """Copies tensors and JSON values into one message. Never waits for the peer."""
-        layout, device = Layout.of(values), self.transport.device
-        lane = self.transport.lane(peer) if layout.size_bytes else None
-        head = {"tag": tag, "layout": layout.entries}
-        message, body = new_message(head, 0 if lane else layout.size_bytes, device.type == "cuda")
-        if lane:
-            body = torch.empty(layout.size_bytes, dtype=torch.uint8, device=device)
-        layout.fill(body, values)
-        if recorder := self.transport.recorder:
-            size = len(message) + (len(body) if lane else 0)
-            recorder.sent.append((peer, self._stamp.step, tag, size, time.perf_counter()))
-        self.transport.link(peer).send(self._stamp, message)
-        if lane:
-            lane.send(body).add_done_callback(self.transport.after_lane)
-
-    def receive(self, peer: int, tag: str) -> list[Any]:
-        """The values that `peer` sent under `tag`, with the tensors on this rank's device."""
-        layout, body, arrival = self._mailbox.take(self._stamp.step, peer, tag)
-        if recorder := self.transport.recorder:
-            recorder.received.append((peer, self._stamp.step, tag, arrival))
-        if isinstance(body, Future):
-            self._mailbox.wait(self._stamp.step, peer, tag, body.done)
-            body = body.result()
-            if body.is_cuda:  # another thread allocated it, on its own stream
-                body.record_stream(torch.cuda.current_stream(body.device))
-        values: list[Any] = layout.views(body.to(self.transport.device, non_blocking=True))
-        return values
-
-    def wait_for(self, work: Any) -> None:
-        """For an operation of torch.distributed, unless the call fails first."""
-        future = work.get_future()
-        if not future.done():
-            future.add_done_callback(lambda _: self._mailbox.wake())
-            self._mailbox.wait(self._stamp.step, self.rank, "the backend's sum", future.done)
-        work.wait()
-
-    def drain(self, peer: int, most_bytes: int = 0) -> None:
-        """Waits until at most that much is still on its way to `peer`."""
-        link = self.transport.link(peer)
-        self._mailbox.wait(
-            self._stamp.step, peer, "a receipt", lambda: link.unacknowledged_bytes <= most_bytes
-        )
-
-    @functools.cached_property
-    def offers(self) -> list[Any]:
-        """What each rank offered when it made this call."""
-        ranks, step = self.transport.ranks, self._stamp.step
-        if len(ranks) > _DIRECT_EXCHANGE_RANKS:
-            return self.exchange(self._offer)
-        found = [
-            self._offer if r == self.rank else self._mailbox.take(step, r, _ARRIVAL) for r in ranks
-        ]
-        self.check()
-        return found
-
-    def exchange(self, value: Any = None) -> list[Any]:
-        """Every rank calls this with a JSON value, and gets those of all ranks, by rank."""
-        step, (lowest, *others) = self._stamp.step, self.transport.ranks
-        if self.rank == lowest and not self._exchanges:
-            for peer in others:  # so that no rank finishes before the claims are compared
-                self._mailbox.take(step, peer, _ARRIVAL)
-        self.check()
-        self._exchanges += 1
-        tag = f"summary {self._exchanges}"
-
-        def post(peer: int, item: Any) -> None:
-            self.transport.tell(peer, {"kind": "item", "step": step, "tag": tag, "item": item})
-
-        def collect() -> list[Any]:
-            return [
-                value if peer == self.rank else self._mailbox.take(step, peer, tag)
-                for peer in self.transport.ranks
-            ]
-
-        if len(others) < _DIRECT_EXCHANGE_RANKS:
-            for peer in self.transport.ranks:
-                if peer != self.rank:
-                    post(peer, value)
-            return collect()
-        if self.rank != lowest:
-            post(lowest, value)
-            return list(self._mailbox.take(step, lowest, tag))
-        values = collect()
-        for peer in others:
-            post(peer, values)
-        return values

@@ -8,32 +8,37 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
 import warnings
-from collections.abc import Sequence
-from typing import IO
+from collections.abc import Iterable, Sequence
 
 import psutil
 
 from loftnn.cluster import Cluster, Member
 from loftnn.errors import InputError
 from loftnn.host import peak_resident_bytes, usable_cores
+from loftnn.launch.faults import Fault
+from loftnn.launch.labels import Labels
 from loftnn.launch.local import MOST_LOCAL_RANKS, Ranks, rank_environment
 from loftnn.launch.namespaces import INTERFACE, Host, name_hosts, run_isolated
 from loftnn.launch.switch import Switch, address_of
 from loftnn.launch.throttle import Allotment, Throttle, allot
+from loftnn.launch.timetable import Timed, Timetable
 from loftnn.units import format_bytes
 
 _MASTER_PORT = 29500
 _CHECK_SECONDS = 0.25
-_LAST_OUTPUT_SECONDS = 30.0
-_LONGEST_LINE_BYTES = 1 << 16
 _REAL_TIME_PRIORITY = 10
 
 
-def emulate(cluster: Cluster, speeds: Sequence[float], command: Sequence[str]) -> int:
-    """`speeds` are in cores. Returns the status of the first device that failed, or 0."""
+def emulate(
+    cluster: Cluster,
+    speeds: Sequence[float],
+    command: Sequence[str],
+    faults: Sequence[Timed],
+    time_scale: float,
+) -> int:
+    """`speeds` are in cores. Returns the status of the first device that failed by itself, or 0."""
     if len(speeds) > MOST_LOCAL_RANKS:
         raise InputError(
             f"The cluster has {len(speeds)} devices. Emulate at most {MOST_LOCAL_RANKS}, or use "
@@ -50,42 +55,82 @@ def emulate(cluster: Cluster, speeds: Sequence[float], command: Sequence[str]) -
             stacklevel=2,
         )
     spare = [core for core, load in loads.items() if load == min(loads.values())]
-    return run_isolated(functools.partial(_supervise, cluster, allotments, spare, command))
+    with Timetable(cluster, faults, time_scale) as timetable:
+        supervise = functools.partial(_supervise, cluster, allotments, spare, command, timetable)
+        return run_isolated(supervise)
 
 
 def _supervise(
-    cluster: Cluster, allotments: Sequence[Allotment], cores: list[int], command: Sequence[str]
+    cluster: Cluster,
+    allotments: Sequence[Allotment],
+    cores: list[int],
+    command: Sequence[str],
+    timetable: Timetable,
 ) -> int:
     names = _host_names(cluster.members)
     name_hosts({name: address_of(rank) for rank, name in enumerate(names)})
     devices = [
-        _Device(member, Host(names[rank], address_of(rank)), allotments[rank])
+        _Device(rank, member, Host(names[rank], address_of(rank)), allotments[rank])
         for rank, member in enumerate(cluster.members)
     ]
     switch = Switch(cluster, [device.host.port for device in devices])
-    with Ranks() as ranks:
-        outputs = [
-            (device.member.name, device.start(ranks, command, rank, len(devices)))
-            for rank, device in enumerate(devices)
-        ]
-        labelling = _label(outputs)
+    labels = Labels([member.name for member in cluster.members])
+    with Ranks(survivors=True) as ranks:
+
+        def start(device: _Device) -> None:
+            process = device.start(ranks, command, len(devices), str(timetable.path))
+            labels.follow(device.member.name, process)
+
+        def inflict(faults: Iterable[Fault]) -> None:
+            for fault in faults:
+                if fault.text:
+                    labels.say(f"{time.monotonic() - began:.1f} s: {fault.text}")
+                _change_links(switch, fault)
+                for device in (devices[rank] for rank in fault.ranks):
+                    if fault.action in ("slow", "mend"):
+                        device.throttle.slowdown = fault.value
+                    elif not ranks.signalled:
+                        device.kill(ranks)
+                        if fault.action == "restart":
+                            start(device)
+
+        for device in devices:
+            start(device)
+        began = time.monotonic()
         os.sched_setaffinity(0, cores)
         with contextlib.suppress(PermissionError):  # it only makes the timing more exact
             policy = os.SCHED_FIFO | os.SCHED_RESET_ON_FORK
             os.sched_setscheduler(0, policy, os.sched_param(_REAL_TIME_PRIORITY))
-        while (status := ranks.outcome()) is None:
+        while (status := ranks.outcome()) is None or (
+            timetable.has_restarts and not ranks.signalled and all(d.killed for d in devices)
+        ):
             processes = _others()
             for device in devices:
                 device.check(processes)
             next_check = time.monotonic() + _CHECK_SECONDS
             while (now := time.monotonic()) < next_check:
-                switch.run_until(min(next_check, *(device.throttle.act(now) for device in devices)))
+                inflict(timetable.due(now - began))
+                wakes = (device.throttle.act(now) for device in devices)
+                if switch.run_until(
+                    min(next_check, began + timetable.next_seconds, *wakes), timetable.pipe
+                ):
+                    inflict(timetable.written())
     for process in _others():  # what the commands left behind holds the outputs open
         with contextlib.suppress(ProcessLookupError):
             os.kill(process, signal.SIGKILL)
-    for thread in labelling:
-        thread.join(_LAST_OUTPUT_SECONDS)
+    labels.finish()
     return status
+
+
+def _change_links(switch: Switch, fault: Fault) -> None:
+    reason = "contact" if fault.action in ("open", "close") else "fault"
+    for link in fault.links:
+        if fault.action in ("cut", "close"):
+            switch.down[link].add(reason)
+        elif fault.action in ("mend", "open"):
+            switch.down[link].discard(reason)
+        if fault.action in ("slow", "mend"):
+            switch.most_rates[link] = fault.value
 
 
 def _others() -> list[int]:
@@ -94,15 +139,18 @@ def _others() -> list[int]:
 
 
 class _Device:
-    def __init__(self, member: Member, host: Host, allotment: Allotment) -> None:
+    def __init__(self, rank: int, member: Member, host: Host, allotment: Allotment) -> None:
         self.member, self.host, self.throttle = member, host, Throttle(allotment)
-        self._cores = allotment.cores
+        self._rank, self._cores, self.killed = rank, allotment.cores, False
 
     def start(
-        self, ranks: Ranks, command: Sequence[str], rank: int, count: int
+        self, ranks: Ranks, command: Sequence[str], count: int, faults: str
     ) -> "subprocess.Popen[bytes]":
+        self.killed = False
         environment = {
-            **rank_environment(rank, count, _MASTER_PORT),
+            **rank_environment(self._rank, count, _MASTER_PORT),
+            "LOFTNN_ADDRESSES": ",".join(map(address_of, range(count))),
+            "LOFTNN_FAULTS": faults,
             "LOCAL_RANK": "0",
             "MASTER_ADDR": address_of(0),
             "GLOO_SOCKET_IFNAME": INTERFACE,
@@ -119,10 +167,23 @@ class _Device:
         pipe = subprocess.PIPE
         try:
             return ranks.start(
-                command, environment, prepare, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe
+                self._rank,
+                command,
+                environment,
+                prepare,
+                stdin=subprocess.DEVNULL,
+                stdout=pipe,
+                stderr=pipe,
             )
         except OSError as error:
             raise InputError(f"Cannot run {command[0]!r}: {error.strerror}. Check it.") from None
+
+    def kill(self, ranks: Ranks) -> None:
+        self.killed = True
+        for process in filter(self.host.holds, _others()):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process, signal.SIGKILL)
+        ranks.kill(self._rank)
 
     def check(self, processes: Sequence[int]) -> None:
         """Finds this device's processes among those, and kills any that is over its memory."""
@@ -144,24 +205,3 @@ def _host_names(members: Sequence[Member]) -> list[str]:
     names = [member.name for member in members]
     usable = all(re.fullmatch(r"(?!localhost$)[a-z][a-z0-9-]{0,62}", n, re.I | re.A) for n in names)
     return names if usable else [f"device-{rank}" for rank in range(len(names))]
-
-
-def _label(outputs: Sequence[tuple[str, "subprocess.Popen[bytes]"]]) -> list[threading.Thread]:
-    """In threads, so that a slow reader never holds up the network."""
-    lock, width = threading.Lock(), max(len(name) for name, _ in outputs) + 3
-
-    def copy(label: bytes, source: IO[bytes], sink: IO[bytes]) -> None:
-        with source, contextlib.suppress(OSError):  # a closed reader reaches the command too
-            while line := source.readline(_LONGEST_LINE_BYTES):
-                with lock:
-                    sink.write(label + line.removesuffix(b"\n") + b"\n")
-                    sink.flush()
-
-    threads = [
-        threading.Thread(target=copy, args=(f"[{name}]".ljust(width).encode(), *pair), daemon=True)
-        for name, process in outputs
-        for pair in ((process.stdout, sys.stdout.buffer), (process.stderr, sys.stderr.buffer))
-    ]
-    for thread in threads:
-        thread.start()
-    return threads

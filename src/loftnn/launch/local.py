@@ -19,6 +19,7 @@ ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 # A rank that sees another fail says why and ends by itself, so it gets time for that.
 _GRACE_SECONDS = 3.0
+_CHECKPOINT_SECONDS = 120.0  # after SIGTERM
 _POLL_SECONDS = 0.05
 _PR_SET_PDEATHSIG = 1
 
@@ -36,18 +37,23 @@ def rank_environment(rank: int, count: int, port: int) -> dict[str, str]:
 
 
 class Ranks(contextlib.ExitStack):
-    """Processes that get this one's Ctrl-C and SIGTERM, and that end with the `with` block."""
+    """Processes that get this one's Ctrl-C and SIGTERM, and that end with the `with` block.
 
-    def __init__(self) -> None:
+    With `survivors`, the others go on when one fails.
+    """
+
+    def __init__(self, survivors: bool) -> None:
         super().__init__()
-        self.processes: list[subprocess.Popen[bytes]] = []
+        self.processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._survivors, self._noted = survivors, set[int]()
         self._status, self._deadline = 0, math.inf
-        self._signalled = False
+        self.signalled = False
         for number in ENDING_SIGNALS:
             self.callback(signal.signal, number, signal.signal(number, self._pass_on))
 
     def start(
         self,
+        rank: int,
         command: Sequence[str],
         environment: Mapping[str, str],
         prepare: Callable[[], None] = lambda: None,
@@ -66,42 +72,59 @@ class Ranks(contextlib.ExitStack):
             preexec_fn=in_child,
             **streams,
         )
-        self.processes.append(process)
+        self.processes[rank] = process
+        self._noted.discard(rank)
         self.callback(process.wait)
         self.callback(process.kill)
         return process
 
     def outcome(self) -> int | None:
         """Once it is over: the status of the first rank that failed, or 0."""
-        codes = [process.poll() for process in self.processes]
-        if not self._status and (failed := next(filter(None, codes), 0)):
-            self._wind_down(failed if failed > 0 else 128 - failed)
-            if failed < 0:
-                name = signal.Signals(-failed).name
-                print(f"Rank {codes.index(failed)} was ended by {name}.", file=sys.stderr)
-        return self._status if None not in codes or time.monotonic() > self._deadline else None
+        codes = {rank: process.poll() for rank, process in self.processes.items()}
+        for rank, code in codes.items():
+            if code and rank not in self._noted and self._deadline == math.inf:
+                self._noted.add(rank)
+                self._status = self._status or (code if code > 0 else 128 - code)
+                going_on = " The others go on." * (self._survivors and None in codes.values())
+                if code < 0 or going_on:
+                    how = f"was ended by {signal.Signals(-code).name}" if code < 0 else "has failed"
+                    print(f"Rank {rank} {how}.{going_on}", file=sys.stderr)
+                if not self._survivors:
+                    self._wind_down(_GRACE_SECONDS)
+        over = None not in codes.values() or time.monotonic() > self._deadline
+        return self._status if over else None
 
-    def _wind_down(self, status: int) -> None:
-        self._status = self._status or status
-        self._deadline = min(self._deadline, time.monotonic() + _GRACE_SECONDS)
+    def kill(self, rank: int) -> None:
+        """On purpose, so it is no failure."""
+        self._noted.add(rank)
+        self.processes[rank].kill()
+        self.processes[rank].wait()
+
+    def _wind_down(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
 
     def _pass_on(self, number: int, _frame: FrameType | None) -> None:
-        if not self._signalled:
-            self._signalled = True
-            self._wind_down(128 + number)
-            for process in self.processes:
+        patient = number == signal.SIGTERM and not self.signalled
+        self._wind_down(_CHECKPOINT_SECONDS if patient else _GRACE_SECONDS)
+        if not self.signalled:
+            self.signalled, self._status = True, self._status or 128 + number
+            for process in self.processes.values():
                 process.send_signal(number)
 
 
-def run_ranks(command: Sequence[str], count: int) -> int:
-    """Returns the status of the first rank that failed, or 0. No rank outlives this call."""
+def run_ranks(command: Sequence[str], count: int, survivors: bool = False) -> int:
+    """Returns the status of the first rank that failed, or 0. No rank outlives this call.
+
+    With `survivors` it is 0 if any rank gets to the end.
+    """
     port = free_port()
-    with Ranks() as ranks:
+    with Ranks(survivors) as ranks:
         for rank in range(count):
-            ranks.start(command, rank_environment(rank, count, port))
+            ranks.start(rank, command, rank_environment(rank, count, port))
         while (status := ranks.outcome()) is None:
             time.sleep(_POLL_SECONDS)
-        return status
+        finished = any(process.poll() == 0 for process in ranks.processes.values())
+        return 0 if survivors and finished and not ranks.signalled else status
 
 
 def end_with_parent() -> None:

@@ -36,23 +36,27 @@ class Switch:
         self._ports = list(ports)
         self._links = {
             (ports[a], socket.inet_aton(address_of(b))): (
-                ports[b],
+                (a, b),
                 (a, b) if cluster.media[a, b] == OWN_MEDIUM else int(cluster.media[a, b]),
                 float(cluster.bytes_per_second[a, b]),
                 float(cluster.delay_seconds[a, b]),
             )
             for a, b in itertools.permutations(range(len(ports)), 2)
         }
+        self.down: dict[tuple[int, int], set[str]] = defaultdict(set)  # with the reasons
+        self.most_rates: dict[tuple[int, int], float] = {}
         self._free_at: dict[object, float] = defaultdict(float)
         self._under_way: list[tuple[float, int, int, bytes]] = []
         self._numbers = itertools.count()
 
-    def run_until(self, deadline: float) -> None:
-        """By `time.monotonic`."""
+    def run_until(self, deadline: float, alarm: int) -> bool:
+        """By `time.monotonic`. It ends early, with True, when the file `alarm` can be read."""
         under_way = self._under_way
         while (now := time.monotonic()) < deadline:
             wake = min(deadline, under_way[0][0]) if under_way else deadline
-            for port in select.select(self._ports, [], [], max(0.0, wake - now))[0]:
+            for port in select.select([*self._ports, alarm], [], [], max(0.0, wake - now))[0]:
+                if port == alarm:
+                    return True
                 with contextlib.suppress(BlockingIOError):
                     for _ in range(_BURST_PACKETS):
                         self._accept(port, os.read(port, _LONGEST_PACKET_BYTES))
@@ -61,11 +65,15 @@ class Switch:
                 _, _, port, packet = heapq.heappop(under_way)
                 with contextlib.suppress(OSError):  # a network may lose a packet
                     os.write(port, packet)
+        return False
 
     def _accept(self, port: int, packet: bytes) -> None:
         if not (link := self._links.get((port, packet[_DESTINATION]))):
             return
-        exit_port, medium, rate, delay = link
+        pair, medium, rate, delay = link
+        if self.down.get(pair):
+            return
+        exit_port, rate = self._ports[pair[1]], min(rate, self.most_rates.get(pair, rate))
         now = time.monotonic()
         start = max(now, self._free_at[medium])
         if start - now > max(_QUEUE_SECONDS + delay, _LEAST_QUEUE_BYTES / rate):

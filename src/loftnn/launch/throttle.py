@@ -39,11 +39,12 @@ class Throttle:
         self._allotment = allotment
         self._stopped: Collection[int] = ()
         self.groups: Collection[int] = ()
+        self.slowdown = 1.0
 
     def act(self, now: float) -> float:
         """Stops or continues the device, and tells when to do so again."""
-        duty = self._allotment.duty
-        if duty >= 1:
+        duty = self._allotment.duty / self.slowdown
+        if duty >= 1 and not self._stopped:
             return math.inf
         place = (now / _CYCLE_SECONDS - self._allotment.phase) % 1
         if place < duty:

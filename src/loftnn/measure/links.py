@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from loftnn.cluster import Array, Member, unshared
-from loftnn.comm.transport import Call
+from loftnn.comm.call import Call
 from loftnn.planning.network import Network
 
 _LOCAL_BYTES_PER_SECOND = 1e9

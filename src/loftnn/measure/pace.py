@@ -13,7 +13,7 @@ from torch import Tensor
 from loftnn.graph.sandbox import StandIns
 from loftnn.measure.blocks import Blocks, Values
 from loftnn.measure.profiler import Profile
-from loftnn.planning.costs import Footprints
+from loftnn.planning.costs import Footprints, Timings
 
 _PASS_SECONDS = 0.2
 _SECONDS = 0.4
@@ -22,7 +22,7 @@ _MOST_BYTES = 256 << 20
 
 def pace(
     blocks: Blocks,
-    profile: Profile,
+    profile: Profile | Timings,
     sizes: Footprints,
     room_bytes: float,
     clock: Callable[[torch.device], float],

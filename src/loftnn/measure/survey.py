@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from loftnn.cluster import Cluster, Member, unshared
+from loftnn.cluster import Array, Cluster, Member, unshared
+from loftnn.comm.call import Call
 from loftnn.comm.codecs import size_ratio
-from loftnn.comm.transport import Call
 from loftnn.measure import cache, process_memory
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.codecs import measure_codec
@@ -125,13 +125,8 @@ def survey(call: Call, subject: Subject, given: Cluster | None) -> Prices:
         speed = (member.gflops or (member.speed or 1.0) * reports[0]["core"]) / mine.gflops
         cluster = given
     else:
-        # All at once, so that ranks which share a processor see that. And twice, since a passing
-        # load on one device would tilt the plan for the whole run.
-        room = _room_bytes(blocks, limit)
-        paces = [pace(blocks, mine, sizes, room, wall_clock, call.exchange)]
-        cluster = unshared(members, *probe_links(call))
-        paces.append(pace(blocks, mine, sizes, room, wall_clock, call.exchange))
-        speed = max(filter(None, paces), default=(members[call.rank].gflops or 0.0) / mine.gflops)
+        speed, links = _speed_and_links(call, blocks, mine, sizes, limit)
+        cluster = unshared(members, *links)
     memory = [limit, _base_bytes(blocks), process_memory.peak_bytes(device), device.type == "cuda"]
     speeds, memories = zip(*call.exchange([speed, memory]), strict=True)
     capacities = [
@@ -142,6 +137,31 @@ def survey(call: Call, subject: Subject, given: Cluster | None) -> Prices:
     ]
     extras = {kind: report["extras"] for kind, report in profiles.items()}
     return Prices(_costs(subject, sizes, measured, extras), cluster, capacities)
+
+
+def _speed_and_links(
+    call: Call, blocks: Blocks, times: Profile | Timings, sizes: Footprints, limit_bytes: float
+) -> tuple[float, tuple[Array, Array]]:
+    # All at once, so that ranks which share a processor see that. And twice, since a passing load
+    # on one device would tilt the plan.
+    room = _room_bytes(blocks, limit_bytes)
+    paces = [pace(blocks, times, sizes, room, wall_clock, call.exchange)]
+    links = probe_links(call)
+    paces.append(pace(blocks, times, sizes, room, wall_clock, call.exchange))
+    speed = max(filter(None, paces), default=0.0)
+    return speed or gflops(blocks.device, wall_clock, _SPEED_SECONDS) / times.gflops, links
+
+
+def survey_again(call: Call, blocks: Blocks, prices: Prices) -> Prices:
+    """Every rank calls this, and gets `prices` with the speeds and the links of this moment."""
+    own, costs = prices.capacities[call.rank], prices.costs
+    speed, (rates, delays) = _speed_and_links(
+        call, blocks, costs.timings[own.kind], costs.sizes, own.limit_bytes
+    )
+    speeds = _evened(call.exchange(speed), [capacity.kind for capacity in prices.capacities])
+    capacities = [replace(c, speed=s) for c, s in zip(prices.capacities, speeds, strict=True)]
+    cluster = replace(prices.cluster, bytes_per_second=rates, delay_seconds=delays)
+    return Prices(costs, cluster, capacities)
 
 
 def survey_here(subject: Subject, cluster: Cluster) -> Prices:
@@ -205,7 +225,7 @@ def _costs(
 ) -> ModelCosts:
     blocks = subject.blocks
     timings = {
-        kind: Timings(p.rows, p.seconds, extras[kind][0], extras[kind][2])
+        kind: Timings(p.rows, p.seconds, extras[kind][0], extras[kind][2], p.gflops)
         for kind, p in profiles.items()
         if p
     }

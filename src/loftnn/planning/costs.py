@@ -32,6 +32,7 @@ class Timings:
     seconds: Array
     optimizer_seconds_per_byte: float
     codec_seconds_per_byte: float = 0.0  # the mean of encoding and decoding
+    gflops: float = 1.0  # of the device that the times hold for
 
     def at(self, rows: int) -> Array:
         """Between measured sizes it interpolates. Beyond them the cost of a row stays as it is."""

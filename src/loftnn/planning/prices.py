@@ -16,6 +16,7 @@ from loftnn.planning.network import Network, SumCost
 PIECE_SECONDS = 4e-4  # the executor's own work for a piece: slicing, packing, sending
 MESSAGE_SECONDS = 3e-4  # at each end, in the threads of a link
 _COPY_SECONDS_PER_BYTE = 7e-10
+_FAST_BYTES_PER_SECOND, _NOTABLE_GAIN = 2e8, 1.15
 _USABLE_MEMORY = 0.96  # the rest is for the error of the prediction
 
 
@@ -50,6 +51,19 @@ class Prices:
         self._whole = functools.cache(
             lambda kind, rows: float(self._totals(kind, rows)[:, -1].sum())
         )
+
+    def of_ranks(self, ranks: Sequence[int]) -> "Prices":
+        capacities = [self.capacities[rank] for rank in ranks]
+        return Prices(self.costs, self.cluster.of_ranks(ranks), capacities)
+
+    def differs_from(self, other: "Prices") -> bool:
+        """Whether some device or link has gained on the others by enough to change a plan."""
+        pairs = zip(self.capacities, other.capacities, strict=True)
+        speeds = [now.speed / before.speed for now, before in pairs]
+        rates = [p.cluster.bytes_per_second.clip(max=_FAST_BYTES_PER_SECOND) for p in (self, other)]
+        slow = np.minimum(*rates) < _FAST_BYTES_PER_SECOND
+        gains = [*speeds, *(rates[0] / rates[1])[slow]]
+        return bool(max(gains) > _NOTABLE_GAIN * min(gains))
 
     def seconds(self, rank: int, rows: int) -> Array:
         """Running totals over the blocks, for each pass."""

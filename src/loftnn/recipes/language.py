@@ -1,5 +1,6 @@
 """The `gpt` recipe: predicting the next character of a text."""
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator
@@ -44,12 +45,13 @@ class LanguageRecipe:
         self.summary = f"{len(text):,} characters of {len(self._vocabulary)} kinds from {source}"
         self.metadata = {"vocabulary": json.dumps(self._vocabulary)}
 
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        generator = torch.Generator().manual_seed(self._seed)
+    def batches(self, first: int = 0, site: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
+        generator = torch.Generator().manual_seed(self._seed + site)
         windows = self._training.unfold(0, self._window, 1)
-        while True:
-            chosen = windows[torch.randint(len(windows), (self._batch_size,), generator=generator)]
-            yield chosen[:, :-1].long(), chosen[:, 1:].long()
+        for step in itertools.count():
+            places = torch.randint(len(windows), (self._batch_size,), generator=generator)
+            if step >= first:
+                yield windows[places, :-1].long(), windows[places, 1:].long()
 
     def validate(self, trainer: Trainer) -> list[str]:
         windows = self._validation.unfold(0, self._window, self._window - 1)

@@ -15,8 +15,8 @@ class Recipe(Protocol):
     summary: str  # of the data, in a line
     metadata: dict[str, str]  # what it takes to use the weights
 
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Without end, and the same on every rank."""
+    def batches(self, first: int = 0, site: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
+        """From that step on, without end, and the same on every rank of a site."""
 
     def validate(self, trainer: Trainer) -> list[str]:
         """Every rank calls this, and gets lines to show."""

@@ -1,5 +1,6 @@
 """The `vision` recipe: classifying images with a torchvision model."""
 
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -47,12 +48,12 @@ class VisionRecipe:
         )
         self.metadata = {"classes": json.dumps(classes), "image_size": json.dumps([height, width])}
 
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        generator = torch.Generator().manual_seed(self._seed)
+    def batches(self, first: int = 0, site: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
+        generator, steps = torch.Generator().manual_seed(self._seed + site), itertools.count()
         while True:
             order = torch.randperm(len(self._training), generator=generator)
             for places in order.split(self._batch_size):
-                if len(places) == self._batch_size:
+                if len(places) == self._batch_size and next(steps) >= first:
                     yield self._training.batch(places)
 
     def validate(self, trainer: Trainer) -> list[str]:

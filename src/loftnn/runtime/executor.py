@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from loftnn.comm.agreement import alike
 from loftnn.comm.buffers import merge_buffers, offer_buffers
+from loftnn.comm.call import Call
 from loftnn.comm.packing import digest
 from loftnn.comm.reducer import Replicas
-from loftnn.comm.transport import Call
 from loftnn.errors import InputError
 from loftnn.graph import randomness
 from loftnn.graph.trial import BATCH_NORMS
@@ -50,6 +50,8 @@ class Result:
     loss_dtype: torch.dtype
     gradient_norm: float  # of this call's gradients, if it was asked for
     outputs: Any
+    notes: list[Any]  # by rank
+    rows: int
 
 
 class Executor:
@@ -153,14 +155,16 @@ class Executor:
             if len(kept) > 1:
                 joined = outputs.join(kept, outline())
             with recorded(call.transport.recorder, Instruction(Op.COMMIT)):
-                reports = call.exchange(report)
+                reports = call.exchange({**report, "note": work.note()})
             value, factor = self._conclude(reports, work)
             undo.pop_all()
         transaction.commit(factor)
         counted = (stage.ranks if stage.shard else stage.ranks[:1] for stage in self.plan.stages)
         norms = (reports[rank]["squared norm"] for ranks in counted for rank in ranks)
         dtype = next((r["dtype"] for r in reports if r["losses"]), "float32")
-        return Result(value, getattr(torch, dtype), math.sqrt(sum(norms)) * factor, joined)
+        notes = [report["note"] for report in reports]
+        norm = math.sqrt(sum(norms)) * factor
+        return Result(value, getattr(torch, dtype), norm, joined, notes, work.inputs.rows)
 
     @property
     def _is_replicated(self) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from loftnn.comm.transport import Call
+from loftnn.comm.call import Call
 from loftnn.errors import InputError
 from loftnn.graph.inputs import Batch
 from loftnn.planning.pieces import Pieces, Sources, overlaps, shared_rows

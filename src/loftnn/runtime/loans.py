@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 
 import torch
 
+from loftnn.comm.call import Call
 from loftnn.comm.packing import digest
-from loftnn.comm.transport import Call
 from loftnn.graph.state import ModelState
 from loftnn.runtime.placement import materialise
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loftnn.comm.transport import Call
+from loftnn.comm.call import Call
 from loftnn.graph.capture import Outline
 from loftnn.graph.inputs import is_plain
 from loftnn.planning.pieces import Pieces, Sources, overlaps

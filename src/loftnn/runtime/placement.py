@@ -1,21 +1,17 @@
-"""Which ranks hold each parameter and buffer, and moving them when that changes."""
+"""Which ranks hold each parameter and buffer, and their values when that changes."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from loftnn.comm.call import Call
 from loftnn.comm.packing import digest
-from loftnn.comm.transport import Call
 from loftnn.errors import PlanError
 from loftnn.graph.state import ModelState
-from loftnn.planning.pieces import shared_rows
-
-# For each tensor, the ranks that hold it, each with its rows, or with None for all.
-Holders = Mapping[str, Mapping[int, range | None]]
-
-_MOST_BYTES_UNDER_WAY = 64 << 20
+from loftnn.runtime.moving import Holders, carry_out, moves_for, parts_of
 
 
 def find_owners(state: ModelState, used: Sequence[Collection[str]]) -> dict[str, int]:
@@ -46,12 +42,9 @@ def fetch(call: Call, state: ModelState, holders: Holders, wanted: Holders) -> d
 
     A whole tensor travels only if the rank's own copy differs, which spares slow links a broadcast.
     """
+    parts = parts_of(holders)
     moves = [
-        (name, source, sink, rows)
-        for name, sinks in wanted.items()
-        for sink, part in sinks.items()
-        if sink not in holders[name] or holders[name][sink] != part
-        for source, rows in _sources(holders[name], sink, part)
+        m for m in moves_for(parts, wanted) if (m.sink, wanted[m.name][m.sink]) not in parts[m.name]
     ]
 
     def own(name: str, rows: range | None) -> Tensor:
@@ -60,32 +53,23 @@ def fetch(call: Call, state: ModelState, holders: Holders, wanted: Holders) -> d
             return state.slices[name].detach()[rows.start - held.start : rows.stop - held.start]
         return state[name].detach()[... if rows is None else slice(rows.start, rows.stop)]
 
-    involved = {name for name, source, sink, _ in moves if call.rank in (source, sink)}
+    involved = {move.name for move in moves if call.rank in (move.source, move.sink)}
     digests = call.exchange({n: digest(state[n]) for n in involved if not state[n].is_meta})
-    parts: dict[str, list[Tensor]] = defaultdict(list)
-    for name, source, sink, rows in moves:
-        same = source == sink or digests[source].get(name, "") == digests[sink].get(name)
-        if call.rank == sink and not same:
-            parts[name].append(call.receive(source, name)[0].cpu())
+    found: dict[str, dict[int, Tensor]] = defaultdict(dict)
+
+    def take(name: str, rows: range | None, values: list[Any]) -> None:
+        found[name][rows.start if rows else 0] = values[0].cpu()
+
+    needed = []
+    for move in moves:
+        name, rows, source, sink = move
+        if source != sink and digests[source].get(name, "") != digests[sink].get(name):
+            needed.append(move)
         elif call.rank == sink and rows is not None:
-            parts[name].append(own(name, rows).to("cpu", copy=True))
-        elif call.rank == source and not same:
-            call.drain(sink, _MOST_BYTES_UNDER_WAY)
-            call.send(sink, name, [own(name, rows)])
-    return {name: torch.cat(found) if len(found) > 1 else found[0] for name, found in parts.items()}
-
-
-def _sources(
-    holders: Mapping[int, range | None], sink: int, wanted: range | None
-) -> Iterator[tuple[int, range | None]]:
-    """Who gives which rows, in their order."""
-    for rank, held in holders.items():
-        if held is None:
-            yield sink if sink in holders else rank, wanted
-            return
-        rows = held if wanted is None else shared_rows(held, wanted)
-        if rows:
-            yield rank, rows
+            take(name, rows, [own(name, rows).to("cpu", copy=True)])
+    carry_out(call, needed, state, lambda name, rows: [own(name, rows)], take)
+    ordered = {name: [by_row[row] for row in sorted(by_row)] for name, by_row in found.items()}
+    return {name: torch.cat(some) if len(some) > 1 else some[0] for name, some in ordered.items()}
 
 
 def settle(

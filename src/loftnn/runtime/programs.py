@@ -15,7 +15,8 @@ from loftnn.graph.privacy import last_raw_layer
 from loftnn.plan import Plan, row_shares, shares_of, stage_of
 from loftnn.planning.pieces import spans, split, stays_in_place
 from loftnn.runtime.loans import find_loans
-from loftnn.runtime.placement import Holders, find_owners
+from loftnn.runtime.moving import Holders
+from loftnn.runtime.placement import find_owners
 from loftnn.runtime.recompute import RecomputingCode
 from loftnn.runtime.shards import Sharded
 from loftnn.runtime.step import Program

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loftnn.comm.call import Call
 from loftnn.comm.codecs import decode, encode
-from loftnn.comm.transport import Call
 from loftnn.errors import InputError
 from loftnn.graph.state import ModelState
 from loftnn.plan import Plan, codec_between

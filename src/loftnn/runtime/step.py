@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loftnn.comm.call import Call
 from loftnn.comm.codecs import MASK_MAGNITUDE, decode, encode
 from loftnn.comm.reducer import Reduction, Replicas
-from loftnn.comm.transport import Call
 from loftnn.errors import InputError
 from loftnn.graph import randomness
 from loftnn.graph.cutting import Cutting, StageCode, call_plainly
@@ -43,6 +43,7 @@ class Work:
     keep_outputs: bool
     loaded: str | None  # a digest of state that the caller has loaded since the last batch
     local: Local | None = None  # then the two batches have only the shapes
+    note: Callable[[], Any] = lambda: None  # what this rank tells all others as the batch ends
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from loftnn.comm.call import Call
 from loftnn.comm.recorder import Recorder
-from loftnn.comm.transport import Call, Transport
+from loftnn.comm.transport import Transport
 from loftnn.errors import InputError
 from loftnn.files import PathLike, write_text
 from loftnn.planning.schedule import COMPUTING, WAITS_FOR, Instruction, Op

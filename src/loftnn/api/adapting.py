@@ -1,0 +1,89 @@
+"""Planning again when the devices or the links are no longer as they were measured."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from loftnn.api import storing
+from loftnn.api.training import Training
+from loftnn.errors import InputError, PlanError
+from loftnn.plan import Plan, PlanOptions
+from loftnn.planning.simulator import Simulator
+from loftnn.resilience.conditions import under
+from loftnn.resilience.drift import Drift, move_seconds
+from loftnn.resilience.snapshots import Snapshot
+from loftnn.runtime.moving import parts_of
+from loftnn.units import format_seconds
+
+log = logging.getLogger("loftnn")
+
+
+class Adapting:
+    """An attendant, for a plan that the planner made."""
+
+    def __init__(self, training: Training, options: PlanOptions) -> None:
+        self._training, self._options = training, options
+        self._drift: Drift | None = None
+
+    def note(self) -> float | None:
+        return self._training.last_seconds
+
+    def before_step(self, notes: Sequence[Any] | None) -> None:
+        training, pipeline = self._training, self._training.pipeline
+        if notes is None:  # the ranks may have changed, and a new one knows nothing of the past
+            self._drift = None
+        elif len(notes) > 1 and None not in notes and not training.tracer:
+            self._drift = self._drift or Drift(training.plan.predicted_step_seconds or 0.0)
+            # The rank that came last has waited for no other's data loader.
+            if self._drift.is_due(min(notes), pipeline.rows / training.last_rows):
+                self._check(self._drift)
+
+    def _check(self, drift: Drift) -> None:
+        training, session, start = self._training, self._training.session, time.perf_counter()
+        pipeline, old = training.pipeline, training.pipeline.executor.plan
+        with under(session.state, session.device, training.first_conditions):
+            changed = pipeline.measure_again()
+        try:
+            new = pipeline.plan_again(self._options) if changed else old
+        except PlanError:
+            new = old
+        with session.call("weighing a new plan") as call:
+            assert pipeline.prices is not None
+            now = Simulator(old, pipeline.prices, pipeline.rows).run().step_seconds
+            cost = move_seconds(old, new, pipeline.prices)
+            pays = new != old and drift.repays(now, new.predicted_step_seconds or now, cost)
+            now, pays, seconds = call.exchange([now, pays, time.perf_counter() - start])[0]
+        drift.checked(seconds)
+        training.plan = dataclasses.replace(training.plan, predicted_step_seconds=now)
+        if pays and self._move_to(new):
+            drift.expect(seconds := new.predicted_step_seconds or now)
+            if session.rank == 0:
+                text = (
+                    "Speeds or links have changed. A new plan takes %s a step, in the place of %s."
+                )
+                log.warning(text, format_seconds(seconds), format_seconds(now))
+                log.info("%s", new.explanation)
+
+    def _move_to(self, plan: Plan) -> bool:
+        training, session = self._training, self._training.session
+        snapshot, changes = Snapshot(training.room.shelf()), None
+        with session.call("leaving a plan") as call:
+            try:
+                storing.shelve(training, snapshot)
+                changes = training.optimization.changes()
+            except InputError as error:
+                log.warning("A faster plan cannot be taken up. %s", error)
+            found = call.exchange(changes)
+        if None in found:
+            return False
+        assert snapshot.progress is not None
+        try:
+            parts = parts_of(session.holders)
+            storing.take_up(training, plan, snapshot.shelf, parts, snapshot.progress)
+        except BaseException as error:
+            session.transport.report(error)  # some ranks have let go of their state
+            raise
+        training.optimization.repeat([change for own in found for change in own])
+        return True

@@ -1,0 +1,96 @@
+"""Taking snapshots between steps, and letting restarted ranks in."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from loftnn.api import storing
+from loftnn.api.training import Training
+from loftnn.comm.membership import Membership
+from loftnn.configuration import Recovery
+from loftnn.resilience.journal import Journal
+from loftnn.resilience.snapshots import Snapshots, copies_for
+
+_SECONDS_PER_BYTE = 2.5e-9  # of a processor's time, to send or receive in the background
+_FIXED_SECONDS = 2e-3
+_TRAINING_PER_SNAPSHOT = 40  # seconds, for each that a snapshot takes from a processor
+
+
+class Protecting:
+    """An attendant. The journal reaches back to the last snapshot that all ranks know is whole."""
+
+    def __init__(self, training: Training, membership: Membership, recovery: Recovery) -> None:
+        self._training, self._membership, self._recovery = training, membership, recovery
+        self.snapshots, self.journal = Snapshots(training.room), Journal(training.room)
+        self.listen()
+
+    def listen(self) -> None:
+        """To a new transport."""
+        self.snapshots.listen(self._training.session.transport)
+        self._taken: int | None = None  # the version
+        self._rested_at = 0.0
+
+    def note(self) -> dict[str, Any]:
+        return {
+            "arrived": self.snapshots.has_arrived(),
+            "rested": time.monotonic() > self._rested_at,
+            "knocking": {} if self._training.tracer else self._membership.knocking(),
+        }
+
+    def before_step(self, notes: Sequence[Any] | None) -> None:
+        training, every = self._training, self._recovery.snapshot_every
+        if notes and all(note["arrived"] for note in notes):
+            self._is_whole()
+        heard = [note["knocking"] for note in notes or [{"knocking": {}}]]
+        if knocking := {life: r for life, r in heard[0].items() if all(life in h for h in heard)}:
+            self.secure()  # so that no replay needs a batch which the newcomer has not seen
+            self._membership.admit(knocking)
+            training.session.transport.check()
+        rested = notes and all(note["rested"] for note in notes)
+        if training.session.world_size == 1:
+            self._forget_before(training.version)
+        elif self._taken is None or (every and training.version >= self._taken + every):
+            self._finish()
+            self._take()
+        elif not every and self.snapshots.pending is None and rested:
+            self._take()
+
+    def secure(self) -> None:
+        """Every rank calls this. Afterwards the present state outlives a loss."""
+        if self._taken != self._training.version:
+            self._finish()
+            self._take()
+        self._finish()
+
+    def _take(self) -> None:
+        training, session, start = self._training, self._training.session, time.monotonic()
+        version, prices = training.version, training.pipeline.prices
+        assert prices is not None
+        try:
+            storing.shelve(training, self.snapshots.at(version))
+        except Exception as error:
+            session.transport.report(error)
+            raise
+        moves = copies_for(session.holders, session.world_size, self._recovery.copies)
+        self.snapshots.spread(version, moves, session.transport, prices.cluster)
+        state, growth = session.state, 1 + prices.costs.optimizer_bytes_per_byte
+        own = sum(state[m.name].nbytes for m in moves if session.rank in (m.source, m.sink))
+        seconds = own * growth * _SECONDS_PER_BYTE / min(1, prices.capacities[session.rank].speed)
+        seconds += _FIXED_SECONDS + time.monotonic() - start
+        self._taken, self._rested_at = version, start + _TRAINING_PER_SNAPSHOT * seconds
+
+    def _finish(self) -> None:
+        if self.snapshots.pending is not None:
+            with self._training.session.call("finishing a snapshot") as call:
+                self.snapshots.await_arrival(call)
+                call.exchange()
+            self._is_whole()
+
+    def _is_whole(self) -> None:
+        if self.snapshots.pending is not None:
+            self._forget_before(self.snapshots.pending)
+            self.snapshots.pending = None
+
+    def _forget_before(self, version: int) -> None:
+        self.snapshots.keep_only(range(version, 2**62))
+        self.journal.forget_before(version)

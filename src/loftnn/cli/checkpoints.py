@@ -1,0 +1,56 @@
+"""The checkpoint of `loftnn train`: resuming, and saving at intervals and on SIGTERM."""
+
+import signal
+import sys
+
+from loftnn.api.trainer import Trainer
+from loftnn.cli.display import Display
+from loftnn.cli.settings import TrainSettings
+from loftnn.errors import CheckpointError, NoCheckpointError
+from loftnn.recipes.recipe import Recipe
+
+_SAVE_EVERY = 100
+
+
+class Checkpoints:
+    """Every rank makes one. It does nothing without `--out`."""
+
+    def __init__(
+        self, trainer: Trainer, settings: TrainSettings, recipe: Recipe, display: Display
+    ) -> None:
+        self._trainer, self._settings, self._display = trainer, settings, display
+        self._folder = settings.out and settings.out / "checkpoint"
+        # What the order of the data and the learning rate follow from.
+        self._facts = {
+            "--seed": settings.seed,
+            "--batch-size": settings.batch_size,
+            "--lr": settings.learning_rate or recipe.learning_rate,
+            "--data": recipe.summary.partition(" from ")[0],
+        }
+        if self._folder:
+            signal.signal(signal.SIGTERM, lambda *_: trainer.request_stop())
+        if settings.resume:
+            self._resume()
+
+    def after_step(self) -> None:
+        trainer, settings = self._trainer, self._settings
+        due = not trainer.steps % (settings.save_every or _SAVE_EVERY)
+        if self._folder and (due or trainer.should_stop or trainer.steps == settings.steps):
+            trainer.save(self._folder, self._facts)
+        if trainer.should_stop:
+            self._display.say(f"Saved step {trainer.steps} in {self._folder}. Go on with --resume.")
+            sys.exit(128 + signal.SIGTERM)
+
+    def _resume(self) -> None:
+        assert self._folder is not None
+        try:
+            stored = self._trainer.load(self._folder)
+        except NoCheckpointError:
+            return self._display.say(f"There is no checkpoint in {self._folder} yet.")
+        for flag, value in self._facts.items() if isinstance(stored, dict) else ():
+            if stored.get(flag, value) != value:
+                raise CheckpointError(
+                    f"{self._folder} was trained with {flag} {stored[flag]}, and this run has "
+                    f"{value}. Give the same, or drop --resume."
+                )
+        self._display.say(f"Going on from step {self._trainer.steps}")

@@ -1,0 +1,59 @@
+"""Large parcels that cross a link in the background, in pieces that make way for training."""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loftnn.comm.link import BACKGROUND, FRAME_BYTES, Link
+from loftnn.comm.packing import new_message, open_message
+
+_PIECE_SECONDS = 0.01
+_SMALLEST_PIECE_BYTES, _LARGEST_PIECE_BYTES = 16 << 10, FRAME_BYTES - (4 << 10)
+_MOST_BYTES_UNDER_WAY = 8 << 20
+
+
+def carry(
+    link: Link,
+    parcels: Iterable[tuple[Any, Tensor]],
+    bytes_per_second: float = 1e12,
+    delay_seconds: float = 1.0,
+) -> None:
+    """Sends (JSON label, bytes) pairs, until they or the link end. It blocks, so give it a thread.
+
+    It keeps no more under way than fills the link, and other messages count towards that.
+    """
+    size = int(
+        min(max(bytes_per_second * _PIECE_SECONDS, _SMALLEST_PIECE_BYTES), _LARGEST_PIECE_BYTES)
+    )
+    window = int(
+        min(_MOST_BYTES_UNDER_WAY, 1.5 * size + 2 * bytes_per_second * (delay_seconds + 1e-3))
+    )
+    for label, parcel in parcels:
+        for offset in range(0, len(parcel), size):
+            piece = parcel[offset : offset + size]
+            head = {"offset": offset, "total": len(parcel)}
+            if offset + size >= len(parcel):
+                head["label"] = label
+            message, body = new_message(head, len(piece), False)
+            body.numpy()[:] = piece.numpy()
+            if not link.wait_until_calm(window):
+                return
+            link.send(BACKGROUND, message)
+
+
+class Inbox:
+    """Puts pieces together. `on_parcel` gets the sender, the label and the bytes."""
+
+    def __init__(self, on_parcel: Callable[[Any, Any, Tensor], None]) -> None:
+        self._on_parcel = on_parcel
+        self._arriving: dict[Hashable, Tensor] = {}
+
+    def take(self, sender: Hashable, message: Tensor) -> None:
+        head, body = open_message(message)
+        if not (offset := head["offset"]):
+            self._arriving[sender] = torch.empty(head["total"], dtype=torch.uint8)
+        self._arriving[sender].numpy()[offset : offset + len(body)] = body.numpy()
+        if "label" in head:
+            self._on_parcel(sender, head["label"], self._arriving.pop(sender))

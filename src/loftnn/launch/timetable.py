@@ -1,0 +1,68 @@
+"""What happens to an emulated cluster, and when: contact windows, and faults."""
+
+import contextlib
+import heapq
+import itertools
+import math
+import os
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from loftnn.cluster import Cluster
+from loftnn.contact import Contact
+from loftnn.errors import InputError
+from loftnn.launch.faults import Fault, parse
+
+Timed = tuple[float, Fault]
+
+
+class Timetable(contextlib.ExitStack):
+    """Contact windows run `time_scale` times as fast. A line in the pipe `path` is a fault now."""
+
+    def __init__(self, cluster: Cluster, faults: Sequence[Timed], time_scale: float) -> None:
+        super().__init__()
+        self._cluster, self._unread = cluster, b""
+        self._restarts = sum(fault.action == "restart" for _, fault in faults)
+        windows = (_changes(cluster, contact, time_scale) for contact in cluster.contacts)
+        ordered = sorted(faults, key=lambda timed: timed[0])
+        self._coming = heapq.merge(*windows, ordered, key=lambda timed: timed[0])
+        self._next = next(self._coming, None)
+        self.path = Path(self.enter_context(tempfile.TemporaryDirectory())) / "faults"
+        os.mkfifo(self.path, 0o600)
+        self.pipe = os.open(self.path, os.O_RDWR | os.O_NONBLOCK)
+        self.callback(os.close, self.pipe)
+
+    @property
+    def next_seconds(self) -> float:
+        return self._next[0] if self._next else math.inf
+
+    @property
+    def has_restarts(self) -> bool:
+        return self._restarts > 0
+
+    def due(self, seconds: float) -> Iterator[Fault]:
+        while self._next and self._next[0] <= seconds:
+            fault, self._next = self._next[1], next(self._coming, None)
+            self._restarts -= fault.action == "restart"
+            yield fault
+
+    def written(self) -> Iterator[Fault]:
+        with contextlib.suppress(BlockingIOError):
+            *lines, self._unread = (self._unread + os.read(self.pipe, 1 << 16)).split(b"\n")
+            for line in filter(bytes.strip, lines):
+                try:
+                    yield parse(line.decode(errors="replace"), self._cluster)
+                except InputError as error:
+                    print(f"loftnn: error: {error}", file=sys.stderr)
+
+
+def _changes(cluster: Cluster, contact: Contact, time_scale: float) -> Iterator[Timed]:
+    pairs = itertools.permutations(range(len(cluster.members)), 2)
+    links = tuple(pair for pair in pairs if cluster.contact(*pair) is contact)
+    names = " and ".join(cluster.members[rank].name for rank in links[0]) if links else ""
+    yield 0.0, Fault("", "close", links=links)
+    for start, end in contact.windows() if links else ():
+        yield start / time_scale, Fault(f"{names} are in contact", "open", links=links)
+        yield end / time_scale, Fault(f"{names} are out of contact", "close", links=links)

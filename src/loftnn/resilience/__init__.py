@@ -1,0 +1,1 @@
+"""Losing nothing: checkpoints, snapshots, replays, new plans and sites."""

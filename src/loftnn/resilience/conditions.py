@@ -1,0 +1,44 @@
+"""What a script can change around a call, for ranks and replays that must do the same."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from loftnn.graph.state import ModelState
+
+Conditions = dict[str, Any]  # JSON
+
+
+def conditions_of(state: ModelState, device: torch.device) -> Conditions:
+    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    return {
+        "modes": "".join(str(int(module.training)) for module in state.modules.values()),
+        "trainable": "".join(str(int(state[name].requires_grad)) for name in state.parameters),
+        "autocast": autocast and str(autocast).removeprefix("torch."),
+    }
+
+
+def adopt(
+    state: ModelState, device: torch.device, conditions: Conditions
+) -> contextlib.AbstractContextManager[Any]:
+    """Sets the modes and what is frozen for good, and gives the context for autocast."""
+    for module, mode in zip(state.modules.values(), conditions["modes"], strict=True):
+        if module.training != (mode == "1"):  # parents first, since train() recurses
+            module.train(mode == "1")
+    for name, trainable in zip(state.parameters, conditions["trainable"], strict=True):
+        state[name].requires_grad_(trainable == "1")
+    if conditions["autocast"]:
+        return torch.autocast(device.type, getattr(torch, conditions["autocast"]))
+    return torch.autocast(device.type, enabled=False)
+
+
+@contextlib.contextmanager
+def under(state: ModelState, device: torch.device, conditions: Conditions) -> Iterator[None]:
+    before = conditions_of(state, device)
+    try:
+        with adopt(state, device, conditions):
+            yield
+    finally:
+        adopt(state, device, before)

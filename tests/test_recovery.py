@@ -1,0 +1,325 @@
+"""Real processes are killed, and the run ends with an unbroken one's weights."""
+
+import itertools
+import os
+import signal
+import time
+
+import pytest
+import torch
+import unbroken
+from hypothesis import given
+from hypothesis import strategies as st
+from ranks import on_ranks
+from reference import plan_of
+from unbroken import assert_unbroken, batch, by_hand, new_trainer, pipeline, train
+
+import loftnn
+from loftnn import Plan, Recovery, Stage
+from loftnn.api import storing
+from loftnn.comm.call import Call
+from loftnn.comm.link import Link
+from loftnn.comm.quorum import Facts
+from loftnn.errors import InputError
+from loftnn.resilience import drift
+from loftnn.resilience.shelf import Room
+from loftnn.resilience.snapshots import copies_for
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def die_after(owner, name):
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **more: die(original(*arguments, **more)))
+
+
+@pytest.mark.parametrize(
+    ("victim", "moment"),
+    [(0, "frame"), (1, "snapshot"), (2, "frame")],
+    ids=["first in mid-transfer", "middle during a snapshot", "last in mid-transfer"],
+)
+def test_the_survivors_of_a_kill_end_with_the_same_weights(victim, moment):
+    @on_ranks(3, dying=[victim])
+    def _(rank):
+        def before(step):
+            by_hand(optimizer, step)
+            if (rank, step, moment) == (victim, 6, "frame"):
+                die_after(Link, "_take")
+            elif (rank, step) == (victim, 6):
+                trainer._session.transport.on_background = die
+
+        with new_trainer(pipeline(3), recovery=Recovery(4)) as trainer:
+            optimizer = trainer.optimizer
+            losses = train(trainer, 14, before)
+            assert trainer.ranks == sorted({0, 1, 2} - {victim}) and trainer.optimizer is optimizer
+            assert {r for stage in trainer.plan.stages for r in stage.ranks} <= set(trainer.ranks)
+            assert_unbroken(trainer, losses, by_hand=by_hand)
+
+
+@pytest.mark.parametrize(("first", "second"), [(1, 0), (0, 2), (2, 3)])
+def test_a_second_kill_during_the_recovery_is_survived_too(first, second):
+    @on_ranks(4, dying=[first, second])
+    def _(rank):
+        if rank == second:
+            die_after(storing, "_write" if second else "moves_for")
+        plan = Plan([Stage(0, [0]), Stage(3, [1, 2], shard=True), Stage(7, [3])], 2)
+        with new_trainer(plan, recovery=Recovery(3)) as trainer:
+            losses = train(trainer, 9, lambda step: (rank, step) == (first, 5) and die())
+            assert len(trainer.ranks) == 2
+            assert_unbroken(trainer, losses)
+
+
+@pytest.mark.parametrize("call", ["step", "evaluate", "save"])
+def test_a_rank_that_dies_after_telling_only_one_other_leaves_both_in_step(tmp_path, call):
+    @on_ranks(3, dying=[2])
+    def _(rank):
+        def tell_one(peer, note):
+            if note["kind"] == "item" and peer == 1:
+                while not (tmp_path / "ahead").exists():
+                    time.sleep(0.01)
+                die()
+            tell(peer, note)
+
+        with new_trainer(pipeline(3), recovery=Recovery(100)) as trainer:
+            train(trainer, 3)
+            if rank == 2:
+                tell, trainer._session.transport.tell = trainer._session.transport.tell, tell_one
+            result = getattr(trainer, call)(*([tmp_path / "saved"] if call == "save" else batch(3)))
+            (tmp_path / "ahead").touch()
+            assert_unbroken(trainer, {**train(trainer, 6), **({3: result} if result else {})})
+
+
+def test_replicas_need_no_replay_and_either_of_two_ranks_outlives_the_other():
+    @on_ranks(2, dying=[0], LOFTNN_MEMORY_LIMIT="8 GiB")  # under a limit, copies go to a file
+    def _(rank):
+        calls = []
+
+        def loss_fn(outputs, targets):
+            calls.append(len(targets))
+            return torch.nn.functional.cross_entropy(outputs, targets)
+
+        with new_trainer(
+            plan_of([], [[1, 1]], 1), loss_fn=loss_fn, recovery=Recovery(100)
+        ) as trainer:
+            losses = train(trainer, 8, lambda step: (rank, step) == (0, 6) and die())
+            assert sum(calls) <= 7 * 6 + 2 * 12
+            assert_unbroken(trainer, losses)
+
+
+def until_all_are_back(trainer, count, before):
+    """A step takes a moment here, so that a restarted rank has time to get ready."""
+    losses = train(trainer, max(trainer.steps + 1, 6), before)
+    while len(trainer.ranks) < count:
+        time.sleep(0.05)
+        losses |= train(trainer, trainer.steps + 1, before)
+    return losses | train(trainer, trainer.steps + 2, before)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_restarted_rank_rejoins_in_the_middle_of_the_schedule(tmp_path, victim):
+    @on_ranks(2, restarting=[victim])
+    def rates(rank):
+        again = (tmp_path / "killed").exists() and rank == victim
+
+        def before(step):
+            by_hand(trainer.optimizer, step)
+            if (rank, step, again) == (victim, 4, False):
+                die((tmp_path / "killed").touch())
+
+        with new_trainer(pipeline(2), recovery=Recovery()) as trainer:
+            if again:
+                assert trainer.steps > 4 and trainer.load(tmp_path / "ignored") is None
+            losses = until_all_are_back(trainer, 2, before)
+            assert trainer.plan == pipeline(2)
+            assert_unbroken(trainer, losses, by_hand=by_hand)
+            return [group["lr"] for group in trainer.optimizer.param_groups]
+
+    assert rates[0] == rates[1]
+
+
+def test_a_restarted_script_that_begins_at_the_first_batch_harms_only_itself(tmp_path):
+    @on_ranks(2, restarting=[1])
+    def _(rank):
+        with new_trainer(pipeline(2), recovery=Recovery()) as trainer:
+            if rank and trainer.steps:
+                with pytest.raises(InputError, match="differ in the targets.*trainer.steps"):
+                    trainer.step(*batch(0))
+                return (tmp_path / "refused").touch()
+            train(trainer, 4, lambda step: (rank, step) == (1, 2) and die())
+            while not (tmp_path / "refused").exists():
+                time.sleep(0.05)
+                train(trainer, trainer.steps + 1)
+            assert trainer.ranks == [0]
+            assert_unbroken(trainer)
+
+
+def test_with_local_data_a_lost_device_s_samples_are_left_out_of_the_replay():
+    def own(rank, step):
+        return [part[6 * rank : 6 * rank + 6] for part in batch(step)]
+
+    @on_ranks(3, dying=[1])
+    def _(rank):
+        plan = Plan([Stage(0, [0, 1]), Stage(3, [2])], 2)
+        sample = None if rank == 2 else own(rank, 0)
+        trainer = new_trainer(plan, data="local", sample=sample, recovery=Recovery(100))
+        if rank == 2:
+            return trainer.follow()
+        for step in range(6):
+            if (rank, step) == (1, 3):
+                die()
+            trainer.step(*own(rank, step))
+        # The first stage has a replica, so nothing is repeated.
+        assert_unbroken(trainer, batch=lambda step: batch(step) if step < 3 else own(0, step))
+
+    @on_ranks(3, dying=[1])
+    def _(rank):
+        sample = None if rank == 2 else own(rank, 0)
+        trainer = new_trainer(pipeline(3), data="local", sample=sample, recovery=Recovery(100))
+        if rank == 2:
+            return trainer.follow()
+        for step in range(7):
+            if (rank, step) == (1, 6):
+                die()
+            by_hand(trainer.optimizer, step)
+            trainer.step(*own(rank, step))
+        assert_unbroken(trainer, batch=lambda step: own(0, step), by_hand=by_hand)
+
+
+def test_survivors_that_the_model_does_not_fit_write_a_checkpoint_and_say_so(tmp_path):
+    (tmp_path / "cluster.toml").write_text(
+        '[[device]]\nname = "large"\nspeed = 1\n'
+        '[[device]]\nname = "small"\nspeed = 1\nmemory = "9 MiB"'
+    )
+
+    @on_ranks(2, dying=[0])
+    def _(rank):
+        options = loftnn.PlanOptions(cluster=loftnn.Cluster.load(tmp_path / "cluster.toml"))
+        trainer = new_trainer(options, recovery=Recovery(1, rescue=tmp_path / "last"))
+        with pytest.raises(loftnn.PlanError, match=r"(?s)no longer fits.*Rank 1 has written.*last"):
+            train(trainer, 9, lambda step: (rank, step) == (0, 5) and die())
+
+    with new_trainer() as trainer:
+        trainer.load(tmp_path / "last")
+        assert trainer.steps >= 3
+        assert_unbroken(trainer, train(trainer, 8))
+
+
+def test_a_stopped_rank_is_left_out_and_learns_so_when_it_wakes(tmp_path):
+    @on_ranks(3, TIMEOUT_SECONDS="5")
+    def _(rank):
+        def before(step):
+            if (rank, step) == (0, 3):
+                (tmp_path / "pid").write_text(str(os.getpid()))
+                os.kill(os.getpid(), signal.SIGSTOP)
+
+        with new_trainer(pipeline(3), recovery=Recovery(2)) as trainer:
+            if rank == 0:
+                with pytest.raises(loftnn.PeerLostError, match="Rank 0 is not with the majority"):
+                    train(trainer, 6, before)
+                return (tmp_path / "woken").touch()
+            losses = train(trainer, 6)
+            os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT) if rank == 1 else None
+            while not (tmp_path / "woken").exists():
+                time.sleep(0.01)
+            assert_unbroken(trainer, losses)
+
+
+def test_ctrl_c_and_a_failing_loss_are_no_lost_ranks():
+    @on_ranks(2)
+    def _(rank):
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        with new_trainer(pipeline(2), recovery=Recovery()) as trainer:
+            with pytest.raises(IndexError if rank else loftnn.LoftError):
+                trainer.step(batch(0)[0], batch(0)[1] + 99)
+            assert_unbroken(trainer, train(trainer, 2))
+            if rank:
+                Call.receive = lambda *_: os.kill(os.getpid(), signal.SIGINT)
+            with pytest.raises(KeyboardInterrupt if rank else loftnn.PeerLostError):
+                train(trainer, 3)
+
+
+def shares(trainer):
+    (stage,) = trainer.plan.stages
+    return dict(zip(stage.ranks, stage.shares, strict=True))
+
+
+def test_a_slowed_rank_leads_to_a_new_plan_and_the_same_weights():
+    slowness = [1]
+
+    def work(_module, _inputs, outputs):
+        end = time.thread_time() + slowness[0] * 1e-3 * len(outputs)
+        while time.thread_time() < end:
+            pass
+
+    @on_ranks(2)
+    def _(rank):
+        drift._WINDOW_SECONDS, drift._FIRST_PAUSE = 0.2, 0
+        model = unbroken.new_model()
+        for layer in (model[1], model[4], model[6]):
+            layer.register_forward_hook(work)
+        options = loftnn.PlanOptions(parallelism="data", num_microbatches=1)
+        with new_trainer(options, model) as trainer:
+            optimizer = trainer.optimizer
+            losses = train(trainer, 20, lambda step: by_hand(optimizer, step))
+            slow = max((0, 1), key=lambda rank: shares(trainer)[rank])
+            slowness[0] = 6 if rank == slow else 1
+            while shares(trainer)[slow] > 4 and trainer.steps < 300:
+                losses |= train(trainer, trainer.steps + 1, lambda step: by_hand(optimizer, step))
+            assert shares(trainer)[slow] <= 4 and trainer.optimizer is optimizer
+            losses |= train(trainer, trainer.steps + 2, lambda step: by_hand(optimizer, step))
+            assert_unbroken(trainer, losses, by_hand=by_hand)
+
+
+def test_bad_options_say_what_would_work():
+    for make, message in [
+        (lambda: Recovery(0), "snapshot_every must be a whole number of 1"),
+        (lambda: new_trainer(recovery=True), "must be a loftnn.Recovery"),
+        (lambda: new_trainer(recovery=Recovery(), sites=loftnn.Sites([[0]])), "cannot be combined"),
+    ]:
+        with pytest.raises(loftnn.LoftError, match=message):
+            make()
+
+
+@given(st.data(), st.integers(2, 7))
+def test_at_most_one_side_of_a_partition_goes_on_and_a_majority_always_does(data, count):
+    lives = [f"life {9 - rank}" for rank in range(count)]
+    sides = data.draw(st.lists(st.integers(0, 2), min_size=count, max_size=count))
+    dead = data.draw(st.sets(st.sampled_from(lives), max_size=count - 1))
+    going = []
+    for side in set(sides):
+        own = {life for life, place in zip(lives, sides, strict=True) if place == side}
+        known = dead & own | data.draw(st.sets(st.sampled_from(lives))) & dead
+        alive, others = own - dead, set(lives) - own - known
+        cut = frozenset(map(frozenset, itertools.product(alive, others)))
+        facts = Facts(0, {life: n for n, life in enumerate(lives)}, frozenset(known), cut=cut)
+        facts = Facts.from_json(facts.as_json())
+        goes = bool(alive) and set(facts.group()) == alive and facts.outvotes(alive, lives)
+        lowest = min(alive | others, key=lives.index, default=None)
+        assert goes == (len(alive) > len(others) or (len(alive) == len(others) and lowest in alive))
+        going += [side] * goes
+    assert len(going) <= 1
+
+
+@given(st.integers(3, 12))
+def test_two_copies_outlive_any_two_ranks_and_any_row_of_up_to_half(count):
+    holders = {str(rank): {rank: None} for rank in range(count)}
+    moves = copies_for(holders, count, 2)
+    rows = [{(first + n) % count for n in range(count // 2)} for first in range(count)]
+    for lost in [*map(set, itertools.combinations(range(count), 2)), *rows]:
+        assert all({m.sink for m in moves if m.source == rank} - lost for rank in lost)
+
+
+def test_shelves_keep_to_their_room_and_cut_and_join_rows():
+    room, whole = Room(), torch.arange(3000.0).view(6, -1)
+    room.resize(20_000)
+    shelf = room.shelf()
+    for rows in (range(4), range(3, 6)):
+        part = whole[rows.start : rows.stop]
+        shelf.put("w", rows, [{"a": 1}, part, torch.tensor(7), -part])
+    assert 16_000 < shelf.memory_bytes <= 20_000
+    room.resize(0)
+    assert shelf.memory_bytes == 0
+    for rows, part in ((None, whole), (range(2, 5), whole[2:5])):
+        torch.testing.assert_close(shelf.get("w", rows), [{"a": 1}, part, torch.tensor(7), -part])
