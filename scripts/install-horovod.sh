@@ -28,8 +28,11 @@ if ! compgen -G "$wheels/*.whl" >/dev/null; then
     raise 17 "$work/CMakeLists.txt" "$work/third_party/gloo/CMakeLists.txt"
     raise 20 "$work/horovod/torch/CMakeLists.txt"
     if [ -z "${HOROVOD_GPU_OPERATIONS:-}" ]; then  # also beside a CUDA build of torch
-        sed -i '/^find_package(Pytorch/a set(Pytorch_CUDA FALSE)' "$work/horovod/torch/CMakeLists.txt"
+        sed -i '/^string(TOUPPER .* Pytorch_CUDA)/a set(Pytorch_CUDA FALSE)' \
+            "$work/cmake/Modules/FindPytorch.cmake"
     fi
+    # Debug symbols would take a good part of the time.
+    sed -i '/^project(/a set(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O2 -DNDEBUG")' "$work/CMakeLists.txt"
 
     HOROVOD_WITH_PYTORCH=1 HOROVOD_WITH_GLOO=1 HOROVOD_WITHOUT_MPI=1 \
         HOROVOD_WITHOUT_TENSORFLOW=1 HOROVOD_WITHOUT_MXNET=1 MAKEFLAGS="-j$(nproc)" \

@@ -62,7 +62,8 @@ def test_the_train_command_follows_contact_windows(tmp_path):
     assert len(set(re.findall(r"Validation loss \S+", done.stdout))) == 1
 
 
-def test_sigterm_saves_and_resume_ends_where_an_unbroken_run_does(tmp_path):
+def test_sigterm_saves_and_resume_ends_where_an_unbroken_run_does(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     train = [*LOFTNN, "train", "gpt", "--steps=40", "--batch-size=8", "--resume", "--out"]
     run(*train, tmp_path / "whole")
     command = [*train, tmp_path / "parts", "--nproc=2", "--parallelism=pipeline"]

@@ -83,12 +83,24 @@ def test_a_rank_that_dies_after_telling_only_one_other_leaves_both_in_step(tmp_p
             tell(peer, note)
 
         with new_trainer(pipeline(3), recovery=Recovery(100)) as trainer:
-            train(trainer, 3)
+            train(trainer, 4)
+            if call == "step":
+                by_hand(trainer.optimizer, 4)
             if rank == 2:
                 tell, trainer._session.transport.tell = trainer._session.transport.tell, tell_one
-            result = getattr(trainer, call)(*([tmp_path / "saved"] if call == "save" else batch(3)))
+            result = getattr(trainer, call)(*([tmp_path / "saved"] if call == "save" else batch(4)))
             (tmp_path / "ahead").touch()
-            assert_unbroken(trainer, {**train(trainer, 6), **({3: result} if result else {})})
+            losses = train(trainer, 6, lambda step: by_hand(trainer.optimizer, step))
+            assert_unbroken(trainer, {**losses, **({4: result} if result else {})}, by_hand=by_hand)
+
+
+def test_a_rank_that_closes_early_is_a_lost_one():
+    @on_ranks(2)
+    def _(rank):
+        with new_trainer(pipeline(2), recovery=Recovery()) as trainer:
+            losses = train(trainer, 5 if rank else 3)
+            if rank:
+                assert_unbroken(trainer, losses)
 
 
 def test_replicas_need_no_replay_and_either_of_two_ranks_outlives_the_other():

@@ -82,12 +82,17 @@ class Cluster:
         return self.contacts[place] if place >= 0 else None
 
     def sites(self) -> list[list[int]]:
-        """Groups of ranks whose links are always up. Those with one `site` stay together."""
+        """Groups of ranks whose links are always up. Those with one `site` stay together.
+
+        Where there are contacts, sites that no link joins count as out of each other's reach.
+        """
+        names = np.array([member.site for member in self.members], dtype=object)
         groups: list[list[int]] = []
         for rank, member in enumerate(self.members):
             apart = np.zeros(len(self.members), dtype=bool)
             if self.contact_places is not None:
-                apart = self.contact_places[rank] >= 0
+                unlinked = np.isinf(self.bytes_per_second[rank]) & (names != member.site)
+                apart = (self.contact_places[rank] >= 0) | unlinked
             possible = [group for group in groups if not apart[group].any()]
             alike = [group for group in possible if self.members[group[-1]].site == member.site]
             if not possible:

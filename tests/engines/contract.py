@@ -68,6 +68,8 @@ def check_training(strategy, options):
         batches = [(torch.randn(8, 6), 30 * torch.randn(8, 2)) for _ in range(count)]
         expected = step(*reference, batches)
         assert nn.utils.get_total_norm(expected) > 2  # so that any clipping would show
+        if count == 2:
+            ours[1].load_state_dict(copy.deepcopy(ours[1].state_dict()))
         got = step(*ours, [(x[rank::size], y[rank::size]) for x, y in batches])
         if not options.get("config_params", {}).get("zero_optimization", {}).get("stage"):
             torch.testing.assert_close(got, expected)

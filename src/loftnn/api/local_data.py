@@ -8,7 +8,8 @@ import torch
 
 from loftnn.api.planner import split_sample
 from loftnn.api.session import Session
-from loftnn.errors import InputError
+from loftnn.comm.agreement import CLOSING
+from loftnn.errors import InputError, PeerLostError
 from loftnn.graph.descriptions import MadeUp, describe
 from loftnn.graph.inputs import Batch
 from loftnn.resilience.conditions import conditions_of
@@ -83,7 +84,8 @@ class LocalData:
             if "error" in entry:
                 raise InputError(entry["error"])
             if entry["name"] != found[0]["name"]:
-                raise InputError(
+                left = CLOSING in (entry["name"], found[0]["name"])
+                raise (PeerLostError if left else InputError)(
                     f"Rank {self.holders[0]} calls {found[0]['name']}, and rank {rank} calls "
                     f"{entry['name']}. The ranks with data must make the same calls in the same "
                     "order. One that has run out passes None for its batch."

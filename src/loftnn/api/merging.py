@@ -82,6 +82,7 @@ class Merging:
             self._visit("noting the first weights", lambda lead, model: (lead.begin(model), 0))
         elif self._diplomat:
             self._diplomat.outer.resume(facts["clock"], facts["origin"])
+            self._diplomat.note_load()
 
     def folder_for(self, path: Path, saving: bool) -> Path:
         """Each site has its own. All may also start from one plain checkpoint."""

@@ -56,7 +56,15 @@ class Optimization:
             vars(self._optimizer).update(own)
         if self._scheduler_factory:
             self._scheduler = self._scheduler_factory(self._optimizer)
+        self._built_groups = len(self._optimizer.param_groups)
         self._settle()
+
+    def check_rebuildable(self) -> None:
+        if len(self.optimizer.param_groups) != self._built_groups:
+            raise InputError(
+                "The script has added a group to trainer.optimizer, which another plan would lose. "
+                "Give the optimizer all parameters from the start, frozen ones too."
+            )
 
     def _fresh(self) -> Optimizer:
         named = list(self._session.named_parameters())
@@ -138,6 +146,12 @@ class Optimization:
                     f"{' with '.join(self._kinds())}. Build the same, or take only the weights "
                     "with loftnn.read_weights."
                 )
+        stepped = {names.get(p) for group in self.optimizer.param_groups for p in group["params"]}
+        if idle := [name for name, record in found.items() if record and name not in stepped]:
+            raise CheckpointError(
+                f"{idle[0]!r} was trained when the state was stored, and this optimizer lacks it. "
+                "Build the same optimizer, or take only the weights with loftnn.read_weights."
+            )
         return records
 
     def restore_groups(self, records: Sequence[Record]) -> None:

@@ -59,6 +59,10 @@ class Recovering:
         self._lives = [] if self.is_new else membership.group
         self._proven, self._tries = set(self._lives), 0
         self._final: BaseException | None = None
+        self._closing = False
+
+    def begin_closing(self) -> None:
+        self._closing, self._membership.inviting = True, False
 
     def start(self) -> None:
         training = self._training
@@ -106,7 +110,7 @@ class Recovering:
                 return call()
             except PeerLostError as error:
                 failure = self._recover(error)
-            except InputError as error:
+            except Exception as error:
                 if not self._blames_newcomers(error):
                     raise
                 failure = self._recover(error)
@@ -115,20 +119,21 @@ class Recovering:
             if failure:
                 raise RankFailedError(f"This call has failed on other ranks, with {failure}")
 
-    def _blames_newcomers(self, error: LoftError) -> bool:
-        """A restarted script that does something else must not end the job."""
+    def _blames_newcomers(self, error: Exception) -> bool:
+        """A restarted rank that fails, or does something else, must not end the job."""
         if self.is_new:
             self._membership.expel([self._membership.life])
-            steps = self._training.pipeline.training_calls if self._training.intact else None
-            hint = "" if steps is None else _REJOINING.format(steps=steps)
-            self._final = type(error)(f"{error} {hint}".strip())
-            raise self._final from None
+            self._final = error
+            if isinstance(error, InputError) and self._training.intact:
+                hint = _REJOINING.format(steps=self._training.pipeline.training_calls)
+                self._final = InputError(f"{error} {hint}")
+            raise self._final from error.__cause__
         if newcomers := set(self._lives) - self._proven:
             log.warning("A restarted rank is left out again. %s", error)
             self._membership.expel(newcomers)
         return bool(newcomers)
 
-    def _recover(self, cause: LoftError) -> str | None:
+    def _recover(self, cause: Exception) -> str | None:
         """If the present call has failed on ranks that were ahead, it tells how."""
         try:
             while True:
@@ -140,15 +145,15 @@ class Recovering:
                     return self._restore()
                 except PeerLostError as error:
                     cause = error
-                except InputError as error:
-                    if not self._blames_newcomers(cause := error):
+                except Exception as error:
+                    if isinstance(error, _Final) or not self._blames_newcomers(cause := error):
                         raise
         except Exception as error:
             self._final = error.__cause__ if isinstance(error, _Final) else error
         assert self._final is not None
         raise self._final
 
-    def _regroup(self, cause: LoftError) -> Round:
+    def _regroup(self, cause: Exception) -> Round:
         training, transport = self._training, self._session.transport
         transport.report(cause)
         transport.close()
@@ -173,6 +178,10 @@ class Recovering:
             knowing = [rank for rank, report in enumerate(reports) if report["priced"]]
             tells = knowing[:1] == [call.rank] and len(knowing) < len(reports)
             prices = call.exchange(training.pipeline.stored_prices().as_json() if tells else None)
+        going_on = [r for r in reports if not r["closing"] and (r["calls"] or 0) >= self._calls]
+        if self._closing and (going_on or all(report["closing"] for report in reports)):
+            raise _Final from PeerLostError("No other rank needs this one to recover.")
+        training.stop_agreed = any(report["stopping"] for report in reports)
         target = max(report["reached"] for report in reports)
         parts, progress = self._newest_whole(reports, target)
         snapshots.keep_only(range(progress["version"] + 1))
@@ -206,6 +215,8 @@ class Recovering:
             "calls": self._calls if takes_part else None,
             "failure": self._last_failure,
             "follows": training.follows,
+            "closing": self._closing,
+            "stopping": training.stop_agreed,
             "new": self.is_new,
             "priced": training.has_prices,
         }
@@ -246,10 +257,10 @@ class Recovering:
         """On the ranks with data. The others just follow."""
         training, session = self._training, self._session
 
-        def changes() -> list[Change]:
-            return [
-                c for report in reports for c in report["changes"].get(str(training.version), [])
-            ]
+        def changes(calls: int | None = None) -> list[Change]:
+            """With `calls`, of the ranks whose scripts have got just that far."""
+            found = (r["changes"] for r in reports if calls in (None, r["calls"]))
+            return [change for own in found for change in own.get(str(training.version), [])]
 
         while training.version < target:
             (inputs, targets), conditions = self.protecting.journal.read(training.version)
@@ -259,9 +270,9 @@ class Recovering:
         ranks = [report for report in reports if report["calls"] is not None]
         ahead = max(ranks, key=lambda report: report["calls"], default={"calls": 0})
         if reports[session.rank]["calls"] is None:
-            self._calls, self._inherited = ahead["calls"], changes()
+            self._calls, self._inherited = ahead["calls"], changes(ahead["calls"])
         elif training.version == self._start_version:
-            training.optimization.repeat(changes())
+            training.optimization.repeat(changes(self._calls))
         if self._calls < ahead["calls"]:
             return str(ahead["failure"] or "")
         if self._again and any(report["calls"] < self._calls for report in ranks):

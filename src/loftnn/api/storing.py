@@ -35,6 +35,7 @@ def progress_of(training: Training, with_changes: bool) -> Progress:
 
 def shelve(training: Training, snapshot: Snapshot) -> None:
     """Adds this rank's parts, as the last step left them."""
+    training.optimization.check_rebuildable()
     read = training.optimization.reader(with_changes=False)
     for name, rows in _with_rows(training.session.owned).items():
         if rows not in snapshot.shelf.parts(name):

@@ -19,9 +19,17 @@ from loftnn.api.optimizer import Optimization, SchedulerFactory
 from loftnn.api.recovering import Recovering
 from loftnn.api.session import Loss, Session
 from loftnn.api.training import Training
+from loftnn.comm.agreement import CLOSING
 from loftnn.comm.job import uncaught_error
 from loftnn.configuration import ProcessConfiguration, Recovery, Sites
-from loftnn.errors import CheckpointError, InputError, LoftError, PeerLostError, RankFailedError
+from loftnn.errors import (
+    CheckpointError,
+    InputError,
+    LoftError,
+    NoCheckpointError,
+    PeerLostError,
+    RankFailedError,
+)
 from loftnn.files import PathLike
 from loftnn.measure.optimizers import OptimizerFactory
 from loftnn.plan import Plan, PlanOptions
@@ -180,7 +188,13 @@ class Trainer:
             log.warning("This rank has rejoined a job at step %d, so it loads nothing.", self.steps)
             return None
         folder = str(checked_path(path))
-        return self._run(lambda: self._load(folder))
+        try:
+            return self._run(lambda: self._load(folder))
+        except NoCheckpointError as error:
+            if not (self._recovering and self.ranks[0]):
+                raise
+            # A script must not take this for its first run.
+            raise CheckpointError(f"Rank 0 is lost, and may have the checkpoint. {error}") from None
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[Trace]:
@@ -290,12 +304,12 @@ class Trainer:
         return training.result
 
     def _close_together(self) -> None:
-        if membership := self._session.job.membership:
-            membership.inviting = False
+        if self._recovering:
+            self._recovering.begin_closing()
         if self._recovering or self._merging:
-            self._training.announce("close")
+            self._training.announce(CLOSING)
             self._merge()
-            with self._session.call("closing") as call:  # a rank may need this one to recover
+            with self._session.call(CLOSING) as call:  # a rank may need this one to recover
                 call.exchange()
 
     def _serve(self) -> bool:
@@ -316,19 +330,19 @@ class Trainer:
             "load": self._load,
             "tracing": training.start_trace,
             "the end of tracing": training.end_trace,
-            "close": self._close_together,
+            CLOSING: self._close_together,
         }
         training.heard_changes = settings["changes"]
         try:
             with adopt(self._session.state, self._session.device, settings):
                 calls[name](*settings["argument"] or ())
         except PeerLostError:
-            if name != "close":
+            if name != CLOSING:
                 raise
         except Exception as error:  # the ranks with data raise it too, and may go on
             if not isinstance(error, (InputError, RankFailedError, CheckpointError)):
                 traceback.print_exc()
-        return name != "close"
+        return name != CLOSING
 
 
 def _check(recovery: Any, sites: Any) -> None:

@@ -127,6 +127,9 @@ def train(
     sync_every: Annotated[
         int | None, typer.Option(min=1, help="A site's steps between merges. By default 50.")
     ] = None,
+    sync_compression: Annotated[
+        Literal["int8", "bf16", "none"] | None, typer.Option(help="Between sites. By default int8.")
+    ] = None,
     wait: Annotated[
         float, typer.Option(min=0, max=1e7, help="Seconds that a site waits for a last contact.")
     ] = 0,
@@ -163,12 +166,12 @@ def train(
         save_every=save_every,
         resume=resume,
         recovery=Recovery(rescue=out and out / "checkpoint") if recover else None,
-        sites=sites_for(sites, described, sync_every),
+        sites=sites_for(sites, described, sync_every, sync_compression),
         wait_seconds=wait,
     )
     if wait and not settings.sites:
         raise InputError("--wait is for --sites. Add that, or drop it.")
-    _launch_or_join(nproc, survivors=bool(settings.recovery or settings.sites))
+    _launch_or_join(nproc, bool(settings.recovery or settings.sites), recover)
     from loftnn.cli.train import run
 
     run(settings)
@@ -261,7 +264,7 @@ def emulate(
 app.command()(slurm)
 
 
-def _launch_or_join(nproc: int | None, survivors: bool = False) -> None:
+def _launch_or_join(nproc: int | None, survivors: bool = False, one_will_do: bool = False) -> None:
     """Returns in each rank. A process that starts ranks ends when they have."""
     world_size = ProcessConfiguration.from_env().world_size
     if nproc in (None, world_size):
@@ -271,7 +274,9 @@ def _launch_or_join(nproc: int | None, survivors: bool = False) -> None:
             f"--nproc is {nproc}, but this process is already one of {world_size} ranks. Drop it."
         )
     assert nproc is not None
-    raise typer.Exit(run_ranks([sys.executable, "-m", "loftnn", *sys.argv[1:]], nproc, survivors))
+    raise typer.Exit(
+        run_ranks([sys.executable, "-m", "loftnn", *sys.argv[1:]], nproc, survivors, one_will_do)
+    )
 
 
 def main() -> None:

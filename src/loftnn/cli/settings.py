@@ -59,13 +59,19 @@ class TrainSettings:
         return settings
 
 
-def sites_for(text: str | None, cluster: Cluster | None, sync_every: int | None) -> Sites | None:
+def sites_for(
+    text: str | None, cluster: Cluster | None, sync_every: int | None, compression: str | None
+) -> Sites | None:
     """From --sites, or else from a cluster file with contact windows."""
     if text is None and not (cluster and cluster.contacts):
-        if sync_every:
-            raise InputError("--sync-every is for --sites. Add that, or drop it.")
+        if sync_every or compression:
+            raise InputError("--sync-every and --sync-compression are for --sites. Add that.")
         return None
     if text is not None and not re.fullmatch(r" *\d{1,9}( *[,/] *\d{1,9})* *", text, re.A):
         raise InputError(f"--sites is {text!r}. Give the ranks of each site, as in 0,1/2.")
     ranks = [list(map(int, site.split(","))) for site in text.split("/")] if text else []
-    return Sites(ranks or (cluster.sites() if cluster else []), sync_every or Sites.sync_every)
+    return Sites(
+        ranks or (cluster.sites() if cluster else []),
+        sync_every or Sites.sync_every,
+        compression=None if compression == "none" else compression or Sites.compression,
+    )

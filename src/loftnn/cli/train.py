@@ -36,7 +36,7 @@ def run(settings: TrainSettings) -> None:
     with contextlib.ExitStack() as stack:
         with _telling_the_others(process, alone=bool(settings.sites or settings.recovery)):
             resolve_device(settings.device)
-            if process.rank == 0:
+            if process.rank in ([r[0] for r in settings.sites.ranks] if settings.sites else [0]):
                 for folder in filter(None, (settings.out, settings.trace)):
                     prepare_folder(folder)
                 if settings.trace:
@@ -87,14 +87,15 @@ def _train(
         display.say(f"\n{trainer.plan.explanation or describe(trainer.plan)}\n")
         checkpoints = Checkpoints(trainer, settings, recipe, display)
         _run_steps(trainer, settings, recipe, site, checkpoints, display, log)
+        everyone = not settings.sites or trainer.merge(settings.wait_seconds)
         if settings.sites:
-            everyone = trainer.merge(settings.wait_seconds)
             display.say("All sites have one model." if everyone else _APART)
         if settings.out is not None:
             state = trainer.state_dict()
             if process.rank == trainer.ranks[0]:
                 metadata = {"recipe": settings.recipe, "model": settings.model, **recipe.metadata}
-                display.say(f"Wrote {write_weights(settings.out, state, metadata)}")
+                folder = settings.out if everyone else settings.out / f"site-{site}"
+                display.say(f"Wrote {write_weights(folder, state, metadata)}")
         for line in recipe.validate(trainer):
             display.say(line)
 

@@ -5,7 +5,11 @@ import threading
 from collections import defaultdict
 from typing import Any
 
+from loftnn.errors import InputError, LoftError, PeerLostError
+
 Claims = dict[str, Any]
+
+CLOSING = "closing"  # a rank that makes this call while the others make another has left early
 
 
 class Referee:
@@ -17,20 +21,20 @@ class Referee:
         self._own: tuple[int, Claims, str] = (0, {}, "")
         self._early: dict[int, dict[int, Claims]] = defaultdict(dict)
 
-    def begin(self, step: int, claims: Claims, remedy: str) -> str | None:
+    def begin(self, step: int, claims: Claims, remedy: str) -> LoftError | None:
         """The first disagreement with the ranks that were here earlier, if there is one."""
         with self._lock:
             self._own = (step, claims, remedy)
             early = sorted(self._early.pop(step, {}).items())
             return next(filter(None, (self._compare(*entry) for entry in early)), None)
 
-    def hear(self, step: int, rank: int, claims: Claims) -> str | None:
+    def hear(self, step: int, rank: int, claims: Claims) -> LoftError | None:
         with self._lock:
             if step > self._own[0]:
                 self._early[step][rank] = claims
             return self._compare(rank, claims) if step == self._own[0] else None
 
-    def _compare(self, rank: int, theirs: Claims) -> str | None:
+    def _compare(self, rank: int, theirs: Claims) -> LoftError | None:
         _, own, remedy = self._own
         for topic in {**own, **theirs}:
             if not alike(own.get(topic), theirs.get(topic)):
@@ -41,7 +45,8 @@ class Referee:
                 detail = ""
                 if not any(isinstance(value, list) for value in values):  # those are checksums
                     detail = f": {first} on rank {low}, {second} on rank {high}"
-                return f"Ranks {low} and {high} differ in {topic}{detail}. {remedy}"
+                kind = PeerLostError if topic == "the call" and CLOSING in values else InputError
+                return kind(f"Ranks {low} and {high} differ in {topic}{detail}. {remedy}")
         return None
 
 

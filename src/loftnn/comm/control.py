@@ -51,6 +51,7 @@ class Peer:
     quiet_seconds: float = 0.0
     ended: bool = False
     answered: bool = False
+    hung_up: bool = False
     sent: int = 0
     received: int = 0
     unconfirmed: deque[bytes] = field(default_factory=deque)
@@ -218,8 +219,8 @@ class Control:
             try:
                 beat = await asyncio.wait_for(greet(), _DIAL_SECONDS)
             except ConnectionRefusedError:
-                # A firewall can refuse a new connection too, but it does not end the old one.
-                if not peer.connected and (peer.life or not self._lasting):
+                # A firewall can refuse a new connection too, but few of them reset the old one.
+                if peer.hung_up or not (peer.answered or (self._lasting and not peer.life)):
                     self._end(peer, Event.DIED)
                 return
             found = self._living(peer.rank, str(beat["life"]))
@@ -232,6 +233,7 @@ class Control:
             peer.outgoing.cancel()
         peer.outgoing = asyncio.current_task()
         event, peer.answered = Event.BACK if peer.answered else Event.ARRIVED, True
+        peer.hung_up = False
         writing = self._spawn(self._write(peer, connection))
         try:
             while True:
@@ -242,7 +244,8 @@ class Control:
                     peer.status, peer.quiet_seconds = beat["status"], 0.0
                     self._on_event(peer, event)
                 event, beat = Event.BEAT, (await wire.read(connection, _LONGEST_BEAT_BYTES))[1]
-        except _BROKEN:
+        except _BROKEN as error:
+            peer.hung_up = isinstance(error, (ConnectionResetError, BrokenPipeError))
             self._loop.call_later(0.01, lambda: peer.ended or self._spawn(self._dial(peer)))
         finally:
             writing.cancel()

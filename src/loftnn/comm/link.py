@@ -131,6 +131,7 @@ class Link:
         self._on_message, self._on_progress = on_message, on_progress
         self._on_broken = on_broken
         self._lock = threading.Condition()
+        self._taking = threading.Lock()  # apart, since heartbeats must not wait for a delivery
         self._unacknowledged: deque[_Outgoing] = deque()
         self._frames_sent = self._frames_received = self._frames_acknowledged = 0
         self._failures, self._receipt_at = 0, 0.0
@@ -268,7 +269,7 @@ class Link:
             while True:
                 slot, header, _, header_work = ring[0]
                 header_work.wait(_IDLE)
-                with self._lock:
+                with self._taking:
                     if not self._is_current(epoch):
                         return None
                     self._take(slot, header)

@@ -129,7 +129,7 @@ class Transport:
             if self.rank in referees and (
                 disagreement := self._referee.begin(step, claims, remedy)
             ):
-                self._fail(step, "InputError", disagreement)
+                self.report(disagreement, step)
             yield Call(self, Stamp(self.generation, step), offer)
         except BaseException as error:
             ends_job = isinstance(error, PeerLostError) or not isinstance(error, Exception)
@@ -296,7 +296,7 @@ class Transport:
             self.mailbox.put(note["step"], peer, note["tag"], note["item"])
         elif kind == "claims":
             if disagreement := self._referee.hear(note["step"], self.labels[peer], note["claims"]):
-                self._fail(note["step"], "InputError", disagreement)
+                self.report(disagreement, note["step"])
             self.mailbox.put(note["step"], peer, ARRIVAL, note["item"])
         elif kind == "failure":
             self._fail(note["step"], note["error"], note["text"])

@@ -112,10 +112,12 @@ class Ranks(contextlib.ExitStack):
                 process.send_signal(number)
 
 
-def run_ranks(command: Sequence[str], count: int, survivors: bool = False) -> int:
+def run_ranks(
+    command: Sequence[str], count: int, survivors: bool = False, one_will_do: bool = False
+) -> int:
     """Returns the status of the first rank that failed, or 0. No rank outlives this call.
 
-    With `survivors` it is 0 if any rank gets to the end.
+    With `one_will_do` it is 0 if any rank gets to the end.
     """
     port = free_port()
     with Ranks(survivors) as ranks:
@@ -124,7 +126,7 @@ def run_ranks(command: Sequence[str], count: int, survivors: bool = False) -> in
         while (status := ranks.outcome()) is None:
             time.sleep(_POLL_SECONDS)
         finished = any(process.poll() == 0 for process in ranks.processes.values())
-        return 0 if survivors and finished and not ranks.signalled else status
+        return 0 if one_will_do and finished and not ranks.signalled else status
 
 
 def end_with_parent() -> None:

@@ -38,19 +38,30 @@ class Diplomat:
         self._waited = dict.fromkeys(range(len(sites.ranks)), 0)  # steps since the last push
         self._samples = 0  # of this process
         self._sound = True
+        self._rested_with: set[Neighbour] = set()
         self._publish()
 
     def begin(self, model: Shelf) -> bool:
         """Like `work`, it tells whether the model has changed."""
         self.outer.begin(model)
+        self.note_load()
         return False
+
+    def note_load(self) -> None:
+        self._sound = True
+        self._note_change()
+
+    def _note_change(self) -> None:
+        while self._rested_with:
+            self._relay.tell(self._rested_with.pop(), {"kind": "step"})
+        self._publish()
 
     def count(self, samples: int) -> None:
         """Of one step."""
         self.outer.clock[self.outer.site] += samples
         self._samples += samples
         self._waited = {site: steps + 1 for site, steps in self._waited.items()}
-        self._publish()
+        self._note_change()
 
     def has_work(self) -> bool:
         return self._relay.failure is not None or any(
@@ -80,6 +91,9 @@ class Diplomat:
         least = max(start + wait_seconds, relay.started_at + STALL_SECONDS)
         told: dict[Neighbour, Any] = {}
         busy_at, counts, notice_at = start, list[Any](), start + _NOTICE_SECONDS
+        for neighbour in self._neighbours():
+            if neighbour.moved_on or not (neighbour.peer.in_contact or neighbour.peer.ended):
+                neighbour.rest = None
         while True:
             digest = fingerprint(model) if self.work(model, 1) else digest
             agreed = [n for n in self._neighbours() if n.rest and n.rest["digest"] == digest]
@@ -112,6 +126,7 @@ class Diplomat:
             relay.wait()
         for neighbour in told:
             relay.tell(neighbour, {"kind": "unrest"})
+        self._rested_with.update(told)
         return len(agreed) == others
 
     def _neighbours(self) -> list[Neighbour]:
@@ -172,7 +187,12 @@ class Diplomat:
                     self._relay.tell(neighbour, {"kind": "objection", "text": text})
                     raise InputError(text)
         # A site that has diverged must not take the others with it.
-        self._sound = all(model.get(name)[-1].isfinite().all() for name in self._weights)
+        sound = all(model.get(name)[-1].isfinite().all() for name in self._weights)
+        if self._sound and not sound:
+            log.warning(
+                "Site %d has weights that are not finite, and stops merging.", self.outer.site
+            )
+        self._sound = sound
 
     def _publish(self) -> None:
         self._relay.status = {"terms": self._terms, "samples": self._samples, "sound": self._sound}

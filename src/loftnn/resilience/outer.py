@@ -151,7 +151,9 @@ class Outer:
     def _share(self, model: Shelf, clock: Clock, head: Head) -> float:
         """Of the other model, in the merge."""
         if not self.is_related(head["origin"]):  # the average of unrelated networks is of no use
-            return float(head["origin"] < self.origin)
+            claims = [(head["origin"], head["clock"]), (self.origin, clock)]
+            first, second = ((origin[0], -sum(counts), origin[1]) for origin, counts in claims)
+            return float(first < second)
         theirs, own = novelty(head["clock"], clock), novelty(clock, head["clock"])
         if theirs + own:
             return theirs / (theirs + own)
@@ -159,6 +161,11 @@ class Outer:
 
     def _take_in(self, head: Head, share: float) -> None:
         if self.is_related(head["origin"]):
+            # The others know more of this site's own work than it does if it has restarted.
+            regained = max(0, head["clock"][self.site] - self.clock[self.site])
+            for pair in self.pairs.values():
+                if pair.push:
+                    pair.push.own_samples += regained
             self.clock = list(map(max, self.clock, head["clock"]))
             self.origin = min(self.origin, head["origin"])
         elif share:

@@ -42,6 +42,7 @@ class Neighbour:
     messages: deque[Message] = field(default_factory=deque)
     rest: Note | None = None  # what it said when it last rested
     resting: bool = False
+    moved_on: bool = False  # it has trained since
 
     @property
     def status(self) -> dict[str, Any]:
@@ -174,7 +175,7 @@ class Relay:
                 return neighbour.link.hear(note)
             if note["kind"] == "objection":
                 self.failure = InputError(note["text"])
-            neighbour.resting = note["kind"] == "rest"
+            neighbour.resting, neighbour.moved_on = note["kind"] == "rest", note["kind"] == "step"
             neighbour.rest = note if neighbour.resting else neighbour.rest
             self._move()
 

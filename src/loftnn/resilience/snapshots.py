@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -67,7 +67,9 @@ class Snapshots:
     room: Room
     kept: dict[int, Snapshot] = field(default_factory=dict)
     pending: int | None = None
-    _expected: list[Move] = field(default_factory=list)
+    # Parcels, by the number of their spread.
+    _arrived: Counter[int] = field(default_factory=Counter)
+    _spreads = _expected = 0
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def at(self, version: int) -> Snapshot:
@@ -82,23 +84,30 @@ class Snapshots:
 
     def listen(self, transport: Transport) -> None:
         def shelve(_sender: int, label: list[Any], packed: Tensor) -> None:
+            number, version, name, rows = label
             try:
-                self.at(label[0]).shelf.put_packed(label[1], _as_rows(label[2]), packed)
+                self.at(version).shelf.put_packed(name, _as_rows(rows), packed)
+                with self._lock:
+                    arrived[number] += 1
             except LoftError as error:
                 transport.report(error)
             transport.mailbox.wake()
 
-        transport.on_background, self.pending = Inbox(shelve).take, None
+        arrived = self._arrived = Counter()
+        transport.on_background, self.pending, self._spreads = Inbox(shelve).take, None, 0
 
     def spread(self, version: int, moves: Sequence[Move], over: Transport, links: Cluster) -> None:
-        """Every rank calls this, once its own parts are on the shelf. It does not wait."""
+        """Every rank calls this, once its own parts are on the shelf and the last spread has
+        arrived on all ranks. It does not wait."""
         self.pending, shelf = version, self.at(version).shelf
-        self._expected = [move for move in moves if move.sink == over.rank]
+        self._arrived.pop(self._spreads, None)
+        self._expected = sum(move.sink == over.rank for move in moves)
+        number = self._spreads = self._spreads + 1
 
         def parcels(sink: int) -> Iterator[tuple[Any, Tensor]]:
             for name, rows, *ends in moves:
                 if ends == [over.rank, sink]:
-                    yield [version, name, _as_json(rows)], shelf.packed(name, rows)
+                    yield [number, version, name, _as_json(rows)], shelf.packed(name, rows)
 
         for sink in {move.sink for move in moves if move.source == over.rank}:
             link = [
@@ -109,11 +118,7 @@ class Snapshots:
 
     def has_arrived(self) -> bool:
         """All of the pending one that this rank is to get."""
-        if self.pending is not None:
-            shelf, expected = self.at(self.pending).shelf, self._expected
-            while expected and expected[-1].rows in shelf.parts(expected[-1].name):
-                expected.pop()
-        return self.pending is not None and not self._expected
+        return self.pending is not None and self._arrived[self._spreads] == self._expected
 
     def await_arrival(self, call: Call) -> None:
         call.wait_until(self.has_arrived, "a snapshot")

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -15,8 +17,19 @@ from loftnn.files import read_settings
 from loftnn.strategies.backward import after_each_backward
 from loftnn.strategies.base import TorchDistributedStrategy, engine, only_options
 
-# DeepSpeed would clip at 1, and refuse optimizers that it has not tried.
-_DEFAULTS = {"gradient_clipping": 0.0, "zero_allow_untested_optimizer": True}
+_DEFAULTS = {"gradient_clipping": 0.0}  # DeepSpeed would clip at 1
+# ZeRO flattens the parameters, which changes nothing for these.
+_ELEMENTWISE = (
+    "SGD",
+    "Adadelta",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+)
 _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu")
 
 
@@ -42,7 +55,12 @@ class DeepSpeedStrategy(TorchDistributedStrategy):
         only_options(self.name, options, ["config_params"])
         config = _configuration(options.get("config_params"))
         sharded = bool(config.get("zero_optimization", {}).get("stage"))
+        _check_plain_loop(config)
         config["managed_gradient_accumulation"] = not sharded  # either way, each step() steps
+        if type(optimizer) in (getattr(torch.optim, name) for name in _ELEMENTWISE):
+            config.setdefault("zero_allow_untested_optimizer", True)
+        for buffer in model.buffers():
+            dist.broadcast(buffer.data, 0)
         with self._job.on_own_interface():
             running = self._deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
         if running.gradient_accumulation_steps() > 1:
@@ -58,6 +76,9 @@ class DeepSpeedStrategy(TorchDistributedStrategy):
         stepping = _EngineOptimizer(running, optimizer)
         if sharded:
             after_each_backward(model, stepping.note_backward)
+            if running.zero_optimization_stage() < 3:  # a step would bring the old weights back
+                refresh = running.optimizer.refresh_fp32_params
+                model.register_load_state_dict_post_hook(lambda *_: refresh())
             return running, stepping
         after_each_backward(model, running.allreduce_gradients)  # stage 0 has no hooks of its own
         return model, stepping
@@ -66,6 +87,20 @@ class DeepSpeedStrategy(TorchDistributedStrategy):
         parameters = list(self._model.parameters()) if hasattr(self, "_model") else []
         with self._deepspeed.zero.GatheredParameters(parameters):
             return super().full_state_dict()
+
+
+def _check_plain_loop(config: Mapping[str, Any]) -> None:
+    zero = config.get("zero_optimization", {})
+    for unusable, what in (
+        ("managed_gradient_accumulation" in config, "managed_gradient_accumulation"),
+        (zero.get("stage") == 1 and zero.get("overlap_comm"), "overlap_comm under ZeRO stage 1"),
+        (
+            not zero.get("stage") and config.get("torch_autocast", {}).get("enabled"),
+            "torch_autocast without ZeRO",
+        ),
+    ):
+        if unusable:
+            raise InputError(f"A plain loop cannot use {what}. Drop it from config_params.")
 
 
 def _configuration(given: Any) -> dict[str, Any]:
@@ -91,15 +126,26 @@ class _EngineOptimizer(Optimizer):
 
     def __init__(self, running: Any, inner: Optimizer) -> None:
         self._running, self._inner, self._has_gradients = running, inner, False
+        self._versions: list[int] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__["_inner"], name)
 
     def note_backward(self) -> None:
-        self._has_gradients = True
+        self._has_gradients, self._versions = True, self._gradient_versions()
+
+    def _gradient_versions(self) -> list[int]:
+        """Stage 1 leaves each worker's own gradients in `.grad`, and sums them in its step."""
+        found = self._running.parameters() if self._running.zero_optimization_stage() == 1 else ()
+        return [parameter.grad._version for parameter in found if parameter.grad is not None]
 
     def step(self, closure: Any = None) -> Any:
         loss = closure() if closure else None
+        if self._has_gradients and self._versions != self._gradient_versions():
+            raise LoftError(
+                "Under ZeRO, .grad is not yet summed over the workers, so it must not be changed. "
+                "To clip, set gradient_clipping in config_params."
+            )
         self._running.step()
         self._has_gradients = False
         return loss
@@ -116,4 +162,6 @@ class _EngineOptimizer(Optimizer):
         return self._running.optimizer.state_dict()
 
     def load_state_dict(self, state_dict: Any) -> None:
+        if self._running.zero_optimization_stage():  # it picks this worker's from a list
+            state_dict = [state_dict] * dist.get_world_size()
         self._running.optimizer.load_state_dict(state_dict)

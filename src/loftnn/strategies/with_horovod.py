@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from loftnn.comm.rendezvous import interface_of
+from loftnn.errors import InputError
 from loftnn.strategies.backward import after_each_backward
 from loftnn.strategies.base import TorchDistributedStrategy, engine, only_options
 
@@ -68,6 +69,13 @@ class HorovodStrategy(TorchDistributedStrategy):
         self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
     ) -> tuple[nn.Module, Optimizer]:
         only_options(self.name, options, _OPTIONS)
+        horovod, size = self._horovod, self.global_world_size()
+        if options.get("op") == horovod.Adasum:
+            raise InputError("op=Adasum needs Horovod's own training loop. Use Average or Sum.")
+        if options.get("op") == horovod.Sum:  # a second backward pass would sum the first again
+            options = {**options, "op": horovod.Average}
+            for parameter in (p for p in model.parameters() if p.requires_grad):
+                parameter.register_hook(lambda gradient: gradient * size)
         self._horovod.broadcast_parameters(model.state_dict(), root_rank=0)
         summing = self._horovod.DistributedOptimizer(optimizer, model.named_parameters(), **options)
         # It shares the groups of the caller's optimizer, which so goes on to do the steps. That
