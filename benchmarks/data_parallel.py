@@ -23,7 +23,7 @@ from loftnn.host import usable_cores
 from loftnn.launch.local import run_ranks
 
 SUMMED_BYTES, BITS_PER_SECOND = 24_000_000, 100e6
-EQUALS = '[[device]]\nname = "a"\nspeed = {}\ncount = {}\n[default_link]\nrate = "100 Mbit/s"\n'
+EQUALS = '[[device]]\nname = "a"\nspeed = 1\ncount = {}\n[default_link]\nrate = "100 Mbit/s"\n'
 
 
 def in_turns(steps, rounds, repeats=1):
@@ -75,19 +75,29 @@ def ddp(process):
                 net = loftnn.DataParallel(work.model, process)
             own = [part.chunk(process.world_size)[process.rank] for part in work.batch]
             steps[name] = systems.plain_step(net, own, work.loss_fn)
-        compare(title, in_turns(steps, 11, repeats))
+        compare(title, in_turns(steps, 31, repeats))
 
 
 def summing(process, algorithm):
-    """A step that is nearly all sum."""
+    """A step that is nearly all sum, and the same without its sum."""
     torch.manual_seed(0)
     model = nn.Linear(SUMMED_BYTES // 4000, 1000, bias=False)
     net, row = loftnn.DataParallel(model, process, all_reduce=algorithm), model.weight[:1].detach()
-    return lambda: (net.zero_grad(), net(row).sum().backward())
+
+    def step():
+        net.zero_grad()
+        net(row).sum().backward()
+
+    def local_step():
+        with net.no_sync():
+            step()
+
+    return step, local_step
 
 
 def ring(process):
-    seconds = statistics.median(in_turns({"": summing(process, "ring")}, 3)[""])
+    whole, local = in_turns(dict(enumerate(summing(process, "ring"))), 5).values()
+    seconds = statistics.median(whole) - statistics.median(local)
     bound = 2 * (1 - 1 / process.world_size) * 8 * SUMMED_BYTES / BITS_PER_SECOND
     if process.rank == 0:
         print(
@@ -97,7 +107,7 @@ def ring(process):
 
 def sites(process):
     flat = torch.zeros(SUMMED_BYTES // 4)
-    steps = {"auto": summing(process, "auto"), "Gloo": lambda: dist.all_reduce(flat)}
+    steps = {"auto": summing(process, "auto")[0], "Gloo": lambda: dist.all_reduce(flat)}
     compare("Two sites", in_turns(steps, 3))
 
 
@@ -110,7 +120,7 @@ def launch(case):
         subprocess.run([*emulate, cluster, "--", *command], check=True)
     for count in (2, 3, 4) if case == "ring" else ():
         with tempfile.NamedTemporaryFile("w") as file:
-            print(EQUALS.format(1.0 if count == 2 else 0.5, count), file=file, flush=True)
+            print(EQUALS.format(count), file=file, flush=True)
             subprocess.run([*emulate, file.name, "--", *command], check=True)
 
 

@@ -1,7 +1,7 @@
 """What faults cost, on the emulated edge cluster.
 
 venv/bin/python benchmarks/faults.py outages [SECONDS...]   from a link's return to the next step
-venv/bin/python benchmarks/faults.py churn                  snapshots, kills and restarts
+venv/bin/python benchmarks/faults.py churn [KILLS]          snapshots, kills and restarts
 venv/bin/python benchmarks/faults.py slowing                one device gets three times slower
 """
 
@@ -76,8 +76,8 @@ def outages(_folder, *lengths):
         trainer.step(*batch)
 
 
-def churn(folder):
-    """Each device is killed once, and starts again a minute later. Both write down their steps."""
+def churn(folder, most_kills=2):
+    """The devices are killed in turn, and start again a minute later. Both write down their steps."""
     file = Path(folder) / "events"
 
     def write(kind, *values):
@@ -101,8 +101,8 @@ def churn(folder):
         events = list(map(json.loads, file.read_text().splitlines()))
         kills, elapsed = sum(e[0] == "kill" for e in events), time.monotonic() - events[0][1]
         if elapsed > FIRST_KILL_SECONDS + kills * PERIOD_SECONDS:
-            write("kill" if kills < 2 else "end")
-            inflict(f"kill {1 - kills}") if kills < 2 else trainer.request_stop()
+            write("kill" if (more := kills < int(most_kills)) else "end")
+            inflict(f"kill {kills % 2}") if more else trainer.request_stop()
 
 
 def report_churn(folder):
@@ -145,7 +145,7 @@ def restart_the_killed(folder, process):
         lines = file.read_text().splitlines() if file.exists() else []
         kills = [json.loads(line)[1] for line in lines if line.startswith('["kill"')]
         if kills[restarted:] and time.monotonic() > kills[restarted] + DOWN_SECONDS:
-            Path((Path(folder) / "pipe").read_text()).write_text(f"restart {1 - restarted}\n")
+            Path((Path(folder) / "pipe").read_text()).write_text(f"restart {restarted % 2}\n")
             restarted += 1
 
 

@@ -144,7 +144,8 @@ def measure(cell, names, rounds):
             keep(cell, result)
         running[name], plan = start(name, model_name, cluster, settings.get(name), {})
         if plan and plan.explanation:
-            predicted[name] = plan.predicted_step_seconds
+            # At once, since the machine's speed changes while the other systems start.
+            predicted[name] = plan.predicted_step_seconds / running[name].seconds(3)
             say(plan.explanation)
     seconds = {name: [] for name in names}
     for _, name in itertools.product(range(rounds), names):
@@ -177,7 +178,7 @@ def report(cells):
             [cell, *(f"{medians[n]:.2f}" if n in medians else "" for n in (*SYSTEMS, "Limit"))]
         )
         errors = [
-            f"{result['predicted'][n] / medians[n] - 1:+.0%}" if n in medians else ""
+            f"{result['predicted'][n] - 1:+.0%}" if n in medians else ""
             for n in OURS[:2]
         ]
         gains = [speed_up(seconds, name, ("DDP", "Pipelining")) for name in OURS[:2]]

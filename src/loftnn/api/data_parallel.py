@@ -5,7 +5,7 @@ import contextvars
 import functools
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -149,7 +149,7 @@ class DataParallel(Wrapper):
             randomness.reseed(seed, device)
             outputs = self.module(*args, **kwargs)
         if torch.is_grad_enabled() and session.world_size > 1:
-            self._expect_backward((args, kwargs), outputs)
+            self._expect_backward((*args, *kwargs.values()), outputs)
         return outputs
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
@@ -172,7 +172,7 @@ class DataParallel(Wrapper):
             if parameter.requires_grad and name not in self._hooks:
                 hook = functools.partial(_on_gradient, weakref.ref(self))
                 self._hooks[name] = parameter.register_post_accumulate_grad_hook(hook)
-        sized = (len(x) for x in flatten(inputs)[0] if isinstance(x, Tensor) and x.dim())
+        sized = (len(x) for x in _tensors_in(inputs) if x.dim())
         uncounted = [rows := next(sized, 1)]
         self._last_rows, reference = rows, weakref.ref(self)
 
@@ -180,8 +180,8 @@ class DataParallel(Wrapper):
             if uncounted and (alive := reference()) is not None:
                 alive._reached_rows += uncounted.pop()
 
-        for output in flatten(outputs)[0]:
-            if isinstance(output, Tensor) and output.grad_fn is not None:
+        for output in _tensors_in([outputs]):
+            if output.grad_fn is not None:
                 output.grad_fn.register_prehook(reached)
 
     def _gradient_ready(self, parameter: Tensor) -> None:
@@ -275,6 +275,12 @@ class DataParallel(Wrapper):
             ):
                 rank = self._session.transport.labels[self._session.rank]
                 raise LoftError(f"The backward pass on rank {rank} did not finish.")
+
+
+def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        leaves = [value] if isinstance(value, Tensor) else flatten(value)[0]
+        yield from (leaf for leaf in leaves if isinstance(leaf, Tensor))
 
 
 def _on_gradient(wrapper: "weakref.ref[DataParallel]", parameter: Tensor) -> None:

@@ -246,7 +246,7 @@ class Pipeline:
         groups = [list(row_shares(stage)) for stage in plan.stages if len(row_shares(stage)) > 1]
         group = session.job.backend_group(groups) if plan.all_reduce == "backend" else None
         self._executor = Executor(programs, self._objective, session.rank, route, group)
-        if self.prices:
+        if self.prices and plan.predicted_peak_bytes:
             limit = self.prices.capacities[session.rank].limit_bytes
         self._guard = MemoryGuard(
             session.device, limit, (plan.predicted_peak_bytes or {}).get(session.rank)

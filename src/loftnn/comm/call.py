@@ -10,6 +10,7 @@ import torch
 
 from loftnn.comm.link import Stamp
 from loftnn.comm.packing import Layout, new_message
+from loftnn.comm.wire import Note
 
 if TYPE_CHECKING:
     from loftnn.comm.transport import Transport
@@ -20,13 +21,23 @@ ARRIVAL = "its arrival at this call"
 
 
 class Call:
-    """A tag names one message from one rank to another."""
+    """A tag names one message from one rank to another.
 
-    def __init__(self, transport: "Transport", stamp: Stamp, offer: Any) -> None:
-        self._offer = offer
+    A note in `untold` travels with the first message to its rank, or else when this rank waits.
+    """
+
+    def __init__(
+        self, transport: "Transport", stamp: Stamp, offer: Any, untold: dict[int, Note]
+    ) -> None:
+        self._offer, self._untold = offer, untold
         self.transport, self.rank, self._stamp = transport, transport.rank, stamp
         self._mailbox = transport.mailbox
         self._exchanges = 0
+
+    def tell_the_rest(self) -> None:
+        for peer in list(self._untold):
+            if note := self._untold.pop(peer, None):  # other threads may send meanwhile
+                self.transport.tell(peer, note)
 
     def check(self) -> None:
         """Raises if the call has failed on any rank."""
@@ -36,7 +47,9 @@ class Call:
         """Copies tensors and JSON values into one message. Never waits for the peer."""
         layout, device = Layout.of(values), self.transport.device
         lane = self.transport.lane(peer) if layout.size_bytes else None
-        head = {"tag": tag, "layout": layout.entries}
+        head: dict[str, Any] = {"tag": tag, "layout": layout.entries}
+        if note := self._untold.pop(peer, None):
+            head["note"] = note
         message, body = new_message(head, 0 if lane else layout.size_bytes, device.type == "cuda")
         if lane:
             body = torch.empty(layout.size_bytes, dtype=torch.uint8, device=device)
@@ -50,6 +63,7 @@ class Call:
 
     def receive(self, peer: int, tag: str) -> list[Any]:
         """The values that `peer` sent under `tag`, with the tensors on this rank's device."""
+        self.tell_the_rest()
         layout, body, arrival = self._mailbox.take(self._stamp.step, peer, tag)
         if recorder := self.transport.recorder:
             recorder.received.append((peer, self._stamp.step, tag, arrival))
@@ -71,6 +85,7 @@ class Call:
 
     def wait_until(self, ready: Callable[[], bool], what: str) -> None:
         """Whoever makes `ready` true wakes the mailbox."""
+        self.tell_the_rest()
         self._mailbox.wait(self._stamp.step, self.rank, what, ready)
 
     def drain(self, peer: int, most_bytes: int = 0) -> None:
@@ -83,6 +98,7 @@ class Call:
     @functools.cached_property
     def offers(self) -> list[Any]:
         """What each rank offered when it made this call."""
+        self.tell_the_rest()
         ranks, step = self.transport.ranks, self._stamp.step
         if len(ranks) > DIRECT_EXCHANGE_RANKS:
             return self.exchange(self._offer)
@@ -94,6 +110,7 @@ class Call:
 
     def exchange(self, value: Any = None) -> list[Any]:
         """Every rank calls this with a JSON value, and gets those of all ranks, by rank."""
+        self.tell_the_rest()
         step, (lowest, *others) = self._stamp.step, self.transport.ranks
         if self.rank == lowest and not self._exchanges:
             for peer in others:  # so that no rank finishes before the claims are compared

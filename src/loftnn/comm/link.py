@@ -33,7 +33,7 @@ _HEADER = struct.Struct("<7Q")
 _PLAIN_CODEC = 0
 _CONNECT_SECONDS = 30.0
 _MOST_FAILURES = 3  # in a row
-_RECEIPT_SECONDS = 0.25  # inside a long message
+_RECEIPT_SECONDS = 0.05  # between those for small messages, and inside a long one
 # An idle link waits for good. Whoever needs a message has the deadline.
 _IDLE = timedelta(days=3650)
 
@@ -134,7 +134,7 @@ class Link:
         self._taking = threading.Lock()  # apart, since heartbeats must not wait for a delivery
         self._unacknowledged: deque[_Outgoing] = deque()
         self._frames_sent = self._frames_received = self._frames_acknowledged = 0
-        self._failures, self._receipt_at = 0, 0.0
+        self._frames_confirmed, self._failures, self._receipt_at = 0, 0, 0.0
         self._arriving = torch.empty(0, dtype=torch.uint8)
         self._quickest_delivery_seconds = math.inf
         self._epoch = -1
@@ -179,6 +179,12 @@ class Link:
             self._failures = 0
             self._next_epoch()
 
+    def acknowledge(self) -> None:
+        """All that has arrived. Call it now and then: a receipt for each message costs too much."""
+        if (count := self._frames_received) > self._frames_confirmed:
+            self._frames_confirmed = count
+            self._tell({"acknowledged": count - 1})
+
     def wait_until_calm(self, most_bytes: int) -> bool:
         """Until at most that much is under way. False once the link is closed."""
         with self._lock:
@@ -208,7 +214,7 @@ class Link:
 
     def _acknowledge(self, sequence: int) -> None:
         with self._lock:
-            self._frames_acknowledged = sequence + 1
+            self._frames_acknowledged = max(self._frames_acknowledged, sequence + 1)
             while self._unacknowledged and self._unacknowledged[0].last_sequence <= sequence:
                 outgoing = self._unacknowledged.popleft()
                 self.unacknowledged_bytes -= outgoing.size_bytes
@@ -306,9 +312,10 @@ class Link:
         if offset + length == total:
             message, self._arriving = self._arriving, torch.empty(0, dtype=torch.uint8)
             self._on_message(Stamp(generation, step), message)
-        if offset + length == total or time.monotonic() > self._receipt_at + _RECEIPT_SECONDS:
-            self._receipt_at = time.monotonic()
-            self._tell({"acknowledged": sequence})
+        awaited = total > FRAME_BYTES or (generation, step) == BACKGROUND
+        if (awaited and offset + length == total) or time.monotonic() > self._receipt_at:
+            self._receipt_at = time.monotonic() + _RECEIPT_SECONDS
+            self.acknowledge()
 
 
 def _new_slot() -> tuple[Tensor, Tensor]:

@@ -146,14 +146,16 @@ class Reduction:
         kinds = []
         for parameter, part in zip(bucket.parameters, parts, strict=True):
             last = self._replicas.channels_last and parameter.dim() == 4
-            view = restored(part, parameter.shape, [0, 2, 3, 1] if last else range(parameter.dim()))
+            shape = parameter.shape
+            view = restored(part, shape, [0, 2, 3, 1]) if last else part.view(shape).data
             gradient, parameter.grad = parameter.grad, None
             if gradient is None:
                 view.zero_()
                 kinds.append((0, 0))
             else:
-                torch.mul(gradient.detach().to_dense(), self._scale, out=view)
-                kinds.append((0, 1) if gradient.is_sparse else (1, 0))
+                sparse = gradient.is_sparse
+                torch.mul(gradient.detach().to_dense() if sparse else gradient.data, self._scale, out=view)
+                kinds.append((0, 1) if sparse else (1, 0))
             bucket.views.append(view)
         bucket.flags = flags.view(-1, 2).copy_(torch.tensor(kinds))
         if (group := self._replicas.group) is not None:
@@ -166,7 +168,9 @@ class Reduction:
 
     def _start_chunks(self, bucket: _Bucket, flat: Tensor, flags: Tensor) -> None:
         count = max(1, bucket.size_bytes // BUCKET_BYTES)
-        chunks: list[tuple[Any, ...]] = [(chunk,) for chunk in flat.tensor_split(count)]
+        chunks: list[tuple[Any, ...]] = [(flat,)]
+        if count > 1:
+            chunks = [(chunk,) for chunk in flat.tensor_split(count)]
         if codec := self._replicas.codec:  # the flags must stay exact
             values, residual = flat[: -len(flags)], self._residuals[self._started]
             pairs = zip(values.tensor_split(count), residual.tensor_split(count), strict=True)

@@ -121,16 +121,16 @@ class Transport:
             claims = {"the call": name, **(claims or {})}
             direct = offer is not None and len(self.ranks) <= DIRECT_EXCHANGE_RANKS
             referees = self.ranks if direct else self.ranks[:1]
-            for peer in referees:
-                if peer != self.rank:
-                    self.tell(
-                        peer, {"kind": "claims", "step": step, "claims": claims, "item": offer}
-                    )
+            note = {"kind": "claims", "step": step, "claims": claims, "item": offer}
+            untold = {peer: note for peer in referees if peer != self.rank}
+            call = Call(self, Stamp(self.generation, step), offer, untold)
+            if offer is None:
+                call.tell_the_rest()
             if self.rank in referees and (
                 disagreement := self._referee.begin(step, claims, remedy)
             ):
                 self.report(disagreement, step)
-            yield Call(self, Stamp(self.generation, step), offer)
+            yield call
         except BaseException as error:
             ends_job = isinstance(error, PeerLostError) or not isinstance(error, Exception)
             self.report(error, None if ends_job else step)
@@ -160,9 +160,11 @@ class Transport:
             if self._closed:
                 return
             self._closed = True
+        for link in list(self._links.values()):
+            link.acknowledge()
         for peer in list(self._links):  # a call with an offer can end before its messages arrive
             with contextlib.suppress(LoftError):
-                Call(self, Stamp(self.generation, self._step + 1), None).drain(peer)
+                Call(self, Stamp(self.generation, self._step + 1), None, {}).drain(peer)
         if self._control is not None:
             self._control.close(patient=self.mailbox.is_sound)
         self.mailbox.fail(None, "LoftError", "This rank has closed LoftNN.")
@@ -253,6 +255,8 @@ class Transport:
         own, other = self.labels[self.rank], self.labels[peer.rank]
         if event is Event.BEAT:
             self.mailbox.pulse.hear(peer.status)
+            if link := self._links.get(peer.rank):
+                link.acknowledge()
         elif event is Event.STALLED:
             self.mailbox.pulse.move()  # silence has its own deadline
             due = peer.quiet_seconds % _NOTICE_SECONDS == _FIRST_NOTICE_SECONDS
@@ -310,6 +314,8 @@ class Transport:
         if stamp == BACKGROUND:
             return self.on_background(peer, message)
         head, body = open_message(message)
+        if "note" in head:
+            self._act_on(peer, head["note"])
         layout = Layout(head["layout"])
         arriving: Tensor | Future[Tensor] = body
         if layout.size_bytes and (lane := self.lane(peer)):

@@ -24,10 +24,16 @@ def callers_seed() -> int:
 def protected(device: torch.device) -> Iterator[None]:
     """Puts the generators of torch, Python and NumPy back afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        torch.cuda.init()
+        generators.append(torch.cuda.default_generators[device.index])
+    states = [generator.get_state() for generator in generators]
     try:
-        with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            yield
+        yield
     finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
 

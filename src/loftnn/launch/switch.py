@@ -22,6 +22,7 @@ _OFFLOAD_HEADER = struct.Struct("4xH4x")  # of which only the size of a segment 
 _DESTINATION = slice(_OFFLOAD_HEADER.size + 16, _OFFLOAD_HEADER.size + 20)
 _LONGEST_PACKET_BYTES = 66_000
 _TCP_IP_BYTES, _ETHERNET_BYTES = 52, 14  # on each segment
+_ACKNOWLEDGEMENT_BYTES = _TCP_IP_BYTES + _ETHERNET_BYTES
 _QUEUE_SECONDS, _LEAST_QUEUE_BYTES = 0.1, 256 << 10
 _EARLY_SECONDS = 2e-4  # sleeping for less than this would take longer
 _BURST_PACKETS = 16
@@ -76,6 +77,11 @@ class Switch:
         exit_port, rate = self._ports[pair[1]], min(rate, self.most_rates.get(pair, rate))
         now = time.monotonic()
         start = max(now, self._free_at[medium])
+        if _is_acknowledgement(packet):
+            # Behind the other direction's data they would arrive in bursts, and idle the link. A
+            # real sender's own queue is too short for that.
+            self._free_at[medium] = start + (seconds := _ACKNOWLEDGEMENT_BYTES / rate)
+            return self._send(now + seconds + delay, exit_port, packet)
         if start - now > max(_QUEUE_SECONDS + delay, _LEAST_QUEUE_BYTES / rate):
             return
         (segment_bytes,) = _OFFLOAD_HEADER.unpack_from(packet)
@@ -83,4 +89,15 @@ class Switch:
         segments = math.ceil(payload / segment_bytes) if segment_bytes else 1
         end = start + (payload + segments * (_TCP_IP_BYTES + _ETHERNET_BYTES)) / rate
         self._free_at[medium] = end
-        heapq.heappush(self._under_way, (end + delay, next(self._numbers), exit_port, packet))
+        self._send(end + delay, exit_port, packet)
+
+    def _send(self, arrival: float, port: int, packet: bytes) -> None:
+        heapq.heappush(self._under_way, (arrival, next(self._numbers), port, packet))
+
+
+def _is_acknowledgement(packet: bytes) -> bool:
+    """A TCP segment over IPv4 with no data and no other flag."""
+    ip = packet[_OFFLOAD_HEADER.size : _OFFLOAD_HEADER.size + 100]
+    if not (40 <= len(ip) < 100 and ip[0] == 0x45 and ip[9] == socket.IPPROTO_TCP):
+        return False
+    return ip[33] == 0x10 and len(ip) == 20 + 4 * (ip[32] >> 4)

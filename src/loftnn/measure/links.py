@@ -86,7 +86,7 @@ def _measure(call: Call, peer: int) -> tuple[float, float]:
     size, wanted = _SMALLEST_BYTES, max(_LONG_ENOUGH_SECONDS, 2 * round_trip)
     while (seconds := seconds_for(size) - round_trip) < wanted and size < _LARGEST_BYTES:
         size *= 4 if seconds < wanted / 4 and 4 * size <= _LARGEST_BYTES else 2
-    seconds = seconds_for(size, last=True) - round_trip
+    seconds = min(seconds, seconds_for(size, last=True) - round_trip)  # a packet may get lost
     return size / max(seconds, 1e-6), round_trip / 2
 
 

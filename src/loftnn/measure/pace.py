@@ -34,7 +34,7 @@ def pace(
     """
     place = min(1, len(profile.rows) - 1)
     rows, seconds = profile.rows[place], profile.seconds[place].sum(0).cumsum()
-    held = (sizes.trainable + rows * sizes.saved[0] + sizes.saved[1]).cumsum()
+    held = (sizes.parameters + sizes.trainable + rows * sizes.saved[0] + sizes.saved[1]).cumsum()
     held += np.maximum.accumulate(2 * sizes.largest_trainable + rows * sizes.working[0])
     quick = seconds <= max(_PASS_SECONDS, min(seconds[-1] / 4, _SECONDS))
     count = int((quick & (held <= min(room_bytes / 2, _MOST_BYTES))).sum())
@@ -42,6 +42,8 @@ def pace(
         ready()
         return None
     with StandIns(blocks.state, blocks.device).installed(keep_frozen=True):
+        for name in set(blocks.state.parameters) & set().union(*blocks.state_used[:count]):
+            blocks.state[name].data = blocks.state[name].data.clone()  # stand-ins share their memory
         _run(blocks, count, rows)
         ready()
         start, passes = clock(blocks.device), 0

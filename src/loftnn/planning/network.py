@@ -114,7 +114,7 @@ class Network:
         if algorithm == "ring":
             return ring
         star, *by_site = (
-            tuple(self._leader_first(site, order) for site in sites)
+            self._with_leaders(sites, order)
             for sites in dict.fromkeys(map(tuple, self.islands(order)))
         )
         if algorithm == "star":
@@ -148,13 +148,16 @@ class Network:
         compressed = any(self.compressed[link] for link in ring_of(route))
         return SumCost(per_byte, float(delay), compressed)
 
-    def _leader_first(self, site: Ranks, ranks: Sequence[int]) -> Ranks:
-        """The leader is the one with the best links to the others."""
-        if len(site) == 1:
-            return site
-        lags = (1 / self.closeness[list(site)][:, ranks]).sum(1)
-        leader = site[int(lags.argmin())]
-        return (leader, *(rank for rank in site if rank != leader))
+    def _with_leaders(self, sites: Route, ranks: Sequence[int]) -> Route:
+        """A leader has the best links to the others. Those of two sites have the best between."""
+        if len(sites) == 2:
+            between = self.closeness[np.ix_(*sites)]
+            places = list(divmod(int(between.argmax()), len(sites[1])))
+        else:
+            lags = (1 / self.closeness[list(s)][:, ranks] if len(s) > 1 else None for s in sites)
+            places = [0 if lag is None else int(lag.sum(1).argmin()) for lag in lags]
+        pairs = zip(sites, places, strict=True)
+        return tuple((site[n], *site[:n], *site[n + 1 :]) for site, n in pairs)
 
 
 def ring_of(route: Route) -> list[tuple[int, int]]:
