@@ -77,7 +77,7 @@ def outages(_folder, *lengths):
 
 
 def churn(folder, most_kills=2):
-    """The devices are killed in turn, and start again a minute later. Both write down their steps."""
+    """The devices are killed in turn, and start again a minute later."""
     file = Path(folder) / "events"
 
     def write(kind, *values):

@@ -11,8 +11,9 @@ fi
 venv/bin/pip install --quiet --editable '.[deepspeed]'
 PYTHON=venv/bin/python scripts/install-horovod.sh
 
-# The second address is for Slurm, which resolves nothing on a machine with loopback alone.
-network='ip link set lo up && ip address add 10.76.0.1/32 dev lo && "$@"'
+# Slurm and Open MPI do not start on a machine with loopback alone.
+network='ip link set lo up && ip link add wire up type bridge &&
+    ip address add 10.76.0.1/24 dev wire && "$@"'
 as_root=$([ "$(id -u)" = 0 ] || echo --map-root-user)
 PATH=$PATH:/usr/sbin unshare $as_root --net --mount --pid --kill-child --mount-proc \
     bash -c "$network; exit" - venv/bin/pytest -m engines tests/engines "$@"

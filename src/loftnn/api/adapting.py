@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from loftnn.api import storing
+from loftnn.api.planner import plan_on_ranks, planning_rank
 from loftnn.api.training import Training
-from loftnn.errors import InputError, PlanError
+from loftnn.errors import InputError
 from loftnn.plan import Plan, PlanOptions
+from loftnn.planning.search import find_plan, seconds_of
 from loftnn.planning.simulator import Simulator
 from loftnn.resilience.conditions import under
 from loftnn.resilience.drift import Drift, move_seconds
@@ -45,14 +47,17 @@ class Adapting:
         pipeline, old = training.pipeline, training.pipeline.executor.plan
         with under(session.state, session.device, training.first_conditions):
             changed = pipeline.measure_again()
-        try:
-            new = pipeline.plan_again(self._options) if changed else old
-        except PlanError:
-            new = old
+        problem = pipeline.problem(self._options)
+        now, rank = (
+            Simulator(old, problem.prices, problem.rows).run().step_seconds,
+            planning_rank(problem.prices),
+        )
+        with session.call("looking for a better plan") as call:  # a thorough search takes seconds
+            found = find_plan(problem, quick=True) if changed and call.rank == rank else None
+            hopeful = call.exchange(seconds_of(found) < now)[rank]
+        new = plan_on_ranks(session, problem) if hopeful else old
         with session.call("weighing a new plan") as call:
-            assert pipeline.prices is not None
-            now = Simulator(old, pipeline.prices, pipeline.rows).run().step_seconds
-            cost = move_seconds(old, new, pipeline.prices)
+            cost = move_seconds(old, new, problem.prices)
             pays = new != old and drift.repays(now, new.predicted_step_seconds or now, cost)
             now, pays, seconds = call.exchange([now, pays, time.perf_counter() - start])[0]
         drift.checked(seconds)

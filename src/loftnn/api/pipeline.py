@@ -102,7 +102,7 @@ class Pipeline:
         """Measures and plans. Every rank gets the same plan."""
         # A script's own code may count on its parameters' layout.
         self.measure(options, optimizer, False if own_loop else None, own_loop)
-        plan = self.plan_again(options, own_loop, row_limits)
+        plan = plan_on_ranks(self.session, self.problem(options, own_loop, row_limits))
         if self.session.rank == 0:
             log.info("%s", plan.explanation)
         return plan
@@ -132,14 +132,13 @@ class Pipeline:
         self.adopt_prices(self.stored_prices().updated(session.transport.labels, now))
         return now.differs_from(before)
 
-    def plan_again(
+    def problem(
         self, options: PlanOptions, own_loop: bool = False, row_limits: Sequence[int] = ()
-    ) -> Plan:
+    ) -> Problem:
         """For the ranks that are there now, from what was measured last."""
         assert self.prices is not None
         options = dataclasses.replace(options, compression=self._agreed(options.compression))
-        problem = Problem(self.prices, self.rows, options, own_loop, row_limits, self._local_rows)
-        return plan_on_ranks(self.session, problem)
+        return Problem(self.prices, self.rows, options, own_loop, row_limits, self._local_rows)
 
     @property
     def has_stored_prices(self) -> bool:

@@ -140,8 +140,14 @@ def plan_on_ranks(session: Session, problem: Problem) -> Plan:
     """Every rank calls this, and gets the same plan."""
     claims = {"batch_size_limits": str(list(problem.row_limits))}
     with session.call("planning", claims, "Pass the same on every rank.") as call:
-        found = to_json(plan_for(problem, session.state)) if session.rank == 0 else None
-        return from_json(call.exchange(found)[0], "Rank 0's plan")
+        rank = planning_rank(problem.prices)
+        found = to_json(plan_for(problem, session.state)) if session.rank == rank else None
+        return from_json(call.exchange(found)[rank], "The planner's plan")
+
+
+def planning_rank(prices: Prices) -> int:
+    """The fastest, since all others wait."""
+    return min(range(len(prices.capacities)), key=lambda rank: prices.whole_seconds(rank, 1))
 
 
 def wants_channels_last(

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from loftnn.api import storing
+from loftnn.api.planner import plan_on_ranks
 from loftnn.api.protecting import Protecting
 from loftnn.api.training import Training
 from loftnn.comm.membership import Membership, Round
@@ -239,7 +240,8 @@ class Recovering:
         training, wish = self._training, self._training.wish
         if isinstance(wish, Plan) and ranks_of(wish) <= set(self._session.transport.labels):
             return self._session.from_job(wish)
-        return training.pipeline.plan_again(PlanOptions() if isinstance(wish, Plan) else wish)
+        options = PlanOptions() if isinstance(wish, Plan) else wish
+        return plan_on_ranks(self._session, training.pipeline.problem(options))
 
     def _give_up(self, error: LoftError, parts: Parts, progress: storing.Progress) -> NoReturn:
         session, steps = self._session, progress["steps"]

@@ -154,7 +154,9 @@ class Reduction:
                 kinds.append((0, 0))
             else:
                 sparse = gradient.is_sparse
-                torch.mul(gradient.detach().to_dense() if sparse else gradient.data, self._scale, out=view)
+                torch.mul(
+                    gradient.detach().to_dense() if sparse else gradient.data, self._scale, out=view
+                )
                 kinds.append((0, 1) if sparse else (1, 0))
             bucket.views.append(view)
         bucket.flags = flags.view(-1, 2).copy_(torch.tensor(kinds))

@@ -43,7 +43,9 @@ def pace(
         return None
     with StandIns(blocks.state, blocks.device).installed(keep_frozen=True):
         for name in set(blocks.state.parameters) & set().union(*blocks.state_used[:count]):
-            blocks.state[name].data = blocks.state[name].data.clone()  # stand-ins share their memory
+            blocks.state[name].data = blocks.state[
+                name
+            ].data.clone()  # stand-ins share their memory
         _run(blocks, count, rows)
         ready()
         start, passes = clock(blocks.device), 0
