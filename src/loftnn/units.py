@@ -73,6 +73,16 @@ def parse_degrees(text: object) -> float:
     return -number if negative else number
 
 
+def dtype_name(dtype: object) -> str:
+    """Its attribute of torch, such as float32."""
+    return str(dtype).removeprefix("torch.")
+
+
+def printable(text: str) -> str:
+    """Text from a user's files must not steer the terminal."""
+    return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)
+
+
 def format_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:

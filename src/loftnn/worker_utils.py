@@ -1,5 +1,7 @@
 """This rank's device and its memory."""
 
+import time
+
 import psutil
 import torch
 
@@ -34,6 +36,17 @@ def resolve_device(device: DeviceLike | None, local_rank: int | None = None) -> 
         return torch.device(name)
     index = torch.cuda.current_device() if local_rank is None else local_rank % count
     return torch.device("cuda", index)
+
+
+def wall_clock(device: torch.device) -> float:
+    """Once the device has caught up."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def total_memory(device: DeviceLike) -> int:

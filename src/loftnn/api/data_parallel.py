@@ -24,6 +24,7 @@ from loftnn.errors import InputError, LoftError
 from loftnn.graph import randomness
 from loftnn.measure.links import network_for
 from loftnn.plan import checked_all_reduce, checked_compression
+from loftnn.runtime.backward import after_this_backward
 from loftnn.runtime.placement import whole_on
 from loftnn.runtime.transaction import BufferWatch, clip, squared_norm
 from loftnn.trees import flatten, map_leaves
@@ -190,9 +191,7 @@ class DataParallel(Wrapper):
             return
         if self._reduction is None:
             rows = self._rows or self._last_rows
-            # The only way to run code when backward ends. torch's own DDP and FSDP use it.
-            engine: Any = torch.autograd.Variable._execution_engine
-            engine.queue_callback(functools.partial(self._finish, *self._begin(rows), rows))
+            after_this_backward(functools.partial(self._finish, *self._begin(rows), rows))
         assert self._reduction is not None
         self._reduction.ready(parameter)
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from loftnn.api.storing import write_value
 from loftnn.api.training import Training
 from loftnn.comm.call import Call
 from loftnn.configuration import ProcessConfiguration, Sites, checked_process
@@ -130,5 +129,5 @@ class Merging:
 
         moves = [move for move in moves if move.rows is None or move.rows]
         state = session.state
-        carry_out(call, moves, state, read, lambda name, _, got: write_value(state, name, got[0]))
+        carry_out(call, moves, state, read, lambda name, _, got: state.write(name, got[0]))
         torch.clear_autocast_cache()

@@ -144,8 +144,7 @@ class Session:
         weights.materialise([n for n, rows in kept.items() if rows is None], self.seed, self.device)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        found = ((name, self.state.local(name)) for name in self.owned)
-        return ((name, tensor) for name, tensor in found if isinstance(tensor, nn.Parameter))
+        return iter(self.state.local_parameters(self.owned).items())
 
     def state_dict(self, **options: Any) -> dict[str, Any]:
         """This rank's part."""

@@ -135,14 +135,6 @@ def load(
     return found
 
 
-def write_value(state: ModelState, name: str, value: torch.Tensor) -> None:
-    with torch.no_grad():
-        if state.local(name).shape == value.shape:
-            state.local(name).copy_(value)
-        else:  # a buffer can grow
-            state.replace(name, value.to(state[name].device, copy=True))
-
-
 def _with_rows(owned: Mapping[str, Rows]) -> dict[str, Rows]:
     return {name: rows for name, rows in owned.items() if rows is None or rows}
 
@@ -157,7 +149,7 @@ def _write(training: Training, shelf: Shelf, records: list[Record], progress: Pr
     session, pipeline = training.session, training.pipeline
     for name, rows in _with_rows(session.owned).items():
         entry = shelf.get(name, rows)
-        write_value(session.state, name, entry[1])
+        session.state.write(name, entry[1])
         if isinstance(parameter := session.state.local(name), nn.Parameter):
             training.optimization.restore_state(parameter, entry)
     training.optimization.restore_groups(records)

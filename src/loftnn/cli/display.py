@@ -8,15 +8,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from loftnn.cluster import Cluster
-from loftnn.units import format_bytes, format_rate, format_seconds, format_table
+from loftnn.units import format_bytes, format_rate, format_seconds, format_table, printable
 
 _PLAIN_LINES = 10
 _LONGEST_SILENCE_SECONDS = 30.0
-
-
-def printable(text: str) -> str:
-    """Text from a user's files must not steer the terminal."""
-    return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)
 
 
 class Display:

@@ -10,7 +10,6 @@ from typing import Annotated, Literal
 import typer
 
 import loftnn
-from loftnn.cli.display import printable
 from loftnn.cli.settings import MODELS, TrainSettings, sites_for
 from loftnn.cli.slurm import slurm
 from loftnn.cluster import Cluster
@@ -22,6 +21,7 @@ from loftnn.launch.local import MOST_LOCAL_RANKS, run_ranks
 from loftnn.plan import Compression, Parallelism, Plan, Planner, PlanOptions, one_of
 from loftnn.planning import exact
 from loftnn.tools.figures import check_format
+from loftnn.units import printable
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 

@@ -65,9 +65,9 @@ def plan(
             file = out.with_stem(f"{out.stem}-site-{number}") if len(sites) > 1 else out
             in_job(found, ranks).save(file)
             display.say(f"Wrote {file}")
-    between = list(windows.crossings(cluster, sites))
-    for crossing in between:
-        display.say(f"\n{windows.explain(crossing, cluster, _update_bytes(state))}")
+    between = list(windows.bridges(cluster, sites))
+    for bridge in between:
+        display.say(f"\n{windows.explain(bridge, cluster, _update_bytes(state))}")
     if picture:
         save(draw_passes(between, cluster) if between else draw_plan(found, problem), picture)
         display.say(f"Wrote {picture}")

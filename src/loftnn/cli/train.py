@@ -12,7 +12,7 @@ import torch
 
 from loftnn.api.trainer import Trainer
 from loftnn.cli.checkpoints import Checkpoints
-from loftnn.cli.display import Display, printable
+from loftnn.cli.display import Display
 from loftnn.cli.logs import tensorboard, write_trace
 from loftnn.cli.settings import TrainSettings
 from loftnn.comm.job import Job
@@ -24,7 +24,7 @@ from loftnn.recipes.language import LanguageRecipe
 from loftnn.recipes.recipe import Recipe
 from loftnn.recipes.weights import prepare_folder, write_weights
 from loftnn.tools.figures import new_figure
-from loftnn.units import format_ranks
+from loftnn.units import format_ranks, printable
 from loftnn.worker_utils import resolve_device
 
 _TRACED_STEPS = 5

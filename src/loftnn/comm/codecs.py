@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from loftnn.comm.packing import memory_order, restored
+from loftnn.units import dtype_name
 
 _BLOCK = 128
 _FEWEST_VALUES = 512
@@ -44,7 +45,7 @@ def encode(values: Sequence[Any], codec: str | None, below: float = math.inf) ->
             flat = value.detach().permute(order).reshape(-1)
             encoded = (_to_bf16 if codec == "bf16" else _to_int8)(flat, below)
         if encoded:
-            forms.append([str(value.dtype).removeprefix("torch."), list(value.shape), order])
+            forms.append([dtype_name(value.dtype), list(value.shape), order])
         else:
             forms.append(None)
         parts += encoded or [value]

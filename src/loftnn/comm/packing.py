@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loftnn.units import dtype_name
+
 _ALIGNMENT = 64
 _LENGTH = struct.Struct("<I")
 
@@ -62,7 +64,7 @@ class Layout:
 def _describe(value: Any) -> dict[str, Any]:
     if not isinstance(value, Tensor):
         return {"value": value}
-    dtype = str(value.dtype).removeprefix("torch.")
+    dtype = dtype_name(value.dtype)
     return {"dtype": dtype, "shape": list(value.shape), "order": memory_order(value)}
 
 

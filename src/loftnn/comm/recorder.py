@@ -1,10 +1,11 @@
 """What one rank notes down while it is traced, by its own clock."""
 
-import time
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+from loftnn.worker_utils import wall_clock
 
 
 @dataclass
@@ -17,6 +18,4 @@ class Recorder:
     received: list[tuple[int, int, str, float]] = field(default_factory=list)  # when it arrived
 
     def now(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        return time.perf_counter()
+        return wall_clock(self.device)

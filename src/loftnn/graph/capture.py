@@ -28,6 +28,7 @@ from loftnn.graph.trial import (
 )
 from loftnn.graph.watching import has_hooks
 from loftnn.trees import Structure, flatten
+from loftnn.worker_utils import autocast_dtype
 
 _KEPT_CAPTURES = 32
 _CAPTURES_BEFORE_WARNING = 12
@@ -116,10 +117,8 @@ class Captures:
         return capture
 
     def _context(self, batch: Batch) -> Hashable:
-        kind = self.device.type
-        autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         modes = tuple(module.training for module in self.state.modules.values())
-        return batch.form(), autocast, modes, self.state.channels_last
+        return batch.form(), autocast_dtype(self.device), modes, self.state.channels_last
 
     def _changed(self, capture: Capture) -> list[nn.Module]:
         return [module for module, was in capture.settings.items() if _settings(module) != was]

@@ -11,6 +11,7 @@ from torch import Tensor
 from loftnn.errors import InputError
 from loftnn.graph.inputs import Batch
 from loftnn.trees import Structure
+from loftnn.units import dtype_name
 
 _KINDS: dict[str, Any] = {"tuple": tuple, "list": list, "dict": dict}
 _MADE_UP_ROWS = 3
@@ -26,7 +27,7 @@ def describe(batch: Batch) -> list[Any]:
     for leaf, batched in zip(batch.leaves, batch.batched, strict=True):
         if isinstance(leaf, Tensor):
             shape = [-1, *leaf.shape[1:]] if batched else list(leaf.shape)
-            leaves.append([str(leaf.dtype).removeprefix("torch."), shape])
+            leaves.append([dtype_name(leaf.dtype), shape])
         elif isinstance(leaf, (type(None), bool, int, float, str)):
             leaves.append(leaf)
         else:

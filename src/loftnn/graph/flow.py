@@ -18,13 +18,8 @@ class Travel(Enum):
 
 
 _LOOKUPS = ("index", "index_select", "gather", "embedding", "index_put", "index_put_")
-_ALONG_A_DIMENSION = {
-    "roll": 2,
-    "flip": 1,
-    "cumsum": 1,
-    "softmax": 1,
-    "log_softmax": 1,
-}  # its place
+# With the place of that argument.
+_ALONG_A_DIMENSION = {"roll": 2, "flip": 1, "cumsum": 1, "softmax": 1, "log_softmax": 1}
 _SIZE_ARITHMETIC = ("_operator", "math", "builtins")
 
 

@@ -1,11 +1,13 @@
 """A model's tensors by name, with tied ones counted once."""
 
 import hashlib
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 from loftnn.errors import InputError
+from loftnn.units import dtype_name
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
@@ -53,6 +55,17 @@ class ModelState:
         if name not in self.slices:
             return self[name]
         return self.slices[name].requires_grad_(self[name].requires_grad)
+
+    def local_parameters(self, names: Iterable[str]) -> dict[str, nn.Parameter]:
+        found = ((name, self.local(name)) for name in names)
+        return {name: tensor for name, tensor in found if isinstance(tensor, nn.Parameter)}
+
+    def write(self, name: str, value: Tensor) -> None:
+        """Into this rank's part. A graph that has saved it may still run backward."""
+        if self.local(name).shape == value.shape:
+            self.local(name).data.copy_(value)
+        else:  # a buffer can grow
+            self.replace(name, value.to(self[name].device, copy=True))
 
     def laid_out(self, data: Tensor) -> Tensor:
         """The data of a parameter, as it is to be stored."""
@@ -105,7 +118,7 @@ class ModelState:
         facts = {}
         for name, first in self.first_name.items():
             tensor = self[first]
-            fact = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+            fact = f"{dtype_name(tensor.dtype)}{list(tensor.shape)}"
             facts[repr(name)] = fact if first == name else f"tied to {first!r}"
         for name, module in self.modules.items():
             facts[f"module {name!r}" if name else "the model's class"] = type(module).__name__

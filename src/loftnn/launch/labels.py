@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO
 
+from loftnn.units import printable
+
 _LAST_OUTPUT_SECONDS = 30.0
 _LONGEST_LINE_BYTES = 1 << 16
 
@@ -29,8 +31,7 @@ class Labels:
             self._threads[-1].start()
 
     def say(self, text: str) -> None:
-        shown = "".join(c if c.isprintable() else "?" for c in text)
-        self._own.submit(self._write, sys.stderr.buffer, f"{shown}\n".encode())
+        self._own.submit(self._write, sys.stderr.buffer, f"{printable(text)}\n".encode())
 
     def finish(self) -> None:
         for thread in self._threads:

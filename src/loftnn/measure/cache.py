@@ -7,19 +7,19 @@ import os
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from loftnn.errors import InputError
 from loftnn.files import write_text
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.devices import kind_of
 from loftnn.measure.profiler import Profile
+from loftnn.worker_utils import autocast_dtype
 
 FORMAT_VERSION = 1
 
 
 def cache_file(blocks: Blocks, least_rows: int, most_rows: int) -> Path:
-    state, kind = blocks.state, blocks.device.type
+    state = blocks.state
     loss_fn = blocks.loss[0] if blocks.loss else None
     nodes = blocks.graph.nodes if blocks.graph else []
     operations = [(getattr(node.target, "__name__", ""), str(node.shape)) for node in nodes]
@@ -29,7 +29,7 @@ def cache_file(blocks: Blocks, least_rows: int, most_rows: int) -> Path:
         [(state[name].requires_grad, state[name].stride()) for name in state.parameters],
         [module.training for module in state.modules.values()],
         [(tensor.dtype, tensor.shape[1:]) for tensor in blocks.sample.tensors],
-        torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind),
+        autocast_dtype(blocks.device),
         getattr(loss_fn, "__qualname__", type(loss_fn).__name__),
         (operations, state.channels_last, blocks.starts, least_rows, most_rows),
     )

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from loftnn.worker_utils import wall_clock
+
 
 def kind_of(device: torch.device) -> str:
     """Devices of one kind need the same time for a layer, up to a factor."""
@@ -25,13 +27,6 @@ def kind_of(device: torch.device) -> str:
     return (
         f"{platform.machine()} {name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
     )
-
-
-def wall_clock(device: torch.device) -> float:
-    """Once the device has caught up."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
 
 
 def work_clock(device: torch.device) -> float:

@@ -43,9 +43,8 @@ def pace(
         return None
     with StandIns(blocks.state, blocks.device).installed(keep_frozen=True):
         for name in set(blocks.state.parameters) & set().union(*blocks.state_used[:count]):
-            blocks.state[name].data = blocks.state[
-                name
-            ].data.clone()  # stand-ins share their memory
+            stand_in = blocks.state[name]  # they share their memory
+            stand_in.data = stand_in.data.clone()
         _run(blocks, count, rows)
         ready()
         start, passes = clock(blocks.device), 0

@@ -17,7 +17,7 @@ from loftnn.comm.codecs import size_ratio
 from loftnn.measure import cache, process_memory
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.codecs import measure_codec
-from loftnn.measure.devices import core_gflops, gflops, kind_of, one_thread, wall_clock, work_clock
+from loftnn.measure.devices import core_gflops, gflops, kind_of, one_thread, work_clock
 from loftnn.measure.footprints import measure_footprints
 from loftnn.measure.links import probe_links
 from loftnn.measure.optimizers import OptimizerFactory, measure_optimizer
@@ -26,7 +26,7 @@ from loftnn.measure.profiler import Profile, profile
 from loftnn.planning.costs import Footprints, ModelCosts, Timings, over_each_cut
 from loftnn.planning.pieces import rows_for_norm
 from loftnn.planning.prices import Capacity, Prices
-from loftnn.worker_utils import free_memory
+from loftnn.worker_utils import free_memory, wall_clock
 
 _SPEED_SECONDS = 0.4
 _SAME_SPEED = 1.2  # a short measurement cannot tell closer speeds apart

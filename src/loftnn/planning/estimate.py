@@ -219,10 +219,13 @@ class Estimator:
         """Features by memory, and with fewer for the first rank, which has all else to hold."""
         if not self._sharding or len(ranks) == 1:
             return []
-        first, *others = (min(max(self._rooms[rank], 1), 1e15) for rank in ranks)
+        first, *others = self._finite_rooms(ranks)
         weights = ([factor * first, *others] for factor in (1, 0.6, 0.2))
         features = (tuple(max(1, round(100 * w / sum(found))) for w in found) for found in weights)
         return [Group(ranks[:1], (self.rows,), ranks[1:], found) for found in features]
+
+    def _finite_rooms(self, ranks: Ranks) -> list[float]:
+        return [min(max(self._rooms[rank], 1), 1e15) for rank in ranks]
 
     def _may_be_first(self, group: Group) -> bool:
         if self.problem.local_rows:
@@ -237,7 +240,7 @@ class Estimator:
         if len(ranks) == 1:
             return [Group(ranks, (self.rows,))] if limits[0] >= self.rows else []
         costs = [lambda place, rows: prices.whole_seconds(ranks[place], rows)]
-        rooms = [min(max(self._rooms[rank], 1), 1e15) for rank in ranks]
+        rooms = self._finite_rooms(ranks)
         if self.memory_binds and max(rooms) > 1.1 * min(rooms):
             costs.append(lambda place, rows: rows / rooms[place])
         if self._rigid.any():

@@ -22,9 +22,9 @@ _KEPT_IN_MEMORY_BYTES = 512 << 20
 
 @dataclass(frozen=True)
 class Images:
-    read: Callable[
-        [Tensor], Tensor
-    ]  # from sample numbers to [samples, channels, height, width] bytes
+    """`read` takes sample numbers, and gives [samples, channels, height, width] bytes."""
+
+    read: Callable[[Tensor], Tensor]
     numbers: Tensor
     labels: Tensor
 

@@ -7,16 +7,18 @@ from typing import Any
 import torch
 
 from loftnn.graph.state import ModelState
+from loftnn.units import dtype_name
+from loftnn.worker_utils import autocast_dtype
 
 Conditions = dict[str, Any]  # JSON
 
 
 def conditions_of(state: ModelState, device: torch.device) -> Conditions:
-    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+    autocast = autocast_dtype(device)
     return {
         "modes": "".join(str(int(module.training)) for module in state.modules.values()),
         "trainable": "".join(str(int(state[name].requires_grad)) for name in state.parameters),
-        "autocast": autocast and str(autocast).removeprefix("torch."),
+        "autocast": autocast and dtype_name(autocast),
     }
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from loftnn.errors import InputError
+from loftnn.units import dtype_name
 
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "Counter": lambda items: Counter(dict(items))}
@@ -23,7 +24,7 @@ def to_json(value: Any, what: str, tensors: list[Tensor] | None = None) -> Any:
     if isinstance(value, (type(None), bool, int, float, str)):
         return value
     if isinstance(value, torch.dtype):
-        return {"dtype": str(value).removeprefix("torch.")}
+        return {"dtype": dtype_name(value)}
     if isinstance(value, Tensor) and tensors is None:
         return {"numbers": to_json([value.tolist(), value.dtype], what)}
     if isinstance(value, Tensor) and tensors is not None:

@@ -125,9 +125,8 @@ class Relay:
     def _learn(self, hosts: dict[str, str]) -> None:
         self._hosts.update({int(r): host for r, host in hosts.items() if int(r) not in self._hosts})
         own = self._process.rank
-        for rank in self._hosts.keys() & ({*self._leaders} if own in self._leaders else {0}) - {
-            own
-        }:
+        wanted = {*self._leaders} if own in self._leaders else {0}
+        for rank in self._hosts.keys() & wanted - {own}:
             self._control.meet(rank)
 
     def _neighbour(self, peer: Peer) -> Neighbour | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from loftnn.comm.agreement import alike
 from loftnn.comm.buffers import merge_buffers, offer_buffers
@@ -30,7 +30,7 @@ from loftnn.runtime.programs import Programs
 from loftnn.runtime.step import Program, Step, Work
 from loftnn.runtime.trace import recorded
 from loftnn.runtime.transaction import BufferWatch, Transaction, squared_norm
-from loftnn.units import format_ranks
+from loftnn.units import dtype_name, format_ranks
 
 _TRAINABLE = "trainable parameters"
 _LOADED = "state that load_state_dict gave them"
@@ -76,11 +76,6 @@ class Executor:
         self._instructions = functools.lru_cache(64)(self._schedule)
         self._warned = False
 
-    def parameters(self) -> dict[str, nn.Parameter]:
-        """Those that this rank's stage owns."""
-        found = ((name, self._state.local(name)) for name in self.owned)
-        return {name: tensor for name, tensor in found if isinstance(tensor, nn.Parameter)}
-
     def run(
         self, call: Call, work: Work, seed: int, with_norm: bool = False, gather: bool = False
     ) -> Result:
@@ -98,7 +93,7 @@ class Executor:
             tuple(program.cutting.crossings if program.cutting else ()), (*program.loans,)
         )
         key = (wiring, rows, least_rows, self._in_flight, work.backward)
-        parameters = self.parameters()
+        parameters = self._state.local_parameters(self.owned)
         trainable: dict[str, Tensor] = {
             name: tensor for name, tensor in reversed(parameters.items()) if tensor.requires_grad
         }
@@ -222,7 +217,7 @@ class Executor:
         dtype = step.losses[0].value.dtype if step.losses else torch.float32
         return {
             "losses": loss.summarise(step.losses),
-            "dtype": str(dtype).removeprefix("torch."),
+            "dtype": dtype_name(dtype),
             "squared norm": squared_norm(list(trainable.values())) if with_norm else 0.0,
             # A GPU runs behind the clock of the host, so it tells no time.
             "busy": math.inf

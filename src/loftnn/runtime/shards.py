@@ -15,6 +15,7 @@ from loftnn.comm.codecs import decode, encode
 from loftnn.errors import InputError
 from loftnn.graph.state import ModelState
 from loftnn.plan import Plan, codec_between
+from loftnn.worker_utils import autocast_dtype
 
 Swap = Callable[..., Any]
 # From the name of a weight, to that of its bias and to each rank's output features.
@@ -97,8 +98,8 @@ class Shards:
         return functional.linear(x, *found)
 
     def _linear(self, name: str, x: Tensor) -> Tensor:
-        if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-            x = x.to(torch.get_autocast_dtype(x.device.type))
+        if (dtype := autocast_dtype(x.device)) and x.dtype != torch.float64:
+            x = x.to(dtype)
         bias, parts = self._sharded[name]
         recording = torch.is_grad_enabled()
         servers = [server for server in self._servers if parts[server]]

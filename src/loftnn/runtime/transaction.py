@@ -24,10 +24,7 @@ class BufferWatch:
 
     def write(self, values: Mapping[str, Tensor]) -> None:
         for name, value in values.items():
-            if self._state[name].shape == value.shape:
-                self._state[name].data.copy_(value)  # a graph that saved it may still run backward
-            else:
-                self._state.replace(name, value.clone())
+            self._state.write(name, value)
 
 
 class Transaction:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from loftnn.errors import InputError, LoftError
 from loftnn.files import read_settings
-from loftnn.strategies.backward import after_each_backward
+from loftnn.runtime.backward import after_each_backward
 from loftnn.strategies.base import TorchDistributedStrategy, engine, only_options
 
 _DEFAULTS = {"gradient_clipping": 0.0}  # DeepSpeed would clip at 1

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from loftnn.comm.rendezvous import interface_of
 from loftnn.errors import InputError
-from loftnn.strategies.backward import after_each_backward
+from loftnn.runtime.backward import after_each_backward
 from loftnn.strategies.base import TorchDistributedStrategy, engine, only_options
 
 _INSTALL = "run scripts/install-horovod.sh from LoftNN's sources, in this environment"

@@ -7,6 +7,12 @@ import torch
 from torch import nn
 
 
+def after_this_backward(action: Callable[[], object]) -> None:
+    """From a hook. torch has no public way; its own DDP and FSDP use this one."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(action)
+
+
 def after_each_backward(model: nn.Module, action: Callable[[], object]) -> None:
     queued = False
 
@@ -19,8 +25,7 @@ def after_each_backward(model: nn.Module, action: Callable[[], object]) -> None:
     def on_gradient(_: Any) -> None:
         nonlocal queued
         queued = True  # queued each time, so that a pass that failed leaves nothing behind
-        engine: Any = torch.autograd.Variable._execution_engine
-        engine.queue_callback(finish)
+        after_this_backward(finish)
 
     for parameter in model.parameters():
         if parameter.requires_grad:
