@@ -9,6 +9,8 @@ if ! dpkg --status "${packages[@]}" >/dev/null 2>&1; then
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${packages[@]}"
 fi
 venv/bin/pip install --quiet --editable '.[deepspeed]'
+# DeepSpeed's first start compiles this, which takes longer than a test may.
+PATH=$PWD/venv/bin:$PATH python -c 'from deepspeed.comm.torch import build_shm_op; build_shm_op()'
 PYTHON=venv/bin/python scripts/install-horovod.sh
 
 # Slurm and Open MPI do not start on a machine with loopback alone.

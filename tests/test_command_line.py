@@ -35,6 +35,7 @@ def in_ranks(count, arguments, folder):
     return outputs
 
 
+@pytest.mark.system
 def test_every_parallelism_trains_to_the_same_loss(tmp_path):
     found = {}
     for parallelism in ("none", "data", "pipeline", "hybrid"):
@@ -68,6 +69,7 @@ def test_weights_of_format_1_still_load():
     assert (model.head.weight == 0.5).all()
 
 
+@pytest.mark.system
 def test_vision_trains_on_an_image_folder(tmp_path):
     paint(tmp_path / "images")
     arguments = ["train", "vision", "--data", tmp_path / "images", "--steps", 3, "--out", tmp_path]
@@ -97,6 +99,7 @@ def test_bad_options_are_refused_before_any_rank_starts(arguments, message):
 
 
 @pytest.mark.parametrize("fault", ["ctrl-c", "kill"])
+@pytest.mark.system
 def test_no_process_is_left_after_ctrl_c_or_a_kill(fault):
     command = [*LOFTNN, "train", "gpt", "--steps", "100000", "--nproc", "2"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -100,6 +100,7 @@ def test_a_large_cluster_is_probed_sparsely_and_the_rest_is_inferred():
         )
 
 
+@pytest.mark.system
 def test_probe_plan_and_train_work_together(tmp_path):
     cluster, plan, picture = (tmp_path / name for name in ("cluster.toml", "plan.json", "plan.png"))
     assert [status for status, _ in in_ranks(2, ["probe", "--out", cluster], tmp_path)] == [0, 0]

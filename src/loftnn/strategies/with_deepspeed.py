@@ -16,6 +16,7 @@ from loftnn.errors import InputError, LoftError
 from loftnn.files import read_settings
 from loftnn.runtime.backward import after_each_backward
 from loftnn.strategies.base import TorchDistributedStrategy, engine, only_options
+from loftnn.trees import map_leaves
 
 _DEFAULTS = {"gradient_clipping": 0.0}  # DeepSpeed would clip at 1
 # ZeRO flattens the parameters, which changes nothing for these.
@@ -159,7 +160,11 @@ class _EngineOptimizer(Optimizer):
         self._running.zero_grad()
 
     def state_dict(self) -> Any:
-        return self._running.optimizer.state_dict()
+        # ZeRO gives views that autograd tracks, which cannot be copied.
+        return map_leaves(
+            lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf,
+            self._running.optimizer.state_dict(),
+        )
 
     def load_state_dict(self, state_dict: Any) -> None:
         if self._running.zero_optimization_stage():  # it picks this worker's from a list
