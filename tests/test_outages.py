@@ -64,7 +64,9 @@ def test_the_train_command_follows_contact_windows(tmp_path):
 
 def test_sigterm_saves_and_resume_ends_where_an_unbroken_run_does(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    train = [*LOFTNN, "train", "gpt", "--steps=40", "--batch-size=8", "--resume", "--out"]
+    # At the default rate, rounding alone parts two runs by 0.01, also in plain PyTorch.
+    options = ["--steps=40", "--batch-size=8", "--lr=2e-4"]
+    train = [*LOFTNN, "train", "gpt", *options, "--resume", "--out"]
     run(*train, tmp_path / "whole")
     command = [*train, tmp_path / "parts", "--nproc=2", "--parallelism=pipeline"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
@@ -75,7 +77,7 @@ def test_sigterm_saves_and_resume_ends_where_an_unbroken_run_does(tmp_path, monk
     assert losses(run(*train, tmp_path / "parts").stdout)
     ends = [load_file(tmp_path / name / "model.safetensors") for name in ("whole", "parts")]
     for name in (name for name in ends[0] if name.endswith("weight")):
-        torch.testing.assert_close(ends[0][name], ends[1][name], rtol=0, atol=2e-4)
+        torch.testing.assert_close(ends[0][name], ends[1][name], rtol=0, atol=2e-5)
 
 
 def test_local_ranks_go_on_without_a_killed_one():
