@@ -1,5 +1,7 @@
 """Ranks as threads, over real Gloo groups and real sockets."""
 
+import functools
+import queue
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from loftnn.comm.all_reduce import all_reduce
-from loftnn.comm.link import FRAME_BYTES, gloo_pair
+from loftnn.comm.link import FRAME_BYTES, Link, Stamp, gloo_pair
 from loftnn.comm.rendezvous import Meeting
 from loftnn.comm.transport import Transport
 from loftnn.errors import PeerLostError, RankFailedError
@@ -170,3 +172,35 @@ def test_a_wait_for_a_rank_that_answers_but_does_nothing_has_a_deadline_too():
         timed_out.set()
 
     on_threads(2, run, timeout_seconds=0.2)
+
+
+def test_a_link_goes_on_after_a_late_receipt_for_what_it_is_sending_again():
+    notes, receipts, arrived, ends = queue.Queue(), [], queue.Queue(), []
+
+    def tell(side, note):
+        receipts.append(note) if "acknowledged" in note else notes.put((1 - side, note))
+
+    def relay():
+        for side, note in iter(notes.get, None):
+            ends[side].hear(note)
+
+    for side in range(2):
+        callbacks = (lambda _, message: arrived.put(message), lambda: None, arrived.put)
+        ends.append(Link(side, "127.0.0.1", 20, False, functools.partial(tell, side), *callbacks))
+    threading.Thread(target=relay, daemon=True).start()
+    sender, first, second = ends[0], torch.zeros(32 << 20, dtype=torch.uint8), torch.ones(9).byte()
+    try:
+        for _ in range(2):
+            sender.send(Stamp(1, 1), first)
+            assert len(arrived.get(timeout=20)) == len(first)
+        ends[1].acknowledge()
+        sender.reconnect()
+        while sender._group is None:
+            time.sleep(0.001)
+        sender.hear(receipts[-1])
+        sender.send(Stamp(1, 1), second)
+        assert torch.equal(arrived.get(timeout=20), second)
+    finally:
+        notes.put(None)
+        for end in ends:
+            end.close()

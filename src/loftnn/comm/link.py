@@ -6,6 +6,7 @@ This file alone deals with how Gloo behaves:
 - A message longer than its buffer aborts the receiver, so no frame is longer than a slot.
 - A wait on a transfer under way never sees the peer die. So a frame's header travels behind its
   bytes and only headers are waited on, and sends are acknowledged instead of waited on.
+- A send whose work is freed before it has left blocks all later ones for good.
 - Nothing but a timeout wakes a waiting thread, so a link is closed by letting a receive time out.
 """
 
@@ -54,7 +55,7 @@ class _Outgoing:
     last_sequence: int
     size_bytes: int
     queued_at: float  # or minus infinity, where the time of delivery tells nothing
-    work: list[Any] = field(default_factory=list)  # Gloo drops a send whose work is freed
+    work: list[Any] = field(default_factory=list)
 
 
 class PairStore(dist.Store):
@@ -133,6 +134,10 @@ class Link:
         self._lock = threading.Condition()
         self._taking = threading.Lock()  # apart, since heartbeats must not wait for a delivery
         self._unacknowledged: deque[_Outgoing] = deque()
+        # What the group sends again can be acknowledged before it leaves, having arrived on the
+        # group before. So that work is kept until a later frame is acknowledged.
+        self._repeats: list[Any] = []
+        self._first_new_frame = 0
         self._frames_sent = self._frames_received = self._frames_acknowledged = 0
         self._frames_confirmed, self._failures, self._receipt_at = 0, 0, 0.0
         self._arriving = torch.empty(0, dtype=torch.uint8)
@@ -207,6 +212,7 @@ class Link:
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
         self._unacknowledged.clear()
+        self._repeats.clear()
 
     def _next_epoch(self) -> None:
         self._tell({"epoch": self._epoch + 1})
@@ -215,6 +221,8 @@ class Link:
     def _acknowledge(self, sequence: int) -> None:
         with self._lock:
             self._frames_acknowledged = max(self._frames_acknowledged, sequence + 1)
+            if sequence >= self._first_new_frame:
+                self._repeats.clear()
             while self._unacknowledged and self._unacknowledged[0].last_sequence <= sequence:
                 outgoing = self._unacknowledged.popleft()
                 self.unacknowledged_bytes -= outgoing.size_bytes
@@ -230,6 +238,13 @@ class Link:
             for part, header in outgoing.frames[-missing:]:
                 outgoing.work.append(self._group.send([part], 1 - self._side, _BYTES_TAG))
                 outgoing.work.append(self._group.send([header], 1 - self._side, _HEADER_TAG))
+
+    def _post_unacknowledged(self) -> None:
+        self._repeats, self._first_new_frame = [], self._frames_sent
+        for outgoing in self._unacknowledged:
+            outgoing.work.clear()
+            self._post(outgoing)
+            self._repeats += outgoing.work if self._epoch else ()
 
     def _hang_up(self) -> None:
         if self._store is not None:
@@ -269,9 +284,7 @@ class Link:
                     return self._close_group(group)
                 self._group = group
                 ring = deque(self._expect(group, *_new_slot()) for _ in range(_SLOTS))
-                for outgoing in self._unacknowledged:
-                    outgoing.work.clear()
-                    self._post(outgoing)
+                self._post_unacknowledged()
             while True:
                 slot, header, _, header_work = ring[0]
                 header_work.wait(_IDLE)
