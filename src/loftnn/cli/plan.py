@@ -55,6 +55,7 @@ def plan(
     state = ModelState(uncompiled(model))
     if len(sites := cluster.sites()) > 1:
         display.say(f"Some links are only up at times. Train by sites: loftnn.Sites({sites})")
+        display.say("Below, each site counts its own ranks from 0.")
     for number, ranks in enumerate(sites):
         if len(sites) > 1:
             display.say(f"\nSite {number}, on {format_ranks(ranks)}:")

@@ -100,7 +100,7 @@ class Control:
         self._tasks: set[asyncio.Task[None]] = set()
         self._strangers: deque[asyncio.Task[None]] = deque()
         self._loop = asyncio.new_event_loop()
-        self._closing, self._patient = asyncio.Event(), False
+        self._closing, self._patient, self._over = asyncio.Event(), False, False
         self._thread = threading.Thread(target=self._run, name="loftnn-control", daemon=True)
 
     def start(self) -> None:
@@ -134,6 +134,10 @@ class Control:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    def _start_dialling(self, peer: Peer) -> None:
+        if not self._over:  # else the loop would end before the task
+            self._spawn(self._dial(peer))
+
     def _run(self) -> None:
         try:
             self._loop.run_until_complete(self._serve())
@@ -149,6 +153,7 @@ class Control:
         deadline = self._loop.time() + _FAREWELL_SECONDS
         while any(self._awaits(peer, self._loop.time() > deadline) for peer in self.peers.values()):
             await asyncio.sleep(0.005)
+        self._over = True
         while self._tasks:  # before Python 3.12, wait_for can swallow a cancellation
             for task in self._tasks:
                 task.cancel()
@@ -164,7 +169,7 @@ class Control:
     def _meet(self, rank: int, host: str = "", life: str | None = None) -> Peer:
         if rank not in self.peers:
             self.peers[rank] = Peer(rank, self._address_of(rank, host), life)
-            self._spawn(self._dial(self.peers[rank]))
+            self._start_dialling(self.peers[rank])
         return self._living(rank, life) if life else self.peers[rank]
 
     def _living(self, rank: int, life: str) -> Peer:
@@ -202,7 +207,7 @@ class Control:
             for peer in list(self.peers.values()):
                 before, peer.quiet_seconds = peer.quiet_seconds, peer.quiet_seconds + BEAT_SECONDS
                 if (peer.stalled or not peer.connected) and (self._lasting or not peer.ended):
-                    self._spawn(self._dial(peer))
+                    self._start_dialling(peer)
                 if peer.stalled and not peer.ended:
                     self._on_event(peer, Event.STALLED)
                     if before < max(self._timeout_seconds, STALL_SECONDS) <= peer.quiet_seconds:
@@ -246,7 +251,7 @@ class Control:
                 event, beat = Event.BEAT, (await wire.read(connection, _LONGEST_BEAT_BYTES))[1]
         except _BROKEN as error:
             peer.hung_up = isinstance(error, (ConnectionResetError, BrokenPipeError))
-            self._loop.call_later(0.01, lambda: peer.ended or self._spawn(self._dial(peer)))
+            self._loop.call_later(0.01, lambda: peer.ended or self._start_dialling(peer))
         finally:
             writing.cancel()
             await asyncio.wait([writing])
@@ -310,7 +315,7 @@ class Control:
         await self._beat(peer, connection)
         await wire.read(connection, _LONGEST_GREETING_BYTES)
         if peer.stalled or not peer.connected:
-            self._spawn(self._dial(peer))
+            self._start_dialling(peer)
         return peer
 
     async def _keep_beating(self, peer: Peer, connection: socket.socket) -> None:
