@@ -230,6 +230,14 @@ def test_what_cannot_be_stored_is_named(tmp_path):
             trainer.save(None)
 
 
+def test_a_file_is_not_taken_for_a_missing_checkpoint(tmp_path):
+    (file := tmp_path / "checkpoint.json").touch()
+    with new_trainer() as trainer:
+        for call in (trainer.save, trainer.load):
+            with pytest.raises(loftnn.CheckpointError, match="is a file"):
+                call(file)
+
+
 def test_a_checkpoint_of_format_1_goes_on():
     with new_trainer() as trainer:
         trainer.load(Path(__file__).parent / "fixtures" / "checkpoint-1")

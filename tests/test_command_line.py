@@ -62,6 +62,10 @@ def test_nproc_starts_ranks_and_the_weights_load_into_the_plain_model(tmp_path):
     )
     assert done.stderr == "" and "samples/s" in done.stdout and "\x1b" not in done.stdout
     assert load_gpt(tmp_path / "a b" / "model.safetensors", SIZES["tiny"]).norm.bias.any()
+    manifest = tmp_path / "a b" / "checkpoint" / "checkpoint.json"
+    before = manifest.read_text()
+    again = run(*LOFTNN, *SHORT, "--out", tmp_path / "a b", status=1)
+    assert "Add --resume" in again.stderr and manifest.read_text() == before
 
 
 def test_weights_of_format_1_still_load():

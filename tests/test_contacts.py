@@ -68,11 +68,17 @@ def test_each_form_gives_its_windows(load):
         (ISS.replace("   14020", " 14020"), "69 characters"),
         (ISS.replace('"40.8939 deg"', "40.9"), "latitude.*48.1 deg"),
         (ISS.replace(":00Z", ":00"), "time zone"),
+        (ISS.replace("T00:00:00Z", ""), "a date and a time"),
     ],
 )
 def test_a_bad_contact_is_named(load, contact, message):
     with pytest.raises(InputError, match=message):
         load(contact)
+
+
+def test_a_stale_tle_is_refused(load):
+    with pytest.raises(InputError, match="367 days from the epoch"):
+        next(load(ISS.replace("start = 2014", "start = 2015")).contacts[0].windows())
 
 
 def test_no_plan_spans_a_contact_however_fast_its_link(load):

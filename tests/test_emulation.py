@@ -110,7 +110,9 @@ def test_scripted_kills_and_restarts_leave_the_others_running(emulate, tmp_path)
            touch once; echo restart 1 > $LOFTNN_FAULTS; sleep 99 ;;
         2) sleep 99 ;;
         esac"""
-    done = run(*emulate[:-1], "--fault", "1s: kill 'a far $one-1'", "--", "sh", "-c", script)
+    faults = ["--fault", "1s: kill 'a far $one-1'", "--fault", "1 h: kill 0"]
+    done = run(*emulate[:-1], *faults, "--", "sh", "-c", script)
+    assert re.findall("ended before this fault: (.*)", done.stderr) == ["kill 0"]
     assert "survived" in done.stdout and re.search(r"1\.\d s: kill", done.stderr)
 
 

@@ -143,3 +143,12 @@ def test_a_batch_script_has_its_options_and_passes_arguments_unchanged(tmp_path)
 def test_a_value_cannot_add_a_directive(tmp_path, option):
     done = run(*LOFTNN, "slurm", "--strategy=ddp", option, "--", "true", status=1, cwd=tmp_path)
     assert option.partition("=")[0] in done.stderr and not list(tmp_path.iterdir())
+
+
+def test_a_script_for_the_train_command_is_hybrid_and_lets_survivors_go_on(tmp_path):
+    train = ["--", "venv/bin/loftnn", "train", "gpt", "--recover"]
+    refused = run(*LOFTNN, "slurm", "--strategy=ddp", *train, status=1, cwd=tmp_path)
+    assert "Use --strategy hybrid" in refused.stderr
+    run(*LOFTNN, "slurm", "--strategy=hybrid", *train, cwd=tmp_path)
+    script = (tmp_path / "loftnn-hybrid.sh").read_text()
+    assert "#SBATCH --no-kill" in script and "srun --no-kill --kill-on-bad-exit=0" in script

@@ -51,6 +51,11 @@ class Passes:
         scale = load.timescale()
         satellite = EarthSatellite(*self.tle, ts=scale)
         start = scale.from_datetime(self.start) if self.start else satellite.epoch
+        if (days := abs(start - satellite.epoch)) > _PREDICTED_DAYS:
+            raise InputError(
+                f"A contact's start is {days:.0f} days from the epoch of its TLE, which holds for "
+                f"{_PREDICTED_DAYS}. Give a current TLE, or drop start."
+            )
         return self._passes(
             satellite, wgs84.latlon(self.latitude_degrees, self.longitude_degrees), start
         )

@@ -201,6 +201,8 @@ def validated(schema: type[Schema], data: Any, path: PathLike, newest_format: in
     problem = first["msg"].removeprefix("Value error, ")
     if first["type"] == "missing":
         problem = "this key is missing. Add it"
+    elif first["type"] == "datetime_type":
+        problem = "give a date and a time without quotes, as in 2026-03-01T12:00:00Z"
     elif first["type"] == "list_type" and place in (", device", ", link"):
         problem = f"start each entry with two brackets: [[{place[2:]}]]"
     raise InputError(f"{path}{place}: {problem}.")

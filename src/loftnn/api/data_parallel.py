@@ -41,13 +41,15 @@ class DataParallel(Wrapper):
     def __init__(
         self,
         model: nn.Module,
-        process_config: ProcessConfiguration | ParallelContext,
+        process_config: ProcessConfiguration | ParallelContext | None = None,
         device: DeviceLike = Device.cpu,
         *,
         all_reduce: str = "auto",
         compression: str | None = None,
     ) -> None:
         axis = process_config.data if isinstance(process_config, ParallelContext) else None
+        if process_config is None:
+            process_config = ProcessConfiguration.from_env()
         process: Any = getattr(process_config, "process", process_config)
         session = Session(model, process, device, part=Part(axis.ranks) if axis else None)
         claims = {"all_reduce": str(all_reduce), "compression": str(compression)}

@@ -6,7 +6,7 @@ import sys
 from loftnn.api.trainer import Trainer
 from loftnn.cli.display import Display
 from loftnn.cli.settings import TrainSettings
-from loftnn.errors import CheckpointError, NoCheckpointError
+from loftnn.errors import CheckpointError, InputError, NoCheckpointError
 from loftnn.recipes.recipe import Recipe
 
 _SAVE_EVERY = 100
@@ -31,6 +31,11 @@ class Checkpoints:
             signal.signal(signal.SIGTERM, lambda *_: trainer.request_stop())
         if settings.resume:
             self._resume()
+        elif self._folder and not trainer.steps and self._finds_one():
+            raise InputError(
+                f"{self._folder} holds a checkpoint, which this run would replace. Add --resume, "
+                "delete that folder, or choose another --out."
+            )
 
     def after_step(self) -> None:
         trainer, settings = self._trainer, self._settings
@@ -40,6 +45,15 @@ class Checkpoints:
         if trainer.should_stop:
             self._display.say(f"Saved step {trainer.steps} in {self._folder}. Go on with --resume.")
             sys.exit(128 + signal.SIGTERM)
+
+    def _finds_one(self) -> bool:
+        """Only the lowest rank has the folder, and loading tells all."""
+        assert self._folder is not None
+        try:
+            self._trainer.load(self._folder)
+        except CheckpointError as error:
+            return not isinstance(error, NoCheckpointError)
+        return self._trainer.steps > 0
 
     def _resume(self) -> None:
         assert self._folder is not None

@@ -135,7 +135,8 @@ class Control:
         return task
 
     def _start_dialling(self, peer: Peer) -> None:
-        if not self._over:  # else the loop would end before the task
+        # Once it is over, the loop would end before the task.
+        if not self._over and (self._lasting or not peer.ended):
             self._spawn(self._dial(peer))
 
     def _run(self) -> None:
@@ -206,7 +207,7 @@ class Control:
             await asyncio.sleep(BEAT_SECONDS)
             for peer in list(self.peers.values()):
                 before, peer.quiet_seconds = peer.quiet_seconds, peer.quiet_seconds + BEAT_SECONDS
-                if (peer.stalled or not peer.connected) and (self._lasting or not peer.ended):
+                if peer.stalled or not peer.connected:
                     self._start_dialling(peer)
                 if peer.stalled and not peer.ended:
                     self._on_event(peer, Event.STALLED)
@@ -251,7 +252,7 @@ class Control:
                 event, beat = Event.BEAT, (await wire.read(connection, _LONGEST_BEAT_BYTES))[1]
         except _BROKEN as error:
             peer.hung_up = isinstance(error, (ConnectionResetError, BrokenPipeError))
-            self._loop.call_later(0.01, lambda: peer.ended or self._start_dialling(peer))
+            self._loop.call_later(0.01, self._start_dialling, peer)
         finally:
             writing.cancel()
             await asyncio.wait([writing])

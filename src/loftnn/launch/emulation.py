@@ -118,6 +118,8 @@ def _supervise(
     for process in _others():  # what the commands left behind holds the outputs open
         with contextlib.suppress(ProcessLookupError):
             os.kill(process, signal.SIGKILL)
+    for fault in timetable.faults_left:
+        labels.say(f"The run ended before this fault: {fault.text}")
     labels.finish()
     return status
 

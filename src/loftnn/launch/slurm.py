@@ -1,5 +1,6 @@
 """Writing a batch script for Slurm, and submitting it."""
 
+import itertools
 import re
 import shlex
 import subprocess
@@ -65,7 +66,11 @@ class Request:
 def batch_script(request: Request, strategy: str) -> str:
     """For any strategy but hybrid, `--strategy` is added to the command."""
     command = list(request.command)
+    trains = ("loftnn", "train") in itertools.pairwise(Path(word).name for word in command)
+    survivors = trains and "--recover" in command
     if strategy != "hybrid":
+        if trains:
+            raise InputError(f"loftnn train does not run under {strategy}. Use --strategy hybrid.")
         if any(word.partition("=")[0] == "--strategy" for word in command):
             raise InputError("loftnn slurm adds --strategy to the command. Drop it there.")
         command += ["--strategy", strategy]
@@ -87,6 +92,7 @@ def batch_script(request: Request, strategy: str) -> str:
     }
     lines = ["#!/bin/bash -l" if request.modules else "#!/bin/bash"]
     lines += [f"#SBATCH --{name}={value}" for name, value in directives.items() if value]
+    lines += ["#SBATCH --no-kill"] if survivors else []
     lines += ["", "set -e  # Slurm reads no directive after this line"]
     lines += [f"module load {_quoted(module)}" for module in request.modules]
     if request.venv:
@@ -105,7 +111,8 @@ def batch_script(request: Request, strategy: str) -> str:
         words = f"bash -c {_quoted(f'exec {words}')}"
     cpus = f" --cpus-per-task={request.cpus_per_task}" if request.cpus_per_task else ""
     lines += ["", "# Each task finds its rank and the others from Slurm's variables."]
-    return "\n".join([*lines, f"srun --kill-on-bad-exit=1{cpus} -- {words}", ""])
+    on_failure = "--no-kill --kill-on-bad-exit=0 --wait=0" if survivors else "--kill-on-bad-exit=1"
+    return "\n".join([*lines, f"srun {on_failure}{cpus} -- {words}", ""])
 
 
 def submit(script: Path) -> str:

@@ -24,9 +24,9 @@ class Timetable(contextlib.ExitStack):
     def __init__(self, cluster: Cluster, faults: Sequence[Timed], time_scale: float) -> None:
         super().__init__()
         self._cluster, self._unread = cluster, b""
-        self._restarts = sum(fault.action == "restart" for _, fault in faults)
         windows = (_changes(cluster, contact, time_scale) for contact in cluster.contacts)
         ordered = sorted(faults, key=lambda timed: timed[0])
+        self.faults_left = [fault for _, fault in ordered]
         self._coming = heapq.merge(*windows, ordered, key=lambda timed: timed[0])
         self._next = next(self._coming, None)
         self.path = Path(self.enter_context(tempfile.TemporaryDirectory())) / "faults"
@@ -40,12 +40,12 @@ class Timetable(contextlib.ExitStack):
 
     @property
     def has_restarts(self) -> bool:
-        return self._restarts > 0
+        return any(fault.action == "restart" for fault in self.faults_left)
 
     def due(self, seconds: float) -> Iterator[Fault]:
         while self._next and self._next[0] <= seconds:
             fault, self._next = self._next[1], next(self._coming, None)
-            self._restarts -= fault.action == "restart"
+            self.faults_left = [other for other in self.faults_left if other is not fault]
             yield fault
 
     def written(self) -> Iterator[Fault]:

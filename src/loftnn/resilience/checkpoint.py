@@ -36,11 +36,18 @@ def checked_path(path: Any) -> Path:
     return Path(path)
 
 
+def _folder(path: PathLike) -> Path:
+    with contextlib.suppress(OSError):  # reading or writing will tell
+        if checked_path(path).is_file():
+            raise CheckpointError(f"{path} is a file, and a checkpoint is a folder. Give a folder.")
+    return Path(path)
+
+
 class Writer:
     """Inside `with`: `add` each entry, and then `commit`."""
 
     def __init__(self, path: PathLike) -> None:
-        self._folder, self._prefix = checked_path(path), f"part-{uuid.uuid4().hex[:12]}"
+        self._folder, self._prefix = _folder(path), f"part-{uuid.uuid4().hex[:12]}"
         self._tensors: dict[str, Tensor] = {}
         self._entries: dict[str, Any] = {}
         self._files: dict[str, str] = {}
@@ -115,7 +122,7 @@ class Reader:
     """Making one checks every byte."""
 
     def __init__(self, path: PathLike) -> None:
-        self.folder = checked_path(path)
+        self.folder = _folder(path)
         self.facts = self._manifest()
         for name, expected in self.facts["files"].items():
             with self._reading(name):
