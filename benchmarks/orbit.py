@@ -22,6 +22,8 @@ from loftnn.recipes.vision import DEBIAN_FASHION_MNIST
 
 CLUSTER = Path(__file__).parent / "clusters" / "orbit.toml"
 ORBITS, ORBIT_SECONDS, ROWS = 3, 60, 64
+# A pass lasts about 150 steps, and sites with unlike data need many merges in it.
+SYNC_EVERY = {"random": 50, "classes": 5}
 
 
 def network():
@@ -57,7 +59,7 @@ def accuracy(model, test):
 
 def on_device(split, folder, began):
     (training, test), site, model = data(), int(os.environ["RANK"]), network()
-    stream, sites = batches(training, split, site), loftnn.Sites([[0], [1]])
+    stream, sites = batches(training, split, site), loftnn.Sites([[0], [1]], SYNC_EVERY[split])
     with loftnn.Trainer(
         model, nn.functional.cross_entropy, torch.optim.Adam, sample=next(stream), sites=sites
     ) as trainer:

@@ -6,13 +6,15 @@ from typing import Any
 
 from loftnn.api import storing
 from loftnn.api.training import Training
+from loftnn.comm.courier import processor_seconds
 from loftnn.comm.membership import Membership
 from loftnn.configuration import Recovery
 from loftnn.resilience.journal import Journal
 from loftnn.resilience.snapshots import Snapshots, copies_for
+from loftnn.runtime.moving import Move
 
-_SECONDS_PER_BYTE = 2.5e-9  # of a processor's time, to send or receive in the background
 _FIXED_SECONDS = 2e-3
+_LONGEST_WAIT_SECONDS = 2.0
 _TRAINING_PER_SNAPSHOT = 40  # seconds, for each that a snapshot takes from a processor
 
 
@@ -62,6 +64,25 @@ class Protecting:
             self._take()
         self._finish()
 
+    def begin_again(self) -> None:
+        """Every rank calls this after a rejoin. The others' last snapshot still holds, so
+        training waits for the newcomers' copies only if they are quick."""
+        with self._training.session.call("weighing a snapshot") as call:
+            seconds = sum(size / rate for _, size, rate in self._copies())
+            seconds = call.exchange(seconds)[0]
+        if seconds < _LONGEST_WAIT_SECONDS:
+            self.secure()
+
+    def _copies(self) -> list[tuple[Move, float, float]]:
+        """Each with its bytes, and the bytes a second of its link."""
+        session, prices = self._training.session, self._training.pipeline.prices
+        assert prices is not None
+        growth, rates = 1 + prices.costs.optimizer_bytes_per_byte, prices.cluster.bytes_per_second
+        return [
+            (move, session.state[move.name].nbytes * growth, float(rates[move.source, move.sink]))
+            for move in copies_for(session.holders, session.world_size, self._recovery.copies)
+        ]
+
     def _take(self) -> None:
         training, session, start = self._training, self._training.session, time.monotonic()
         version, prices = training.version, training.pipeline.prices
@@ -71,11 +92,13 @@ class Protecting:
         except Exception as error:
             session.transport.report(error)
             raise
-        moves = copies_for(session.holders, session.world_size, self._recovery.copies)
-        self.snapshots.spread(version, moves, session.transport, prices.cluster)
-        state, growth = session.state, 1 + prices.costs.optimizer_bytes_per_byte
-        own = sum(state[m.name].nbytes for m in moves if session.rank in (m.source, m.sink))
-        seconds = own * growth * _SECONDS_PER_BYTE / min(1, prices.capacities[session.rank].speed)
+        copies = self._copies()
+        self.snapshots.spread(version, [c[0] for c in copies], session.transport, prices.cluster)
+        seconds = sum(
+            processor_seconds(size, rate)
+            for move, size, rate in copies
+            if session.rank in (move.source, move.sink)
+        ) / min(1, prices.capacities[session.rank].speed)
         seconds += _FIXED_SECONDS + time.monotonic() - start
         self._taken, self._rested_at = version, start + _TRAINING_PER_SNAPSHOT * seconds
 

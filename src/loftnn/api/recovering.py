@@ -202,7 +202,7 @@ class Recovering:
             log.warning(text, who, steps, max(0, target - training.version))
             log.info("%s", plan.explanation or plan)
         if any(report["new"] for report in reports) and training.version >= target:
-            self.protecting.secure()
+            self.protecting.begin_again()
         return None if training.follows else self._catch_up(reports, target)
 
     def _report(self) -> Report:

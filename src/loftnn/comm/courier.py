@@ -9,9 +9,20 @@ from torch import Tensor
 from loftnn.comm.link import BACKGROUND, FRAME_BYTES, Link
 from loftnn.comm.packing import new_message, open_message
 
-_PIECE_SECONDS = 0.01
+_PIECE_SECONDS = 0.03  # a longer one delays training's messages, a shorter one costs its processor
 _SMALLEST_PIECE_BYTES, _LARGEST_PIECE_BYTES = 16 << 10, FRAME_BYTES - (4 << 10)
 _MOST_BYTES_UNDER_WAY = 8 << 20
+_SECONDS_PER_BYTE, _SECONDS_PER_PIECE = 3e-9, 6e-4
+
+
+def _piece_bytes(bytes_per_second: float) -> int:
+    wanted = bytes_per_second * _PIECE_SECONDS
+    return int(min(max(wanted, _SMALLEST_PIECE_BYTES), _LARGEST_PIECE_BYTES))
+
+
+def processor_seconds(size_bytes: float, bytes_per_second: float) -> float:
+    """About what it takes to send that much, or to receive it."""
+    return size_bytes * (_SECONDS_PER_BYTE + _SECONDS_PER_PIECE / _piece_bytes(bytes_per_second))
 
 
 def carry(
@@ -24,9 +35,7 @@ def carry(
 
     It keeps no more under way than fills the link, and other messages count towards that.
     """
-    size = int(
-        min(max(bytes_per_second * _PIECE_SECONDS, _SMALLEST_PIECE_BYTES), _LARGEST_PIECE_BYTES)
-    )
+    size = _piece_bytes(bytes_per_second)
     window = int(
         min(_MOST_BYTES_UNDER_WAY, 1.5 * size + 2 * bytes_per_second * (delay_seconds + 1e-3))
     )

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import statistics
 
 import numpy as np
 
@@ -43,7 +42,7 @@ class Drift:
         self._window.append(seconds * scale)
         if len(self._window) < _WINDOW_STEPS or seconds * len(self._window) < _WINDOW_SECONDS:
             return False
-        now, self._window = statistics.median(self._window), []
+        now, self._window = min(self._window), []  # a snapshot or a passing load slows only some
         if math.isnan(self._usual):
             self._usual = min(now, self._predicted) if now > _PREDICTABLE_SECONDS else now
         drifted = not 1 / _DRIFT < now / self._usual < _DRIFT
