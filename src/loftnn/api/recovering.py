@@ -124,15 +124,18 @@ class Recovering:
         """A restarted rank that fails, or does something else, must not end the job."""
         if self.is_new:
             self._membership.expel([self._membership.life])
-            self._final = error
-            if isinstance(error, InputError) and self._training.intact:
-                hint = _REJOINING.format(steps=self._training.pipeline.training_calls)
-                self._final = InputError(f"{error} {hint}")
+            self._final = self._with_hint(error) if isinstance(error, InputError) else error
             raise self._final from error.__cause__
         if newcomers := set(self._lives) - self._proven:
             log.warning("A restarted rank is left out again. %s", error)
             self._membership.expel(newcomers)
         return bool(newcomers)
+
+    def _with_hint(self, error: LoftError) -> LoftError:
+        if not (self.is_new and self._training.intact):
+            return error
+        hint = _REJOINING.format(steps=self._training.pipeline.training_calls)
+        return type(error)(f"{error} {hint}")
 
     def _recover(self, cause: Exception) -> str | None:
         """If the present call has failed on ranks that were ahead, it tells how."""
@@ -151,6 +154,8 @@ class Recovering:
                         raise
         except Exception as error:
             self._final = error.__cause__ if isinstance(error, _Final) else error
+            if isinstance(error, PeerLostError):  # it can hear that it is out before it hears why
+                self._final = self._with_hint(error)
         assert self._final is not None
         raise self._final
 
