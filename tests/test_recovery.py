@@ -20,7 +20,6 @@ from loftnn.api import storing
 from loftnn.comm.call import Call
 from loftnn.comm.link import Link
 from loftnn.comm.quorum import Facts
-from loftnn.errors import InputError
 from loftnn.resilience import drift
 from loftnn.resilience.shelf import Room
 from loftnn.resilience.snapshots import copies_for
@@ -156,7 +155,7 @@ def test_a_restarted_script_that_begins_at_the_first_batch_harms_only_itself(tmp
     def _(rank):
         with new_trainer(pipeline(2), recovery=Recovery()) as trainer:
             if rank and trainer.steps:
-                with pytest.raises((InputError, PeerLostError), match="the loop at trainer.steps"):
+                with pytest.raises(loftnn.LoftError, match="the loop at trainer.steps"):
                     trainer.step(*batch(0))
                 return (tmp_path / "refused").touch()
             train(trainer, 4, lambda step: (rank, step) == (1, 2) and die())
