@@ -209,3 +209,10 @@ def test_routes_cross_slow_links_as_seldom_as_possible(site_of):
     assert site_of.count(site[hub]) == max(map(site_of.count, site_of))
     if sites == 2:  # the slow link carries each byte once in each direction
         assert network.sum_cost(network.route(ranks, 1e8)).seconds_per_byte == pytest.approx(1e-6)
+
+
+def test_without_a_configuration_it_takes_the_environment_s():
+    net = loftnn.DataParallel(model := torch.nn.Linear(2, 1))
+    net(torch.ones(3, 2)).sum().backward()
+    net.cleanup()
+    assert model.weight.grad.tolist() == [[3, 3]]

@@ -19,7 +19,7 @@ from loftnn.comm.buffers import merge_buffers, offer_buffers
 from loftnn.comm.call import Call
 from loftnn.comm.job import Part
 from loftnn.comm.reducer import Reduction, Replicas
-from loftnn.configuration import ProcessConfiguration
+from loftnn.configuration import ProcessConfiguration, checked_process
 from loftnn.errors import InputError, LoftError
 from loftnn.graph import randomness
 from loftnn.measure.links import network_for
@@ -48,9 +48,8 @@ class DataParallel(Wrapper):
         compression: str | None = None,
     ) -> None:
         axis = process_config.data if isinstance(process_config, ParallelContext) else None
-        if process_config is None:
-            process_config = ProcessConfiguration.from_env()
-        process: Any = getattr(process_config, "process", process_config)
+        given: Any = getattr(process_config, "process", process_config)
+        process = checked_process(given)
         session = Session(model, process, device, part=Part(axis.ranks) if axis else None)
         claims = {"all_reduce": str(all_reduce), "compression": str(compression)}
         with (
