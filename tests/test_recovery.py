@@ -155,7 +155,9 @@ def test_a_restarted_script_that_begins_at_the_first_batch_harms_only_itself(tmp
     def _(rank):
         with new_trainer(pipeline(2), recovery=Recovery()) as trainer:
             if rank and trainer.steps:
-                with pytest.raises(loftnn.LoftError, match="the loop at trainer.steps"):
+                # It may hear that it is out before it hears why.
+                why = "(differ in the targets|is not with the majority)"
+                with pytest.raises(loftnn.LoftError, match=f"{why}.*the loop at trainer.steps"):
                     trainer.step(*batch(0))
                 return (tmp_path / "refused").touch()
             train(trainer, 4, lambda step: (rank, step) == (1, 2) and die())
