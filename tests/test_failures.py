@@ -129,13 +129,15 @@ def test_a_rank_whose_backward_raises_exits_while_a_sum_is_under_way():
                 dist.barrier()
 
 
-def test_after_a_backward_pass_that_fails_in_mid_sum_the_next_one_is_right():
+@pytest.mark.parametrize("late_seconds", [0, 0.5])
+def test_after_a_backward_pass_that_fails_in_mid_sum_the_next_one_is_right(late_seconds):
     @on_ranks(2)
     def _(rank):
         model = torch.nn.Sequential(torch.nn.Linear(2, 1100), torch.nn.Linear(1100, 1100))
         net = loftnn.DataParallel(model, loftnn.ProcessConfiguration.from_env())
         net(torch.ones(1, 2)).sum().backward()
         hook = model[0].weight.register_hook(lambda _: 1 / (1 - rank) and None)
+        time.sleep(late_seconds * (1 - rank))  # rank 0 hears of the failure before its own sum
         with pytest.raises(ZeroDivisionError if rank else loftnn.LoftError):
             net(torch.ones(1, 2)).sum().backward()
         hook.remove()

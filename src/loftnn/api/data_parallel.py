@@ -198,7 +198,8 @@ class DataParallel(Wrapper):
 
     def _begin(self, rows: int, training: bool = True) -> tuple[Call, Reduction]:
         session = self._session
-        if self._may_leave_backend and self._sums and not self._claims:  # the last sum failed
+        before, self._claims = self._claims, {}  # first, since even entering the call can fail
+        if self._may_leave_backend and self._sums and not before:  # the last sum failed
             self._replicas = Replicas(self._replicas.route, self._replicas.codec)
         self._sums += 1
         trainable = {name: p for name, p in reversed(self._named) if p.requires_grad}
@@ -222,9 +223,9 @@ class DataParallel(Wrapper):
                     ],
                 )
             )
+            self._replicas.check()  # before a rank adds to a sum that this one has left open
             # The last total is a good guess, and spares waiting for the other ranks. But a backend
             # aborts if they sum different parameters, so a change is compared first.
-            before, self._claims = self._claims, {}
             if claims != before or not self._expected_rows:
                 total = sum(offer[0] for offer in call.offers)
                 self._expected_rows = self._expected_rows or total or 1
