@@ -37,21 +37,21 @@ SLOW_SECONDS = 12  # a peer that needs longer for a step takes part in one round
 
 def promising_cuts(model_name, cluster):
     """(order, cuts) for a stage on each device, by the time of the busiest device or link."""
-    work, seconds, sizes = systems.workload(model_name), [], []
-    x = work.batch[0][:8]
-    for unit in work.units.values():
-        for _ in range(2):
+    work, rows = systems.workload(model_name), 8
+    seconds, sizes = np.full(len(work.units), np.inf), np.zeros(len(work.units))
+    for _ in range(7):  # the quickest of each unit, since one disturbed reading would skew the cuts
+        x = work.batch[0][:rows]
+        for n, unit in enumerate(work.units.values()):
             start, y = time.thread_time(), unit(x)
-        seconds.append(3 * (time.thread_time() - start) * systems.ROWS / len(x))
-        sizes.append(y.nbytes * systems.ROWS / len(x))
-        x = y.detach()
+            seconds[n] = min(seconds[n], 3 * (time.thread_time() - start) * systems.ROWS / rows)
+            sizes[n], x = y.nbytes * systems.ROWS / rows, y.detach()
     members, rates, found = cluster.members, cluster.bytes_per_second, {}
     holders = [rank for rank, member in enumerate(members) if member.data] or range(len(members))
     for order in itertools.permutations(range(len(members))):
         for cuts in itertools.combinations(range(1, len(seconds)), len(members) - 1):
             loads = [
                 part.sum() / members[rank].speed
-                for rank, part in zip(order, np.split(np.array(seconds), cuts), strict=True)
+                for rank, part in zip(order, np.split(seconds, cuts), strict=True)
             ]
             for cut, (a, b) in zip(cuts, itertools.pairwise(order), strict=True):
                 loads += [sizes[cut - 1] / rates[a, b], sizes[cut - 1] / rates[b, a]]
