@@ -146,6 +146,17 @@ def test_after_a_backward_pass_that_fails_in_mid_sum_the_next_one_is_right(late_
         assert model[1].bias.grad.tolist() == [0.5] * 1100
 
 
+def test_samples_whose_gradients_one_rank_dropped_do_not_count():
+    @on_ranks(2)
+    def _(rank):
+        net = loftnn.DataParallel(torch.nn.Linear(1, 1), loftnn.ProcessConfiguration.from_env())
+        with net.no_sync():
+            net(torch.ones(1 + 4 * rank, 1)).mean().backward()
+        net.zero_grad()
+        (net(torch.ones(1, 1)).mean() * rank).backward()
+        assert net.module.bias.grad.item() == 0.5
+
+
 def test_a_rank_that_leaves_early_is_named():
     @on_ranks(3)
     def _(rank):

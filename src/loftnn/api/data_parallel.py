@@ -169,6 +169,8 @@ class DataParallel(Wrapper):
 
     def _expect_backward(self, inputs: Any, outputs: Any) -> None:
         self._reached_rows = 0
+        if self._rows and all(parameter.grad is None for _, parameter in self._named):
+            self._rows = 0  # zero_grad has dropped what no_sync() gathered
         self._sync_wanted = self.require_backward_grad_sync
         for name, parameter in self._named:
             if parameter.requires_grad and name not in self._hooks:
@@ -191,7 +193,7 @@ class DataParallel(Wrapper):
         if not self._sync_wanted:
             return
         if self._reduction is None:
-            rows = self._rows or self._last_rows
+            rows, self._rows = self._rows or self._last_rows, 0  # spent, even if the sum fails
             after_this_backward(functools.partial(self._finish, *self._begin(rows), rows))
         assert self._reduction is not None
         self._reduction.ready(parameter)
