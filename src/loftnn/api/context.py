@@ -15,7 +15,7 @@ from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError
 from loftnn.launchers import open_mpi_variables, slurm_variables
 from loftnn.plan import whole_number
-from loftnn.worker_utils import resolve_device
+from loftnn.torch_devices import resolve_device
 
 _AXES = ("data", "pipeline", "tensor")
 

@@ -27,9 +27,9 @@ from loftnn.plan import checked_all_reduce, checked_compression
 from loftnn.runtime.backward import after_this_backward
 from loftnn.runtime.placement import whole_on
 from loftnn.runtime.transaction import BufferWatch, clip, squared_norm
+from loftnn.torch_devices import DeviceLike
 from loftnn.trees import flatten, map_leaves
 from loftnn.types import Device
-from loftnn.worker_utils import DeviceLike
 
 _joining = contextvars.ContextVar("joining", default=False)
 

@@ -17,8 +17,8 @@ from loftnn.configuration import (
 )
 from loftnn.errors import InputError, PlanError
 from loftnn.plan import Plan, PlanOptions, Stage, listed, shares_of, whole_number
+from loftnn.torch_devices import DeviceLike
 from loftnn.types import Device, Worker
-from loftnn.worker_utils import DeviceLike
 
 Allocation = Sequence[Mapping[Worker, int] | Mapping[int, int]]
 

@@ -20,8 +20,8 @@ from loftnn.plan import Plan, ranks_of, renumbered
 from loftnn.runtime.moving import Holders, Rows
 from loftnn.runtime.placement import fetch, settle, whole_on
 from loftnn.runtime.weights import Weights, WeightsLike
+from loftnn.torch_devices import DeviceLike, resolve_device
 from loftnn.units import format_ranks
-from loftnn.worker_utils import DeviceLike, resolve_device
 
 _COMPILED_PREFIX = "_orig_mod."
 _PARTIAL = "This state dict lacks the weights that other ranks hold"

@@ -39,8 +39,8 @@ from loftnn.resilience.conditions import adopt, conditions_of, under
 from loftnn.resilience.shelf import Room
 from loftnn.runtime.trace import Trace
 from loftnn.runtime.weights import WeightsLike
+from loftnn.torch_devices import DeviceLike
 from loftnn.trees import map_leaves
-from loftnn.worker_utils import DeviceLike
 
 log = logging.getLogger("loftnn")
 

@@ -24,8 +24,8 @@ from loftnn.planning import windows
 from loftnn.tools.figures import save
 from loftnn.tools.passes import draw_passes
 from loftnn.tools.plan_picture import draw_plan
+from loftnn.torch_devices import resolve_device
 from loftnn.units import format_ranks
-from loftnn.worker_utils import resolve_device
 
 
 def plan(

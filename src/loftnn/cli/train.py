@@ -24,8 +24,8 @@ from loftnn.recipes.language import LanguageRecipe
 from loftnn.recipes.recipe import Recipe
 from loftnn.recipes.weights import prepare_folder, write_weights
 from loftnn.tools.figures import new_figure
+from loftnn.torch_devices import resolve_device
 from loftnn.units import format_ranks, printable
-from loftnn.worker_utils import resolve_device
 
 _TRACED_STEPS = 5
 _APART = "Some sites are out of contact, so their models differ. --wait waits for them."

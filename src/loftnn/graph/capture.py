@@ -27,8 +27,8 @@ from loftnn.graph.trial import (
     without_saving,
 )
 from loftnn.graph.watching import has_hooks
+from loftnn.torch_devices import autocast_dtype
 from loftnn.trees import Structure, flatten
-from loftnn.worker_utils import autocast_dtype
 
 _KEPT_CAPTURES = 32
 _CAPTURES_BEFORE_WARNING = 12

@@ -13,7 +13,7 @@ from loftnn.files import write_text
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.devices import kind_of
 from loftnn.measure.profiler import Profile
-from loftnn.worker_utils import autocast_dtype
+from loftnn.torch_devices import autocast_dtype
 
 FORMAT_VERSION = 1
 

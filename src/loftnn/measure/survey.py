@@ -26,7 +26,8 @@ from loftnn.measure.profiler import Profile, profile
 from loftnn.planning.costs import Footprints, ModelCosts, Timings, over_each_cut
 from loftnn.planning.pieces import rows_for_norm
 from loftnn.planning.prices import Capacity, Prices
-from loftnn.worker_utils import free_memory, wall_clock
+from loftnn.torch_devices import wall_clock
+from loftnn.worker_utils import free_memory
 
 _SPEED_SECONDS = 0.4
 _SAME_SPEED = 1.2  # a short measurement cannot tell closer speeds apart

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from loftnn.graph.state import ModelState
+from loftnn.torch_devices import autocast_dtype
 from loftnn.units import dtype_name
-from loftnn.worker_utils import autocast_dtype
 
 Conditions = dict[str, Any]  # JSON
 

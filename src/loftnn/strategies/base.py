@@ -21,7 +21,7 @@ from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError, LoftError
 from loftnn.plan import one_of
 from loftnn.strategies.loading import create_dataloader
-from loftnn.worker_utils import resolve_device
+from loftnn.torch_devices import resolve_device
 
 # Launchers can put several nodes on one host, and tell them apart by these.
 _NODE_VARIABLES = ("SLURM_NODEID", "GROUP_RANK", "HOROVOD_HOSTNAME")
