@@ -82,10 +82,12 @@ class Fitting:
         return self._generous(found) if found and len(found.stages) > 1 else found
 
     def _generous(self, plan: Plan) -> Plan:
-        """Deferring often pays only on all stages at once, and with more in flight."""
+        """Deferring often pays only on several stages at once, and with more in flight. Not on the
+        first, since no stage waits for its gradients."""
         count, most = len(plan.stages), self._microbatches
-        for deferred in (most // 4, most // 2, most):
-            plan = self._better(plan, [(most, deferred)] * (count - 1) + [(1, deferred)])
+        for deferred, first in itertools.product((most // 4, most // 2, most), {1, count - 1}):
+            held = [(most, deferred * (number >= first)) for number in range(count - 1)]
+            plan = self._better(plan, [*held, (1, deferred)])
         return plan
 
     def _better(self, plan: Plan, held: Sequence[Sequence[int]]) -> Plan:
