@@ -16,6 +16,7 @@ from loftnn.planning.network import Network, SumCost
 PIECE_SECONDS = 4e-4  # the executor's own work for a piece: slicing, packing, sending
 MESSAGE_SECONDS = 3e-4  # at each end, in the threads of a link
 _COPY_SECONDS_PER_BYTE = 7e-10
+_PACKET_SECONDS_PER_BYTE = 2.3e-9  # more on a slow link, whose bytes come a few at a time
 _FAST_BYTES_PER_SECOND, _NOTABLE_GAIN = 2e8, 1.15
 _USABLE_MEMORY = 0.96  # the rest is for the error of the prediction
 
@@ -85,6 +86,11 @@ class Prices:
         if not compressed:
             return copying
         return copying * self.costs.compressed_ratio + float(self.network.codec_seconds[rank])
+
+    def packet_seconds_per_byte(self, rank: int, bytes_per_second: float) -> float:
+        """The system's work for a byte on a link, at either end."""
+        slow = bytes_per_second < _FAST_BYTES_PER_SECOND
+        return slow * _PACKET_SECONDS_PER_BYTE / self.capacities[rank].speed
 
     def summing_seconds_per_byte(self, rank: int, cost: SumCost) -> float:
         """A processor's work on a sum: sending, receiving, and filling and adding the buckets."""

@@ -228,9 +228,12 @@ class Simulator:
                 if size or not back:
                     lossy = table is self._values and self._network.compressed[sender, receiver]
                     rates = self._network.rates if lossy else cluster.bytes_per_second
+                    rate = float(cluster.bytes_per_second[sender, receiver])
+                    on_wire = size * (self._prices.costs.compressed_ratio if lossy else 1)
                     sending, receiving = (
                         MESSAGE_SECONDS / self._prices.capacities[rank].speed
                         + size * self._prices.handling_seconds_per_byte(rank, lossy)
+                        + on_wire * self._prices.packet_seconds_per_byte(rank, rate)
                         for rank in (sender, receiver)
                     )
                     self._transfer[key] = _Transfer(
