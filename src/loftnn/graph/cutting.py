@@ -16,7 +16,7 @@ from loftnn.graph.codegen import generate
 from loftnn.graph.deferred import WEIGHTED
 from loftnn.graph.flow import Travel
 from loftnn.graph.graph import Graph
-from loftnn.graph.nodes import Kind, Node, nodes_in
+from loftnn.graph.nodes import Kind, Node, map_nodes, nodes_in
 from loftnn.graph.sizes import shapes_of
 
 
@@ -92,6 +92,20 @@ class Cutting:
         self.crossings = dict(crossings)
         self.state_used = [set().union(*map(graph.state_of, nodes)) for nodes in self._nodes]
         self.code = functools.cache(self._code)
+
+    def operations(self, stage: int) -> str:
+        """Equal for two stages that do the same to values and weights of the same form."""
+
+        def form(node: Node) -> object:
+            trains = node.kind is Kind.STATE and self.graph.state[node.target].requires_grad
+            return node.shape, node.dtype, trains
+
+        calls = [
+            (id(node.target), map_nodes(form, [node.args, node.kwargs]), node.regions)
+            for node in self._nodes[stage]
+            if node.kind is Kind.CALL and not self._is_received(node, stage)
+        ]
+        return repr(calls)
 
     def _stage_of(self, node: Node) -> int:
         return bisect.bisect_right(self.starts, node.layer) - 1

@@ -1,6 +1,6 @@
 """A model as a row of blocks that can run one at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -61,6 +61,13 @@ class Blocks:
 
     def needs(self, block: int) -> list[Node]:
         return self._cutting.code(block).received if self._cutting else []
+
+    def work(self, block: int, live: Values) -> Hashable:
+        """Equal for two blocks that take equally long."""
+        if self._cutting is None or block == len(self) - 1:  # the last one has the loss
+            return block
+        tracked = tuple(getattr(live[node], "requires_grad", False) for node in self.needs(block))
+        return self._cutting.operations(block), tracked
 
     def still_needed(self, live: Values, block: int) -> Values:
         return {node: value for node, value in live.items() if max(self.users[node]) > block}

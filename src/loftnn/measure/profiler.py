@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +20,7 @@ from loftnn.measure.progress import progress
 
 _BUDGET_SECONDS = 5.0
 _ROW_FACTOR = 3
-_REPEATS = 3  # the first warms up
+_RUNS = 3  # of each size: to warm up, alone, and in turn with the others
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,36 +33,46 @@ class Profile:
 
 
 def profile(blocks: Blocks, least_rows: int, most_rows: int) -> Profile:
-    """At growing numbers of rows, for as long as that is quick."""
-    rows, seconds, rates = [least_rows], [], [gflops(blocks.device, work_clock)]
+    """At growing numbers of rows, for as long as that is quick, and then at all of them in turn."""
+    rows, apart, rates = [least_rows], [], [gflops(blocks.device, work_clock)]
     with StandIns(blocks.state, blocks.device).installed(keep_frozen=True), progress() as show:
         spent = 0.0
         while True:
             label = f"Timing the layers on {rows[-1]} samples"
-            seconds.append(_time_blocks(blocks, rows[-1], functools.partial(show, label)))
+            apart.append(_time_blocks(blocks, rows[-1:], functools.partial(show, label))[0])
             rates.append(gflops(blocks.device, work_clock))
-            spent += _REPEATS * seconds[-1].sum()
+            spent += _RUNS * apart[-1].sum()
             larger = min(most_rows, _ROW_FACTOR * rows[-1])
-            expected = _REPEATS * seconds[-1].sum() * larger / rows[-1]
+            expected = _RUNS * apart[-1].sum() * larger / rows[-1]
             if larger <= rows[-1] or (len(rows) > 1 and spent + expected > _BUDGET_SECONDS):
-                return Profile(rows, np.stack(seconds), float(np.median(rates)))
+                break
             rows.append(larger)
+        in_turn = _time_blocks(blocks, rows, functools.partial(show, "Comparing batch sizes"))
+    seconds = np.stack(list(map(_at_level_of, np.minimum(apart, in_turn), in_turn)))
+    return Profile(rows, seconds, float(np.median(rates)))
 
 
-def _time_blocks(blocks: Blocks, rows: int, show: Callable[[float], None]) -> Array:
-    live: Values = {}
-    seconds = np.zeros((3, len(blocks)))
+def _at_level_of(least: Array, in_turn: Array) -> Array:
+    """A device's speed changes within seconds, so only sizes that were timed in turn compare."""
+    totals = least.sum(0)
+    large = (totals >= min(totals.mean(), totals.max())) & (totals > 0)
+    return least * (np.median(in_turn.sum(0)[large] / totals[large]) if large.any() else 1.0)
+
+
+def _time_blocks(blocks: Blocks, sizes: Sequence[int], show: Callable[[float], None]) -> Array:
+    live: list[Values] = [{} for _ in sizes]
+    seconds, alike = np.zeros((len(sizes), 3, len(blocks))), defaultdict(list)
     for block in range(len(blocks)):
         show(block / len(blocks))
-        runs = []
-        for _ in range(_REPEATS):
-            produced: Values = {}  # lets go of the last run's
-            times, produced = _run_block(blocks, block, rows, live)
-            runs.append(times)
-        seconds[:, block] = np.min(runs[1:], 0)
+        alike[blocks.work(block, live[0])].append(block)
+        _run_block(blocks, block, sizes[0], live[0])  # warms up
+        for place, rows in enumerate(sizes):
+            seconds[place, :, block], produced = _run_block(blocks, block, rows, live[place])
+            live[place] = {**blocks.still_needed(live[place], block), **produced}
         for name in blocks.state_used[block]:
             blocks.state[name].grad = None
-        live = {**blocks.still_needed(live, block), **produced}
+    for group in alike.values():  # a passing load slows some of them, and would tilt the cuts
+        seconds[..., group] = np.median(seconds[..., group], -1, keepdims=True)
     return seconds
 
 

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from loftnn.cluster import Array, Cluster, Member, unshared
@@ -29,6 +30,7 @@ from loftnn.planning.prices import Capacity, Prices
 from loftnn.torch_devices import wall_clock
 from loftnn.worker_utils import free_memory
 
+_MEMORY_SECONDS_PER_BYTE = 1e-10
 _SPEED_SECONDS = 0.4
 _SAME_SPEED = 1.2  # a short measurement cannot tell closer speeds apart
 # Kernels' code and scratch space, and the links' buffers, which the first steps still bring in.
@@ -200,6 +202,11 @@ def _profile_within(subject: Subject, sizes: Footprints, limit_bytes: int) -> Pr
     room = _room_bytes(blocks, limit_bytes)
     rows = min(subject.most_rows, 0.5 * (room - fixed) / max(per_row, 1))
     found = profile(blocks, subject.least_rows, int(max(subject.least_rows, rows)))
+    if blocks.device.type == "cpu":
+        # Stand-ins stay in the processor's cache. Real weights come from memory for each piece,
+        # and their gradients go there and back.
+        fetched = np.stack([sizes.parameters, sizes.parameters, 2 * sizes.trainable])
+        found = replace(found, seconds=found.seconds + _MEMORY_SECONDS_PER_BYTE * fetched)
     return replace(
         found, seconds=found.seconds / (pace(blocks, found, sizes, room, work_clock) or 1)
     )
