@@ -16,7 +16,7 @@ from unbroken import assert_unbroken, batch, by_hand, new_trainer, pipeline, tra
 
 import loftnn
 from loftnn import Plan, Recovery, Stage
-from loftnn.api import storing
+from loftnn.api import protecting, storing
 from loftnn.comm.call import Call
 from loftnn.comm.link import Link
 from loftnn.comm.quorum import Facts
@@ -148,6 +148,26 @@ def test_a_restarted_rank_rejoins_in_the_middle_of_the_schedule(tmp_path, victim
             return [group["lr"] for group in trainer.optimizer.param_groups]
 
     assert rates[0] == rates[1]
+
+
+@pytest.mark.parametrize("second", [1, 2], ids=["the newcomer", "another rank"])
+def test_a_kill_between_a_rejoin_and_its_first_snapshot_is_survived(tmp_path, second):
+    @on_ranks(3, restarting=[1], dying=[second])
+    def _(rank):
+        def take_or_die(self):
+            if rank == second and len(trainer.ranks) == 3 and trainer.steps > 4:
+                die((tmp_path / str(trainer.steps)).touch())
+            take(self)
+
+        protecting._LONGEST_WAIT_SECONDS = 0  # as if the links were slow
+        with new_trainer(pipeline(3), recovery=Recovery()) as trainer:
+            take, protecting.Protecting._take = protecting.Protecting._take, take_or_die
+            losses = train(trainer, 5, lambda step: (rank, step) == (1, 2) and die())
+            while not (tmp_path / str(trainer.steps - 1)).exists():
+                time.sleep(0.05)
+                losses |= train(trainer, trainer.steps + 1)
+            assert trainer.ranks == [0, 3 - second]
+            assert_unbroken(trainer, losses)
 
 
 def test_a_restarted_script_that_begins_at_the_first_batch_harms_only_itself(tmp_path):
