@@ -162,3 +162,10 @@ def test_train_writes_a_trace_its_picture_and_curves_for_tensorboard(tmp_path):
 def test_emulate_refuses_a_command_that_is_not_there():
     cluster = CLUSTERS / "lan.toml"
     assert "no program 'nothing'" in run(*LOFTNN, "emulate", cluster, "nothing", status=1).stderr
+
+
+def test_emulate_names_an_option_that_is_not_its_own():
+    lan = CLUSTERS / "lan.toml"
+    for words in ([lan, "ls", "--all"], [lan, "--all", "--", "ls"], ["--all", lan, "--", "ls"]):
+        errors = run(*LOFTNN, "emulate", *words, status=1).stderr
+        assert "no option --all" in errors and "put -- before" in errors

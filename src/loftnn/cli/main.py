@@ -233,7 +233,7 @@ def plan(
     plan.plan(described, model, data, batch_size, image_size, options, out, picture)
 
 
-@app.command()
+@app.command(context_settings={"ignore_unknown_options": True})  # to say more about them
 def emulate(
     cluster: Annotated[Path, typer.Argument(help="A cluster file.")],
     command: Annotated[list[str], typer.Argument(help="What each device runs, after --.")],
@@ -249,6 +249,12 @@ def emulate(
     ] = 1,
 ) -> None:
     """Run a command once for each device, on this machine, under the cluster's speeds and links."""
+    words, after = [str(cluster), *command], sys.argv[[*sys.argv, "--"].index("--") + 1 :]
+    if stray := [word for word in words[: len(words) - len(after)] if word.startswith("-")]:
+        raise InputError(
+            f"emulate has no option {stray[0]}. If it is the command's, put -- before the command. "
+            "Else see loftnn emulate --help."
+        )
     described, core = Cluster.load(cluster), 1.0
     faults = [parse_timed(text, described) for text in fault or ()]
     if time_scale != 1 and not (described.contacts and time_scale > 0):

@@ -96,6 +96,7 @@ def _train(
                 metadata = {"recipe": settings.recipe, "model": settings.model, **recipe.metadata}
                 folder = settings.out if everyone else settings.out / f"site-{site}"
                 display.say(f"Wrote {write_weights(folder, state, metadata)}")
+        display.say("Validating")
         for line in recipe.validate(trainer):
             display.say(line)
 
