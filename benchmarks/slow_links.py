@@ -144,6 +144,7 @@ def measure(cell, names, rounds):
             keep(cell, result)
         running[name], plan = start(name, model_name, cluster, settings.get(name), {})
         if plan and plan.explanation:
+            running[name].seconds(1)  # the heap still grows in the second step
             # At once, since the machine's speed changes while the other systems start.
             predicted[name] = plan.predicted_step_seconds / running[name].seconds(3)
             say(plan.explanation)

@@ -151,8 +151,12 @@ def _speed_and_links(
     paces = [pace(blocks, times, sizes, room, wall_clock, call.exchange)]
     links = probe_links(call)
     paces.append(pace(blocks, times, sizes, room, wall_clock, call.exchange))
-    speed = max(filter(None, paces), default=0.0)
-    return speed or gflops(blocks.device, wall_clock, _SPEED_SECONDS) / times.gflops, links
+    found = list(filter(None, paces)) or [
+        gflops(blocks.device, wall_clock, _SPEED_SECONDS) / times.gflops
+    ]
+    # Training meets such loads too, so they lower all speeds alike.
+    usual = statistics.mean(call.exchange(statistics.harmonic_mean(found) / max(found)))
+    return usual * max(found), links
 
 
 def survey_again(call: Call, blocks: Blocks, prices: Prices) -> Prices:
