@@ -68,6 +68,7 @@ def test_a_rank_killed_in_mid_transfer_ends_the_others_and_is_named(victim):
             torch.nn.Sequential(*layers), inputs, inputs[:, 0], lambda o, _: o.mean()
         )
         trainer = trainer_for(task, plan_of([1, 2, 3], [[1]] * 4, 2))
+        dist.barrier()  # so that none is still building
         if rank == victim:
             take = Link._take
 
@@ -280,9 +281,10 @@ def test_without_recovery_a_silent_rank_is_named_at_the_timeout(tmp_path):
     def _(rank):
         task = build(models.mlp)
         trainer = trainer_for(task, plan_of([], [[1, 1]], 1))
+        (tmp_path / str(rank)).write_text(str(os.getpid()))
+        dist.barrier()  # its last message to a rank that still builds may not have left yet
         if rank:
-            (tmp_path / "pid").write_text(str(os.getpid()))
             os.kill(os.getpid(), signal.SIGSTOP)
         with pytest.raises(loftnn.PeerLostError, match="Rank 1 has been silent to rank 0 for 4 s"):
             trainer.step(task.inputs, task.targets)
-        os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+        os.kill(int((tmp_path / "1").read_text()), signal.SIGKILL)
