@@ -32,7 +32,8 @@ CELLS = [f"{cluster}/{model}" for cluster in CLUSTERS for model in ("gpt", "resn
 OURS = ("LoftNN", "int8", "By hand")
 SYSTEMS = ("One device", "DDP", "DDP fp16", "Pipelining", "DeepSpeed", *OURS)
 CUTS_TRIED, MICROBATCHES = 3, (8, 4, 16, 24)
-SLOW_SECONDS = 12  # a peer that needs longer for a step takes part in one round
+SLOW_SECONDS = 12  # where DDP needs longer for a step, that one step is its time
+LABEL_BOX = {"color": "white", "pad": 0}
 
 
 def promising_cuts(model_name, cluster):
@@ -137,23 +138,26 @@ def measure(cell, names, rounds):
     """On each device."""
     cluster, model_name = loftnn.Cluster.load(cluster_file(cell)), cell.partition("/")[2]
     result, running, predicted = json.loads(result_file(cell).read_text()), {}, {}
-    settings = result["settings"]
+    settings, seconds = result["settings"], {name: [] for name in names}
+    # Each process holds about 0.5 GB: search before any system stays, and end a slow one early.
     for name in names:
         if name in ("Pipelining", "DeepSpeed", "By hand") and name not in settings:
             settings[name] = search(name, model_name, cluster, result["cuts"])
             keep(cell, result)
+    for name in names:
         running[name], plan = start(name, model_name, cluster, settings.get(name), {})
+        if name.startswith("DDP") and (step := running[name].seconds(1)) > SLOW_SECONDS:
+            seconds[name].append(step)
+            running.pop(name).close()
         if plan and plan.explanation:
             running[name].seconds(1)  # the heap still grows in the second step
             # At once, since the machine's speed changes while the other systems start.
             predicted[name] = plan.predicted_step_seconds / running[name].seconds(3)
             say(plan.explanation)
-    seconds = {name: [] for name in names}
-    for _, name in itertools.product(range(rounds), names):
-        if name in OURS or min(seconds[name], default=0) < SLOW_SECONDS:
-            if not name.startswith("DDP"):
-                running[name].seconds(1)  # its caches and its TCP windows have gone cold
-            seconds[name].append(running[name].seconds(1 if name.startswith("DDP") else 2))
+    for _, (name, system) in itertools.product(range(rounds), running.items()):
+        if not name.startswith("DDP"):
+            system.seconds(1)  # its caches and its TCP windows have gone cold
+        seconds[name].append(system.seconds(1 if name.startswith("DDP") else 2))
     keep(cell, {**result, "seconds": seconds, "predicted": predicted})
 
 
@@ -196,8 +200,8 @@ def draw(charted):
     for axes, (cell, medians) in zip(grid, charted.items(), strict=True):
         rates = [systems.ROWS / medians[name] for name in names]
         bars = axes.barh(names, rates, color=[GREY] * 5 + [COLOURS[0], COLOURS[4]])
-        axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
         axes.axvline(systems.ROWS / medians["Limit"], color=COLOURS[5], linestyle=":")
+        axes.bar_label(bars, fmt="%.1f", padding=2, fontsize=8, bbox=LABEL_BOX)
         axes.set(title=cell.replace("/", ", "), ylim=(len(names) - 0.4, -0.6))
         axes.margins(x=0.2)
     figure.supxlabel(
