@@ -11,6 +11,7 @@ from loftnn.api.planner import plan_on_ranks, planning_rank
 from loftnn.api.training import Training
 from loftnn.errors import InputError
 from loftnn.plan import Plan, PlanOptions
+from loftnn.planning.prices import Problem
 from loftnn.planning.search import find_plan, seconds_of
 from loftnn.planning.simulator import Simulator
 from loftnn.resilience.conditions import under
@@ -44,32 +45,44 @@ class Adapting:
 
     def _check(self, drift: Drift) -> None:
         training, session, start = self._training, self._training.session, time.perf_counter()
-        pipeline, old = training.pipeline, training.pipeline.executor.plan
-        with under(session.state, session.device, training.first_conditions):
-            changed = pipeline.measure_again()
-        problem = pipeline.problem(self._options)
-        now, rank = (
-            Simulator(old, problem.prices, problem.rows).run().step_seconds,
-            planning_rank(problem.prices),
-        )
+        old = training.pipeline.executor.plan
+        changed, problem = self._measure()
+        rank = planning_rank(problem.prices)
         with session.call("looking for a better plan") as call:  # a thorough search takes seconds
             found = find_plan(problem, quick=True) if changed and call.rank == rank else None
-            hopeful = call.exchange(seconds_of(found) < now)[rank]
+            hopeful = call.exchange(seconds_of(found) < _step_seconds(old, problem))[rank]
         new = plan_on_ranks(session, problem) if hopeful else old
-        with session.call("weighing a new plan") as call:
-            cost = move_seconds(old, new, problem.prices)
-            pays = new != old and drift.repays(now, new.predicted_step_seconds or now, cost)
-            now, pays, seconds = call.exchange([now, pays, time.perf_counter() - start])[0]
-        drift.checked(seconds)
+        now, then, pays = self._weigh(drift, old, new, problem)
+        if pays:  # the plan was made to fit that reading, noise included, so take another
+            now, then, pays = self._weigh(drift, old, new, self._measure()[1])
+        with session.call("ending the measuring") as call:
+            drift.checked(call.exchange(time.perf_counter() - start)[0])
         training.plan = dataclasses.replace(training.plan, predicted_step_seconds=now)
-        if pays and self._move_to(new):
-            drift.expect(seconds := new.predicted_step_seconds or now)
+        if pays and self._move_to(dataclasses.replace(new, predicted_step_seconds=then)):
+            drift.expect(then)
             if session.rank == 0:
                 text = (
                     "Speeds or links have changed. A new plan takes %s a step, in the place of %s."
                 )
-                log.warning(text, format_seconds(seconds), format_seconds(now))
+                log.warning(text, format_seconds(then), format_seconds(now))
                 log.info("%s", new.explanation)
+
+    def _measure(self) -> tuple[bool, Problem]:
+        """Whether much has changed since the last reading, and what to plan for now."""
+        training, session = self._training, self._training.session
+        with under(session.state, session.device, training.first_conditions):
+            changed = training.pipeline.measure_again()
+        return changed, training.pipeline.problem(self._options)
+
+    def _weigh(
+        self, drift: Drift, old: Plan, new: Plan, problem: Problem
+    ) -> tuple[float, float, bool]:
+        """The step time of each plan, and whether the move pays. All ranks get rank 0's answer."""
+        with self._training.session.call("weighing a new plan") as call:
+            now, then = _step_seconds(old, problem), _step_seconds(new, problem)
+            pays = drift.repays(now, then, move_seconds(old, new, problem.prices))
+            now, then, pays = call.exchange([now, then, pays])[0]
+        return now, then, pays
 
     def _move_to(self, plan: Plan) -> bool:
         training, session = self._training, self._training.session
@@ -92,3 +105,7 @@ class Adapting:
             raise
         training.optimization.repeat([change for own in found for change in own])
         return True
+
+
+def _step_seconds(plan: Plan, problem: Problem) -> float:
+    return Simulator(plan, problem.prices, problem.rows).run().step_seconds

@@ -15,7 +15,7 @@ _DRIFT = 1.2
 _PREDICTABLE_SECONDS = 0.2  # a shorter step is mostly overhead
 # Seconds of training for each second of measuring: after a false alarm, and without any alarm.
 _FIRST_PAUSE, _LONGEST_PAUSE = 15, 240
-_LEAST_GAIN = 0.08
+_LEAST_GAIN = 0.13  # a core's pace on a shared host swings by about as much
 _LEAST_HORIZON_SECONDS, _SWITCH_SECONDS = 120.0, 1.0
 
 
