@@ -13,7 +13,7 @@ from loftnn.errors import InputError
 from loftnn.plan import Plan, PlanOptions
 from loftnn.planning.prices import Problem
 from loftnn.planning.search import find_plan, seconds_of
-from loftnn.planning.simulator import Simulator
+from loftnn.planning.simulator import simulated_seconds
 from loftnn.resilience.conditions import under
 from loftnn.resilience.drift import Drift, move_seconds
 from loftnn.resilience.snapshots import Snapshot
@@ -50,7 +50,7 @@ class Adapting:
         rank = planning_rank(problem.prices)
         with session.call("looking for a better plan") as call:  # a thorough search takes seconds
             found = find_plan(problem, quick=True) if changed and call.rank == rank else None
-            hopeful = call.exchange(seconds_of(found) < _step_seconds(old, problem))[rank]
+            hopeful = call.exchange(seconds_of(found) < simulated_seconds(old, problem))[rank]
         new = plan_on_ranks(session, problem) if hopeful else old
         now, then, pays = self._weigh(drift, old, new, problem)
         if pays:  # the plan was made to fit that reading, noise included, so take another
@@ -79,7 +79,7 @@ class Adapting:
     ) -> tuple[float, float, bool]:
         """The step time of each plan, and whether the move pays. All ranks get rank 0's answer."""
         with self._training.session.call("weighing a new plan") as call:
-            now, then = _step_seconds(old, problem), _step_seconds(new, problem)
+            now, then = simulated_seconds(old, problem), simulated_seconds(new, problem)
             pays = drift.repays(now, then, move_seconds(old, new, problem.prices))
             now, then, pays = call.exchange([now, then, pays])[0]
         return now, then, pays
@@ -105,7 +105,3 @@ class Adapting:
             raise
         training.optimization.repeat([change for own in found for change in own])
         return True
-
-
-def _step_seconds(plan: Plan, problem: Problem) -> float:
-    return Simulator(plan, problem.prices, problem.rows).run().step_seconds

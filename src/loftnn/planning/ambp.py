@@ -14,7 +14,7 @@ from loftnn.planning.memory import Load
 from loftnn.planning.pieces import cut_into_pieces
 from loftnn.planning.prices import Problem
 from loftnn.planning.schedule import deferred_microbatches
-from loftnn.planning.simulator import Simulator, first_blocks
+from loftnn.planning.simulator import Simulator, first_blocks, simulated_seconds
 
 # Times the number in flight that covers the links in theory. The first leaves room for jitter.
 SLACKS = (1.5, 1.0, 2.0, 3.0)
@@ -119,7 +119,7 @@ class Fitting:
 
     def _simulate(self, plan: Plan) -> float:
         self.simulated_pieces += self._microbatches * len(self._rows) + _SETUP_PIECES
-        return Simulator(plan, self._prices, self._problem.rows).run().step_seconds
+        return simulated_seconds(plan, self._problem)
 
     def peak_bytes(self) -> dict[int, int]:
         """Of every rank while it trains, under the plan's own budgets and numbers in flight."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from loftnn.plan import Plan
 from loftnn.planning.network import ring_of
 from loftnn.planning.prices import Problem
-from loftnn.planning.simulator import Simulator
+from loftnn.planning.simulator import Simulator, simulated_seconds
 
 _LEAST_GAIN = 1.005  # a loss of precision must buy more than this
 _MOST_TRIALS = 12
@@ -32,8 +32,7 @@ def with_compression(plan: Plan, problem: Problem) -> Plan:
 
     def priced(links: set[tuple[int, int]]) -> Plan:
         tried = replace(plan, compression=problem.options.compression, compressed_links=[*links])
-        seconds = Simulator(tried, problem.prices, problem.rows).run().step_seconds
-        return replace(tried, predicted_step_seconds=seconds)
+        return replace(tried, predicted_step_seconds=simulated_seconds(tried, problem))
 
     best = priced(set().union(*groups.values()))
     enough = _LEAST_GAIN * (best.predicted_step_seconds or 0.0)

@@ -15,7 +15,13 @@ from loftnn.errors import PlanError
 from loftnn.plan import Plan, row_shares, shares_of
 from loftnn.planning.costs import FORWARD, INPUTS, WEIGHTS, between_stages
 from loftnn.planning.pieces import cut_into_pieces
-from loftnn.planning.prices import MESSAGE_SECONDS, PIECE_SECONDS, Prices, after_backward_seconds
+from loftnn.planning.prices import (
+    MESSAGE_SECONDS,
+    PIECE_SECONDS,
+    Prices,
+    Problem,
+    after_backward_seconds,
+)
 from loftnn.planning.schedule import (
     WAITS_FOR,
     Instruction,
@@ -60,6 +66,10 @@ def first_blocks(plan: Plan, prices: Prices) -> list[int]:
     """Of each stage, and then the number of blocks."""
     starts = [bisect.bisect_left(prices.costs.starts, int(stage.start)) for stage in plan.stages]
     return [*starts, prices.blocks]
+
+
+def simulated_seconds(plan: Plan, problem: Problem) -> float:
+    return Simulator(plan, problem.prices, problem.rows).run().step_seconds
 
 
 class Simulator:
