@@ -115,7 +115,9 @@ def test_replicas_need_no_replay_and_either_of_two_ranks_outlives_the_other():
         with new_trainer(
             plan_of([], [[1, 1]], 1), loss_fn=loss_fn, recovery=Recovery(100)
         ) as trainer:
-            losses = train(trainer, 8, lambda step: (rank, step) == (0, 6) and die())
+            losses = train(trainer, 6)
+            trainer.state_dict()  # else rank 1 may be a step behind, and have to repeat it
+            losses |= train(trainer, 8, lambda _: rank == 0 and die())
             assert sum(calls) <= 7 * 6 + 2 * 12
             assert_unbroken(trainer, losses)
 
@@ -189,24 +191,37 @@ def test_a_restarted_script_that_begins_at_the_first_batch_harms_only_itself(tmp
             assert_unbroken(trainer)
 
 
-def test_with_local_data_a_lost_device_s_samples_are_left_out_of_the_replay():
-    def own(rank, step):
-        return [part[6 * rank : 6 * rank + 6] for part in batch(step)]
+def own(rank, step):
+    return [part[6 * rank : 6 * rank + 6] for part in batch(step)]
 
+
+@pytest.mark.parametrize("level", [True, False], ids=["in step", "one a step behind"])
+def test_with_local_data_a_replica_keeps_a_lost_device_s_samples_if_the_rest_are_in_step(level):
     @on_ranks(3, dying=[1])
     def _(rank):
+        def tell_all_but_the_follower(peer, note):
+            if peer != 2 or not note.get("tag", "").startswith("summary"):
+                tell(peer, note)
+
         plan = Plan([Stage(0, [0, 1]), Stage(3, [2])], 2)
         sample = None if rank == 2 else own(rank, 0)
         trainer = new_trainer(plan, data="local", sample=sample, recovery=Recovery(100))
         if rank == 2:
             return trainer.follow()
         for step in range(6):
+            if (rank, step, level) == (1, 2, False):
+                transport = trainer._session.transport
+                tell, transport.tell = transport.tell, tell_all_but_the_follower
+            if (step, level) == (3, True):
+                trainer.state_dict()  # it returns only when all ranks have finished the last step
             if (rank, step) == (1, 3):
                 die()
             trainer.step(*own(rank, step))
-        # The first stage has a replica, so nothing is repeated.
-        assert_unbroken(trainer, batch=lambda step: batch(step) if step < 3 else own(0, step))
+        kept = 3 if level else 0
+        assert_unbroken(trainer, batch=lambda step: batch(step) if step < kept else own(0, step))
 
+
+def test_with_local_data_a_lost_device_s_samples_are_left_out_of_the_replay():
     @on_ranks(3, dying=[1])
     def _(rank):
         sample = None if rank == 2 else own(rank, 0)
