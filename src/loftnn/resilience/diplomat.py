@@ -117,7 +117,9 @@ class Diplomat:
                     "Site %d has done nothing for %g s, and is left out.", awaited[0], patience
                 )
                 break
-            if not self._sound or (not awaited and (len(agreed) == others or now > least)):
+            # A site can be heard a moment before it can be reached, and waits for an answer.
+            answered = [n for n in agreed if n in told or n.peer.ended]
+            if not self._sound or (not awaited and (len(answered) == others or now > least)):
                 break
             if now > notice_at:
                 whom = f"site {awaited[0]} to merge too" if awaited else "a contact"
