@@ -83,3 +83,9 @@ def run_ranks(count, function, dying=(), absent=(), restarting=(), **variables):
 def on_ranks(count, **options):
     """Runs the decorated function at once, and leaves the ranks' results under its name."""
     return lambda function: run_ranks(count, function, **options)
+
+
+def wait_for_file(path):
+    """On a rank, so `run_ranks` has the deadline."""
+    while not path.exists():
+        time.sleep(0.01)

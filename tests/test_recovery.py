@@ -10,7 +10,7 @@ import torch
 import unbroken
 from hypothesis import given
 from hypothesis import strategies as st
-from ranks import on_ranks
+from ranks import on_ranks, wait_for_file
 from reference import plan_of
 from unbroken import assert_unbroken, batch, by_hand, new_trainer, pipeline, train
 
@@ -77,8 +77,7 @@ def test_a_rank_that_dies_after_telling_only_one_other_leaves_both_in_step(tmp_p
     def _(rank):
         def tell_one(peer, note):
             if note["kind"] == "item" and peer == 1:
-                while not (tmp_path / "ahead").exists():
-                    time.sleep(0.01)
+                wait_for_file(tmp_path / "ahead")
                 die()
             tell(peer, note)
 
@@ -270,8 +269,7 @@ def test_a_stopped_rank_is_left_out_and_learns_so_when_it_wakes(tmp_path):
                 return (tmp_path / "woken").touch()
             losses = train(trainer, 6)
             os.kill(int((tmp_path / "pid").read_text()), signal.SIGCONT) if rank == 1 else None
-            while not (tmp_path / "woken").exists():
-                time.sleep(0.01)
+            wait_for_file(tmp_path / "woken")
             assert_unbroken(trainer, losses)
 
 

@@ -9,7 +9,7 @@ import torch
 import unbroken
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from ranks import on_ranks
+from ranks import on_ranks, wait_for_file
 from unbroken import batch, new_trainer
 
 import loftnn
@@ -208,19 +208,15 @@ def test_a_site_that_is_heard_before_it_can_be_reached_is_not_left_waiting(tmp_p
                 Control._start_dialling = dial
             wait(relay)
 
-        def after(name):
-            while not (tmp_path / name).exists():
-                time.sleep(0.01)
-
         if rank == 0:
             dial, Control._start_dialling = Control._start_dialling, lambda *_: None
             wait, Relay.wait = Relay.wait, wait_and_dial_once_heard
         with new_trainer(sites=Sites([[0], [1]])) as trainer:
             if rank:
-                after("waiting")
+                wait_for_file(tmp_path / "waiting")
             assert trainer.merge(60)
             (tmp_path / f"merged {rank}").touch()
-            after(f"merged {1 - rank}")
+            wait_for_file(tmp_path / f"merged {1 - rank}")
 
 
 def test_a_site_with_other_first_weights_takes_those_of_the_first_and_another_model_is_refused():
