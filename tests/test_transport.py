@@ -49,9 +49,11 @@ def assorted():
     ]
 
 
-@pytest.mark.parametrize(
-    "lanes", [None, lambda store, side: gloo_pair(store, side, "127.0.0.1")], ids=["link", "lane"]
-)
+def gloo_lanes(store, side):
+    return gloo_pair(store, side, "127.0.0.1")
+
+
+@pytest.mark.parametrize("lanes", [None, gloo_lanes], ids=["link", "lane"])
 def test_values_arrive_as_they_were_sent(lanes):
     def swap(transport):
         with transport.call("swap") as call:
@@ -65,6 +67,29 @@ def test_values_arrive_as_they_were_sent(lanes):
     for values in on_threads(2, swap, lanes=lanes):
         torch.testing.assert_close(values, assorted(), rtol=0, atol=0)
         assert values[0].is_contiguous(memory_format=torch.channels_last)
+
+
+def test_messages_that_threads_send_at_once_on_a_lane_keep_their_own_bodies(monkeypatch):
+    send, first_head_left, second_sent = Link.send, threading.Event(), threading.Event()
+
+    def pause_behind_the_first_head(link, stamp, message):
+        send(link, stamp, message)
+        if not first_head_left.is_set():
+            first_head_left.set()
+            second_sent.wait(0.5)  # in vain, if the second has to wait for the first body
+
+    def run(transport):
+        with transport.call("buckets") as call, ThreadPoolExecutor(1) as pool:
+            if call.rank == 0:
+                pool.submit(call.send, 1, "first", [torch.zeros(8)])
+                assert first_head_left.wait(20)
+                call.send(1, "second", [torch.ones(8)])
+                second_sent.set()
+            tags = ("first", "second") if call.rank else ()
+            return call.exchange([call.receive(0, tag)[0].sum().item() for tag in tags])[1]
+
+    monkeypatch.setattr(Link, "send", pause_behind_the_first_head)
+    assert on_threads(2, run, lanes=gloo_lanes) == [[0, 8]] * 2
 
 
 def test_a_send_returns_while_the_peer_is_busy_elsewhere():

@@ -57,8 +57,11 @@ class Call:
         if recorder := self.transport.recorder:
             size = len(message) + (len(body) if lane else 0)
             recorder.sent.append((peer, self._stamp.step, tag, size, time.perf_counter()))
-        self.transport.link(peer).send(self._stamp, message)
-        if lane:
+        link = self.transport.link(peer)
+        if not lane:
+            return link.send(self._stamp, message)
+        with lane.order:
+            link.send(self._stamp, message)
             lane.send(body).add_done_callback(self.transport.after_lane)
 
     def receive(self, peer: int, tag: str) -> list[Any]:

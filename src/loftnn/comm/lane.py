@@ -1,6 +1,7 @@
 """A way for message bodies between two GPUs that bypasses the host: NCCL."""
 
 import contextlib
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
@@ -33,6 +34,7 @@ class Lane:
         self, build: GroupBuilder, store: dist.Store, side: int, device: torch.device
     ) -> None:
         self._side, self._device = side, device
+        self.order = threading.Lock()  # a sender holds it from a message's head to its body
         self._groups: list[Any] = []
         self._stores = [dist.PrefixStore(str(way), store) for way in range(2)]
         self._streams = [torch.cuda.Stream(device) for _ in range(2) if device.type == "cuda"]
