@@ -195,7 +195,9 @@ def own(rank, step):
 
 
 @pytest.mark.parametrize("level", [True, False], ids=["in step", "one a step behind"])
-def test_with_local_data_a_replica_keeps_a_lost_device_s_samples_if_the_rest_are_in_step(level):
+def test_with_local_data_a_replica_keeps_a_lost_device_s_samples_if_the_rest_are_in_step(
+    tmp_path, level
+):
     @on_ranks(3, dying=[1])
     def _(rank):
         def tell_all_but_the_follower(peer, note):
@@ -213,7 +215,10 @@ def test_with_local_data_a_replica_keeps_a_lost_device_s_samples_if_the_rest_are
                 tell, transport.tell = transport.tell, tell_all_but_the_follower
             if (step, level) == (3, True):
                 trainer.state_dict()  # it returns only when all ranks have finished the last step
+            if (rank, step) == (0, 3):
+                (tmp_path / "ahead").touch()
             if (rank, step) == (1, 3):
+                wait_for_file(tmp_path / "ahead")  # its last message to rank 0 may not have left
                 die()
             trainer.step(*own(rank, step))
         kept = 3 if level else 0
