@@ -4,6 +4,7 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import pickle
+import signal
 import sys
 import time
 import traceback
@@ -30,10 +31,15 @@ def _main(payload, rank, environment, pipe):
         sys.exit(1)
 
 
-def run_ranks(count, function, dying=(), absent=(), restarting=(), **variables):
-    """What `function(rank)` returned on each rank. All but `dying` must end with status 0.
+def _check_status(rank, process, expected):
+    assert process.exitcode == expected, f"rank {rank}: status {process.exitcode}, not {expected}"
 
-    A rank in `restarting` runs it once more after its death.
+
+def run_ranks(count, function, dying=(), absent=(), restarting=(), **variables):
+    """What `function(rank)` returned on each rank.
+
+    The ranks in `dying` must be killed, and all others must end with status 0. A rank in
+    `restarting` must be killed too, and then runs the function once more.
     """
     port, payload, started = free_port(), cloudpickle.dumps(function), {}
     results, failures, deadline = [None] * count, [], time.monotonic() + _SECONDS
@@ -65,14 +71,16 @@ def run_ranks(count, function, dying=(), absent=(), restarting=(), **variables):
                 if rank in restarting:
                     restarting.remove(rank)
                     started[rank][0].join()
+                    _check_status(rank, started[rank][0], -signal.SIGKILL)
                     start(rank)
             if failure:
                 failures.append(f"Rank {rank}: {failure}")
                 deadline = min(deadline, time.monotonic() + 15)
         assert not failures, "\n".join(sorted(failures, key=lambda text: "PeerLostError" in text))
+        assert not restarting, f"the ranks {sorted(restarting)} were never killed"
         for rank, (process, _) in started.items():
             process.join(20)
-            assert rank in dying or process.exitcode == 0, f"rank {rank}: status {process.exitcode}"
+            _check_status(rank, process, -signal.SIGKILL if rank in dying else 0)
     finally:
         for process, pipe in started.values():
             process.kill()

@@ -116,7 +116,7 @@ def test_ctrl_c_on_one_rank_ends_the_others():
 
 
 def test_a_rank_whose_backward_raises_exits_while_a_sum_is_under_way():
-    @on_ranks(2, dying=[1], TIMEOUT_SECONDS="600")
+    @on_ranks(2, TIMEOUT_SECONDS="600")
     def _(rank):
         model = torch.nn.Sequential(torch.nn.Linear(2, 1100), torch.nn.Linear(1100, 1100))
         net = loftnn.DataParallel(model, loftnn.ProcessConfiguration.from_env(), all_reduce="ring")
