@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import loftnn
 from loftnn.launch.local import run_ranks
-from loftnn.measure.process_memory import peak_bytes
+from loftnn.process_memory import peak_bytes
 from loftnn.recipes.gpt import GPT, GPTSize, next_character_loss
 
 LIMIT = 1200 << 20

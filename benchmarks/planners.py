@@ -15,11 +15,11 @@ import torch
 import torchvision
 
 import loftnn
-from loftnn.api.planner import problem_for
 from loftnn.cluster import Member, unshared
+from loftnn.engine.planner import problem_for
 from loftnn.graph.state import ModelState
 from loftnn.planning import exact
-from loftnn.planning.prices import Capacity, Prices, Problem
+from loftnn.planning.cost_model import Capacity, CostModel, Problem
 from loftnn.planning.search import find_plan
 from loftnn.recipes.gpt import GPT, SIZES
 from loftnn.tools.figures import COLOURS, new_figure, save
@@ -38,7 +38,7 @@ def costs_of(name):
     )
     cluster = loftnn.Cluster.load(HERE / "clusters" / "lan.toml")
     sample = (inputs, torch.zeros(48))
-    return problem_for(ModelState(model), sample, cluster, loftnn.PlanOptions()).prices.costs
+    return problem_for(ModelState(model), sample, cluster, loftnn.PlanOptions()).cost_model.costs
 
 
 def priced(costs, speeds, memories, sites, rates, delays, data=()):
@@ -50,7 +50,7 @@ def priced(costs, speeds, memories, sites, rates, delays, data=()):
     capacities = [
         Capacity(kind, *pair, base_bytes=0.6 * GIB) for pair in zip(speeds, memories, strict=True)
     ]
-    return Prices(costs, cluster, capacities)
+    return CostModel(costs, cluster, capacities)
 
 
 def random_cluster(costs, draw, count):
@@ -76,8 +76,8 @@ def three_kinds(costs, count):
     return priced(costs, speeds, memories, sites, rates, delays)
 
 
-def search(prices, rows, planner):
-    fresh = Prices(prices.costs, prices.cluster, prices.capacities)
+def search(cost_model, rows, planner):
+    fresh = CostModel(cost_model.costs, cost_model.cluster, cost_model.capacities)
     start = time.perf_counter()
     plan = find_plan(Problem(fresh, rows, loftnn.PlanOptions(planner)))
     return plan, time.perf_counter() - start
@@ -86,8 +86,8 @@ def search(prices, rows, planner):
 def gap(costs, seed):
     """How much slower the plan of ecs is. None if nothing fits."""
     draw = np.random.default_rng(seed)
-    prices = random_cluster(costs, draw, draw.integers(2, 9))
-    best, plan = (search(prices, 48, planner)[0] for planner in ("exact", "ecs"))
+    cost_model = random_cluster(costs, draw, draw.integers(2, 9))
+    best, plan = (search(cost_model, 48, planner)[0] for planner in ("exact", "ecs"))
     assert (best is None) == (plan is None), seed
     return best and plan.predicted_step_seconds / best.predicted_step_seconds - 1
 
@@ -108,8 +108,8 @@ def timing():
     for colour, (planner, counts) in zip(COLOURS, sizes.items(), strict=False):
         medians = []
         for count in counts:
-            prices, rows = three_kinds(costs, count), max(64, 8 * count)
-            runs = [search(prices, rows, planner) for _ in range(3 if count > 16 else 1)]
+            cost_model, rows = three_kinds(costs, count), max(64, 8 * count)
+            runs = [search(cost_model, rows, planner) for _ in range(3 if count > 16 else 1)]
             medians.append(statistics.median(seconds for _, seconds in runs))
             plan = runs[0][0]
             shape = [len(stage.ranks) for stage in plan.stages]

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import loftnn
-from loftnn.comm.packing import digest
+from loftnn.net.packing import digest
 
 TOLERANCE = {"rtol": 1e-9, "atol": 1e-9}
 

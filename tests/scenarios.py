@@ -13,7 +13,7 @@ from unbroken import assert_unbroken, batch, new_trainer, pipeline, train
 
 import loftnn
 from loftnn import Recovery, Sites
-from loftnn.comm.link import Link
+from loftnn.net.link import Link
 
 RANK, FOLDER = int(os.environ["RANK"]), Path(sys.argv[2])
 
@@ -102,7 +102,7 @@ def clock(trainer):
 
 
 def in_contact(trainer, site):
-    neighbour = trainer._merging._relay.neighbours.get(site)
+    neighbour = trainer._merging._peers.neighbours.get(site)
     return bool(neighbour and neighbour.peer.in_contact)
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from loftnn.cluster import Member, unshared
-from loftnn.planning.costs import Crossing, Footprints, ModelCosts, Timings
-from loftnn.planning.prices import Capacity, Prices
+from loftnn.planning.cost_model import Capacity, CostModel
+from loftnn.planning.costs import BlockCosts, Crossing, Footprints, Timings
 
 
 def chain(
@@ -38,7 +38,7 @@ def chain(
     table = np.array([[seconds] * 3], dtype=float) * (np.array([1, 1000]) + overhead)[:, None, None]
     names = [f"layer{n}" for n in range(count)]
     timings = {"cpu": Timings([1, 1000], table, 0.0, codec_seconds)}
-    return ModelCosts(
+    return BlockCosts(
         names,
         list(range(count)),
         [False] * count,
@@ -50,13 +50,13 @@ def chain(
     )
 
 
-def prices(costs, speeds, rates=np.inf, delay=0.0, memory=np.inf, data=()):
+def cost_model_of(costs, speeds, rates=np.inf, delay=0.0, memory=np.inf, data=()):
     shape = (len(speeds), len(speeds))
     members = [Member(f"device-{n}", speed, data=n in data) for n, speed in enumerate(speeds)]
     delays = np.where(np.eye(len(speeds)), 0.0, delay)
     cluster = unshared(members, np.broadcast_to(rates, shape).astype(float), delays)
     limits = np.broadcast_to(memory, len(speeds))
-    return Prices(
+    return CostModel(
         costs, cluster, [Capacity("cpu", *pair) for pair in zip(speeds, limits, strict=True)]
     )
 
@@ -70,7 +70,7 @@ def random_prices(seed, devices, blocks, tight=False):
         saved_bytes=10 ** draw.uniform(6, 7, blocks),
         overhead=draw.uniform(0, 1),
     )
-    return prices(
+    return cost_model_of(
         costs,
         draw.choice([0.3, 0.5, 1.0], devices),
         rates=10 ** draw.uniform(6, 9, (devices, devices)),

@@ -20,7 +20,7 @@ from unbroken import assert_unbroken, batch, new_model, new_trainer, pipeline, t
 import loftnn
 from loftnn import CheckpointError, Plan, Stage
 from loftnn.errors import InputError
-from loftnn.resilience import checkpoint
+from loftnn.state import checkpoint
 
 SHARDED = Plan([Stage(0, [2]), Stage(3, [0, 1], [3, 1], shard=True)], 2)
 RESHARDED = Plan([Stage(0, [1, 2, 0], shard=True)])

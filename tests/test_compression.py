@@ -21,14 +21,14 @@ from reference import (
     trainer_for,
     wrapper_for,
 )
-from synthetic import chain, prices
+from synthetic import chain, cost_model_of
 from torch import nn
 
 import loftnn
 from loftnn.comm.codecs import MASK_MAGNITUDE, decode, encode, size_ratio
-from loftnn.comm.packing import Layout
+from loftnn.net.packing import Layout
+from loftnn.planning.cost_model import Problem
 from loftnn.planning.explain import explained_plan
-from loftnn.planning.prices import Problem
 
 CODECS = ["bf16", "int8"]
 
@@ -153,11 +153,11 @@ def test_the_planner_compresses_the_slow_link_and_leaves_the_fast_one():
     costs = chain([0.01] * 6, [1e5] * 5, [1e9] * 6, compressed_ratio=0.25, codec_seconds=1e-9)
     rates = np.array([[1, 1e9, 1e6], [1e9, 1, 1e6], [1e6, 1e6, 1]])
     options = loftnn.PlanOptions(parallelism="pipeline", compression="int8")
-    plan = explained_plan(Problem(prices(costs, [1, 1, 1], rates), 48, options))
+    plan = explained_plan(Problem(cost_model_of(costs, [1, 1, 1], rates), 48, options))
     assert plan.compression == "int8" and plan.compressed_links == ((1, 2), (2, 1))
     assert "int8 compresses from rank 1 to 2, 2 to 1" in plan.explanation
     exact = loftnn.PlanOptions(parallelism="pipeline")
-    plain = prices(chain([0.01] * 6, [1e5] * 5, [1e9] * 6), [1, 1, 1], rates)
+    plain = cost_model_of(chain([0.01] * 6, [1e5] * 5, [1e9] * 6), [1, 1, 1], rates)
     slower = explained_plan(Problem(plain, 48, exact)).predicted_step_seconds
     assert plan.predicted_step_seconds < 0.7 * slower
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from models import build
 from ranks import on_ranks
 from reference import TOLERANCE, assert_covered, assert_same_gradients, backward, check_training
-from synthetic import chain, prices
+from synthetic import chain, cost_model_of
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
@@ -198,7 +198,7 @@ def test_replicated_stages_take_each_algorithm():
 def test_routes_cross_slow_links_as_seldom_as_possible(site_of):
     site, ranks = np.array(site_of), range(len(site_of))
     rates = np.where(site[:, None] == site, 1e9, 1e6)
-    network = prices(chain([1], [], [1]), [1] * len(site), rates).network
+    network = cost_model_of(chain([1], [], [1]), [1] * len(site), rates).network
     sites = len(set(site_of))
     for algorithm in ALGORITHMS:
         route = network.route(ranks, 1e8, algorithm)

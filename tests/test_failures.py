@@ -26,8 +26,8 @@ from reference import (
 )
 
 import loftnn
-from loftnn.comm.link import Link
 from loftnn.errors import InputError, RankFailedError
+from loftnn.net.link import Link
 
 
 def test_a_loss_that_raises_on_one_rank_fails_the_step_everywhere_without_a_trace():

@@ -13,7 +13,7 @@ from torch import nn
 
 import loftnn
 from loftnn.errors import InputError
-from loftnn.measure.process_memory import held_bytes
+from loftnn.process_memory import held_bytes
 
 
 def on_meta(maker):

@@ -19,15 +19,15 @@ from reference import (
     plan_of,
     sgd,
 )
-from synthetic import chain, prices
+from synthetic import chain, cost_model_of
 from torch import nn
 
 import loftnn
 from loftnn import Plan, Stage
-from loftnn.comm.link import Link
 from loftnn.errors import InputError, RankFailedError
+from loftnn.net.link import Link
+from loftnn.planning.cost_model import Problem
 from loftnn.planning.explain import explained_plan
-from loftnn.planning.prices import Problem
 from loftnn.trees import map_leaves
 
 
@@ -196,7 +196,7 @@ def test_a_planners_plan_that_would_move_inputs_is_refused():
 @pytest.mark.parametrize("planner", ["exact", "ecs"])
 def test_the_first_stage_is_the_ranks_with_data_with_their_own_rows(planner):
     costs = chain([0.01] * 6, [1e3] * 5, [1e5] * 6, first_private_cut=3)
-    priced = prices(costs, [10, 0.1, 10, 0.5], rates=1e7)
+    priced = cost_model_of(costs, [10, 0.1, 10, 0.5], rates=1e7)
     plan = explained_plan(
         Problem(priced, 32, loftnn.PlanOptions(planner), local_rows={1: 24, 3: 8})
     )

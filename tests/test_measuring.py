@@ -16,7 +16,7 @@ from reference import assert_covered, check_training, sgd, trainer_for
 from test_command_line import SHORT, in_ranks
 
 import loftnn
-from loftnn.api.planner import problem_for
+from loftnn.engine.planner import problem_for
 from loftnn.graph.state import ModelState
 from loftnn.measure import survey
 from loftnn.measure.links import fill_in, probed_pairs
@@ -55,14 +55,14 @@ def test_the_measured_bytes_are_those_of_the_model(starlink):
     task = build(models.mlp)
     sample = (task.inputs, task.targets)
     problem = problem_for(ModelState(task.model), sample, starlink, loftnn.PlanOptions(), None, sgd)
-    sizes = problem.prices.costs.sizes
+    sizes = problem.cost_model.costs.sizes
     assert sizes.parameters.tolist() == [56 * 8, 0, 72 * 8, 0, 72 * 8, 0, 90 * 8]
     assert [crossing.bytes_per_row for crossing in sizes.values] == [64] * 6
     # The input, and the outputs of tanh, of the dropout that does nothing, of ReLU and the softmax.
     assert sizes.saved.tolist() == [[48, 64, 0, 0, 64, 64, 80], [0] * 7]
-    assert problem.prices.costs.optimizer_bytes_per_byte == 0
+    assert problem.cost_model.costs.optimizer_bytes_per_byte == 0
     adam = problem_for(ModelState(task.model), sample, starlink, loftnn.PlanOptions())
-    assert adam.prices.costs.optimizer_bytes_per_byte == pytest.approx(2, abs=0.05)
+    assert adam.cost_model.costs.optimizer_bytes_per_byte == pytest.approx(2, abs=0.05)
 
 
 def test_a_saved_plan_trains_its_model_and_refuses_another(starlink, tmp_path):

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from synthetic import chain, prices, random_prices
+from synthetic import chain, cost_model_of, random_prices
 
 from loftnn import Plan, PlanError, PlanOptions, Stage
 from loftnn.planning import exact
+from loftnn.planning.cost_model import Problem
 from loftnn.planning.estimate import Cuts, Estimator
 from loftnn.planning.explain import explained_plan
-from loftnn.planning.prices import Problem
 from loftnn.planning.simulator import Simulator
 
 TWO_STAGES = [Stage(0, [0]), Stage(1, [1])]
@@ -23,19 +23,25 @@ def simulate(plan, priced, rows, in_flight=None):
 
 def test_the_simulator_agrees_with_pencil_and_paper():
     costs = chain([1, 1], [100], [1000, 1000])
-    assert simulate(Plan([Stage(0, [0])]), prices(costs, [0.5]), 4) == pytest.approx(48, abs=0.01)
+    assert simulate(Plan([Stage(0, [0])]), cost_model_of(costs, [0.5]), 4) == pytest.approx(
+        48, abs=0.01
+    )
     # Forward, 1 s on the link and 2 s of delay, forward and inputs, back again, and backward.
     # The second stage hears of the step's end while the next forward is under way.
-    slow = prices(costs, [1, 1], rates=100, delay=2)
+    slow = cost_model_of(costs, [1, 1], rates=100, delay=2)
     assert simulate(Plan(TWO_STAGES), slow, 1) == pytest.approx(1 + 3 + 2 + 3 + 2, abs=0.01)
     # The last stage is busy from the first forward on. Its deferred weights hide the drain.
-    assert simulate(Plan(TWO_STAGES, 8), prices(costs, [1, 1]), 8) == pytest.approx(25, abs=0.01)
+    assert simulate(Plan(TWO_STAGES, 8), cost_model_of(costs, [1, 1]), 8) == pytest.approx(
+        25, abs=0.01
+    )
     data = Plan([Stage(0, [0, 1])])
-    assert simulate(data, prices(costs, [1, 1], rates=100), 2) == pytest.approx(6 + 20, abs=0.01)
+    assert simulate(data, cost_model_of(costs, [1, 1], rates=100), 2) == pytest.approx(
+        6 + 20, abs=0.01
+    )
 
 
 def test_enough_in_flight_hides_a_long_link():
-    priced, plan = prices(chain([1, 1], [1], [8, 8]), [1, 1], delay=5), Plan(TWO_STAGES, 32)
+    priced, plan = cost_model_of(chain([1, 1], [1], [8, 8]), [1, 1], delay=5), Plan(TWO_STAGES, 32)
     assert simulate(plan, priced, 32) < 0.5 * simulate(plan, priced, 32, in_flight=[2, 1])
 
 
@@ -49,7 +55,7 @@ def plan_for(request):
 
 
 def test_fast_links_get_replicas_with_shares_by_speed(plan_for):
-    plan = plan_for(prices(chain([0.01] * 6, [1e4] * 5, [1e5] * 6), [1, 3], rates=1e10))
+    plan = plan_for(cost_model_of(chain([0.01] * 6, [1e4] * 5, [1e5] * 6), [1, 3], rates=1e10))
     (stage,) = plan.stages
     assert dict(zip(stage.ranks, stage.shares, strict=True)) == {0: 12, 1: 36}
 
@@ -57,32 +63,32 @@ def test_fast_links_get_replicas_with_shares_by_speed(plan_for):
 def test_a_slow_link_gets_the_cut_where_little_crosses_and_replicas_stay_on_one_side(plan_for):
     costs = chain([0.01] * 8, [1e6, 1e6, 1e6, 1e6, 1e3, 1e6, 1e6], [1e7] * 8)
     site = np.array([0, 1, 0, 1])
-    plan = plan_for(prices(costs, [1] * 4, rates=np.where(site[:, None] == site, 1e9, 1e6)))
+    plan = plan_for(cost_model_of(costs, [1] * 4, rates=np.where(site[:, None] == site, 1e9, 1e6)))
     assert [stage.start for stage in plan.stages] == [0, 5]
     assert sorted(sorted(stage.ranks) for stage in plan.stages) == [[0, 2], [1, 3]]
 
 
 def test_a_device_that_would_slow_the_run_is_left_out(plan_for):
-    plan = plan_for(prices(chain([0.01] * 4, [1e6] * 3, [1e7] * 4), [0.2, 1], rates=1e5))
+    plan = plan_for(cost_model_of(chain([0.01] * 4, [1e6] * 3, [1e7] * 4), [0.2, 1], rates=1e5))
     assert [stage.ranks for stage in plan.stages] == [(1,)]
     assert "Left out: rank 0 (speed 0.2, link 800 kbit/s); with it" in plan.explanation
 
 
 def test_batch_norm_gets_pieces_that_it_can_learn_from(plan_for):
     costs = chain([0.01] * 6, [1e3] * 5, [1e8] * 6, norm_values=2)
-    plan = plan_for(prices(costs, [1, 1, 1], rates=1e7))
+    plan = plan_for(cost_model_of(costs, [1, 1, 1], rates=1e7))
     assert len(plan.stages) == 3 and min(min(stage.shares) for stage in plan.stages) >= 8
 
 
 def test_more_ranks_than_stages_with_parameters_is_refused_with_the_numbers(plan_for):
-    priced = prices(chain([1] * 4, [1] * 3, [8, 0, 8, 0]), [1, 1, 1])
+    priced = cost_model_of(chain([1] * 4, [1] * 3, [8, 0, 8, 0]), [1, 1, 1])
     with pytest.raises(PlanError, match="3 ranks.*at most 2 stages with parameters"):
         plan_for(priced, parallelism="pipeline", own_loop=True)
 
 
 def test_the_first_stage_stays_with_the_data_and_the_order_is_explained(plan_for):
     costs = chain([0.01] * 6, [1e3] * 5, [1e7] * 6)
-    plan = plan_for(prices(costs, [1, 1, 0.3], rates=1e6, data=[2]))
+    plan = plan_for(cost_model_of(costs, [1, 1, 0.3], rates=1e6, data=[2]))
     assert plan.stages[0].ranks == (2,) and len(plan.stages) == 3
     for words in (
         "stays with the data",
@@ -95,13 +101,13 @@ def test_the_first_stage_stays_with_the_data_and_the_order_is_explained(plan_for
 
 
 def test_limits_on_rows_are_kept(plan_for):
-    priced = prices(chain([0.01] * 6, [1e4] * 5, [1e5] * 6), [1, 3], rates=1e10)
+    priced = cost_model_of(chain([0.01] * 6, [1e4] * 5, [1e5] * 6), [1, 3], rates=1e10)
     (stage,) = plan_for(priced, own_loop=True, row_limits=[48, 30], num_microbatches=1).stages
     assert stage.shares == (18, 30)
 
 
 def test_pairs_on_a_shared_link_take_turns():
-    priced = prices(chain([0.001] * 2, [1e6], [8, 8]), [1] * 4, rates=1e6)
+    priced = cost_model_of(chain([0.001] * 2, [1e6], [8, 8]), [1] * 4, rates=1e6)
     plan = Plan([Stage(0, [0, 1]), Stage(1, [2, 3])], 4)
     alone = simulate(plan, priced, 8)
     priced.cluster.media[:] = 0
@@ -113,7 +119,7 @@ HUNGRY = chain([0.01] * 24, [1e5] * 23, [1e5] * 24, saved_bytes=1e6)
 
 def test_memory_is_met_by_microbatches_if_it_can_be_and_else_by_the_least_recomputation(plan_for):
     def plan(memory, **options):
-        found = plan_for(prices(HUNGRY, [1], memory=memory), **options)
+        found = plan_for(cost_model_of(HUNGRY, [1], memory=memory), **options)
         assert found.predicted_peak_bytes[0] <= memory
         return found
 
@@ -126,7 +132,7 @@ def test_memory_is_met_by_microbatches_if_it_can_be_and_else_by_the_least_recomp
 
 def test_the_search_moves_the_cut_to_spare_a_small_device_recomputation(plan_for):
     def cut(memory):
-        priced = prices(HUNGRY, [1, 1], memory=[memory, np.inf])
+        priced = cost_model_of(HUNGRY, [1, 1], memory=[memory, np.inf])
         return (
             plan_for(priced, own_loop=True, parallelism="pipeline", num_microbatches=4)
             .stages[1]
@@ -139,9 +145,9 @@ def test_the_search_moves_the_cut_to_spare_a_small_device_recomputation(plan_for
 def test_when_nothing_fits_the_error_says_what_is_short_and_what_would_help(plan_for):
     message = r"stage 0 needs [\d.]+ GiB.*device-0.*has 381 MiB.*\nAllow rec.*use 4 microbatches"
     with pytest.raises(PlanError, match=message):
-        plan_for(prices(HUNGRY, [1], memory=4e8), num_microbatches=1, use_ambp=False)
+        plan_for(cost_model_of(HUNGRY, [1], memory=4e8), num_microbatches=1, use_ambp=False)
     with pytest.raises(PlanError, match="even with recomputation.*\nGive each device .* more"):
-        plan_for(prices(HUNGRY, [1, 1], memory=4e6))
+        plan_for(cost_model_of(HUNGRY, [1, 1], memory=4e6))
 
 
 def test_exact_refuses_a_large_cluster_and_points_to_ecs():
@@ -155,7 +161,7 @@ def compositions(total, parts):
 
 
 def every_plan(problem, estimator):
-    ranks, blocks = list(problem.ranks), problem.prices.blocks
+    ranks, blocks = list(problem.ranks), problem.cost_model.blocks
     sizes = range(1, len(ranks) + 1)
     orders = (
         [ranks]

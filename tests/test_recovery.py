@@ -16,14 +16,15 @@ from unbroken import assert_unbroken, batch, by_hand, new_trainer, pipeline, tra
 
 import loftnn
 from loftnn import Plan, Recovery, Stage
-from loftnn.api import protecting, storing
-from loftnn.api.pipeline import Pipeline
 from loftnn.comm.call import Call
-from loftnn.comm.link import Link
-from loftnn.comm.quorum import Facts
-from loftnn.resilience import drift
-from loftnn.resilience.shelf import Room
-from loftnn.resilience.snapshots import copies_for
+from loftnn.engine import drift
+from loftnn.engine import training_state as storing
+from loftnn.engine.pipeline import Pipeline
+from loftnn.net.link import Link
+from loftnn.recovery import snapshotter as protecting
+from loftnn.recovery.quorum import Facts
+from loftnn.recovery.snapshots import copies_for
+from loftnn.state.store import MemoryBudget
 
 
 def die(*_):
@@ -163,7 +164,7 @@ def test_a_kill_between_a_rejoin_and_its_first_snapshot_is_survived(tmp_path, se
 
         protecting._LONGEST_WAIT_SECONDS = 0  # as if the links were slow
         with new_trainer(pipeline(3), recovery=Recovery()) as trainer:
-            take, protecting.Protecting._take = protecting.Protecting._take, take_or_die
+            take, protecting.Snapshotter._take = protecting.Snapshotter._take, take_or_die
             losses = train(trainer, 5, lambda step: (rank, step) == (1, 2) and die())
             while not (tmp_path / str(trainer.steps - 1)).exists():
                 time.sleep(0.05)
@@ -383,14 +384,14 @@ def test_two_copies_outlive_any_two_ranks_and_any_row_of_up_to_half(count):
 
 
 def test_shelves_keep_to_their_room_and_cut_and_join_rows():
-    room, whole = Room(), torch.arange(3000.0).view(6, -1)
-    room.resize(20_000)
-    shelf = room.shelf()
+    budget, whole = MemoryBudget(), torch.arange(3000.0).view(6, -1)
+    budget.resize(20_000)
+    store = budget.store()
     for rows in (range(4), range(3, 6)):
         part = whole[rows.start : rows.stop]
-        shelf.put("w", rows, [{"a": 1}, part, torch.tensor(7), -part])
-    assert 16_000 < shelf.memory_bytes <= 20_000
-    room.resize(0)
-    assert shelf.memory_bytes == 0
+        store.put("w", rows, [{"a": 1}, part, torch.tensor(7), -part])
+    assert 16_000 < store.memory_bytes <= 20_000
+    budget.resize(0)
+    assert store.memory_bytes == 0
     for rows, part in ((None, whole), (range(2, 5), whole[2:5])):
-        torch.testing.assert_close(shelf.get("w", rows), [{"a": 1}, part, torch.tensor(7), -part])
+        torch.testing.assert_close(store.get("w", rows), [{"a": 1}, part, torch.tensor(7), -part])

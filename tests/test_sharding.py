@@ -9,13 +9,13 @@ from models import Task, build
 from ranks import on_ranks
 from reference import TOLERANCE, backward, owned, sgd, trainer_for
 from safetensors.torch import save_file
-from synthetic import chain, prices
+from synthetic import chain, cost_model_of
 from torch import nn
 
 import loftnn
 from loftnn import Plan, Stage
+from loftnn.planning.cost_model import Problem
 from loftnn.planning.explain import explained_plan
-from loftnn.planning.prices import Problem
 
 
 def check(task, plan, steps=2, twin=None, tolerance=TOLERANCE, **options):
@@ -107,7 +107,7 @@ def test_the_planners_shard_a_layer_that_fits_no_device_and_only_then(planner):
     costs = chain([0.01] * 4, [1e3] * 3, [1e6, 1e6, 1e6, 1e8], shardable=True)
 
     def plan(memory):
-        priced = prices(costs, [1, 1, 1], rates=1e8, memory=memory)
+        priced = cost_model_of(costs, [1, 1, 1], rates=1e8, memory=memory)
         return explained_plan(Problem(priced, 8, loftnn.PlanOptions(planner)))
 
     tight = plan(3e8)

@@ -14,28 +14,28 @@ from unbroken import batch, new_trainer
 
 import loftnn
 from loftnn import Plan, Sites, Stage
-from loftnn.comm.control import Control
 from loftnn.errors import InputError
-from loftnn.resilience.outer import Outer, fingerprint
-from loftnn.resilience.relay import Relay
-from loftnn.resilience.shelf import Room
+from loftnn.net.control import Control
+from loftnn.sites.outer_optimizer import OuterOptimizer, fingerprint
+from loftnn.sites.peers import SitePeers
+from loftnn.state.store import MemoryBudget
 
 AVERAGING = {"compression": None, "outer_lr": 1, "outer_momentum": 0}
 
 
 class Site:
     def __init__(self, number, count=2, first=0.0, **options):
-        room = Room()
-        room.resize(1e9)
+        budget = MemoryBudget()
+        budget.resize(1e9)
         sites = Sites([[rank] for rank in range(count)], **{**AVERAGING, **options})
-        self.outer, self.model, start = (
-            Outer(sites, number, ["w"], room),
-            room.shelf(),
-            room.shelf(),
+        self.outer_optimizer, self.model, start = (
+            OuterOptimizer(sites, number, ["w"], budget),
+            budget.store(),
+            budget.store(),
         )
-        for shelf in (self.model, start):
-            shelf.put("w", None, [torch.full((1024,), first, dtype=torch.float64)])
-        self.outer.begin(start)
+        for store in (self.model, start):
+            store.put("w", None, [torch.full((1024,), first, dtype=torch.float64)])
+        self.outer_optimizer.begin(start)
 
     @property
     def weights(self):
@@ -43,16 +43,18 @@ class Site:
 
     def train(self, samples, change):
         self.model.put("w", None, [self.weights + change])
-        self.outer.clock[self.outer.site] += samples
+        self.outer_optimizer.clock[self.outer_optimizer.site] += samples
 
     def push(self, to, exact=False):
-        return self.outer.push(to.outer.site, self.model, exact)
+        return self.outer_optimizer.push(to.outer_optimizer.site, self.model, exact)
 
     def answer(self, sender, push):
-        return self.outer.answer(sender.outer.site, self.model, *push)
+        return self.outer_optimizer.answer(sender.outer_optimizer.site, self.model, *push)
 
     def accept(self, sender, reply, since=0):
-        self.outer.accept(sender.outer.site, self.model, {**reply[0], "since": since}, reply[1])
+        self.outer_optimizer.accept(
+            sender.outer_optimizer.site, self.model, {**reply[0], "since": since}, reply[1]
+        )
 
     def merge(self, other, exact=False):
         self.accept(other, other.answer(self, self.push(other, exact)))
@@ -71,7 +73,7 @@ def test_changes_count_by_their_samples_and_work_during_a_transfer_is_kept():
     second.accept(first, first.answer(second, push), since=2)
     assert_all(first, 2.0)
     assert_all(second, 102.0)
-    assert (first.outer.clock, second.outer.clock) == ([30, 10], [30, 14])
+    assert (first.outer_optimizer.clock, second.outer_optimizer.clock) == ([30, 10], [30, 14])
 
 
 def test_the_outer_optimizer_is_torch_s_nesterov_sgd():
@@ -104,14 +106,16 @@ def test_an_update_counts_once_whether_it_is_sent_again_or_its_site_restarts():
     second.train(10, 3.0)
     restarted = Site(1)
     restarted.train(10, 3.0)
-    restarted.outer.resume(restarted.outer.clock, restarted.outer.origin)
+    restarted.outer_optimizer.resume(
+        restarted.outer_optimizer.clock, restarted.outer_optimizer.origin
+    )
     push = second.push(first)
     first.answer(second, push)
     assert first.answer(second, push)[0]["refused"]
     restarted.merge(first)
     for site in (first, restarted):
         assert_all(site, 2.0)
-        assert site.outer.clock == [10, 10]
+        assert site.outer_optimizer.clock == [10, 10]
 
 
 def test_what_compression_drops_arrives_later():
@@ -188,7 +192,7 @@ def test_a_site_that_restarts_from_a_checkpoint_repeats_no_update(tmp_path):
                 merged = trainer.state_dict()
                 if rank:
                     os.kill(os.getpid(), signal.SIGKILL)
-                relay = trainer._merging._relay
+                relay = trainer._merging._peers
                 while not ((tmp_path / "back").exists() and relay.neighbours[1].resting):
                     time.sleep(0.01)
             assert trainer.merge(60) and trainer._merging.facts()["clock"] == [120, 120]
@@ -210,7 +214,7 @@ def test_a_site_that_is_heard_before_it_can_be_reached_is_not_left_waiting(tmp_p
 
         if rank == 0:
             dial, Control._start_dialling = Control._start_dialling, lambda *_: None
-            wait, Relay.wait = Relay.wait, wait_and_dial_once_heard
+            wait, SitePeers.wait = SitePeers.wait, wait_and_dial_once_heard
         with new_trainer(sites=Sites([[0], [1]])) as trainer:
             if rank:
                 wait_for_file(tmp_path / "waiting")

@@ -11,17 +11,17 @@ import torch
 import torch.distributed as dist
 
 from loftnn.comm.all_reduce import all_reduce
-from loftnn.comm.link import FRAME_BYTES, Link, Stamp, gloo_pair
-from loftnn.comm.rendezvous import Meeting
 from loftnn.comm.transport import Transport
 from loftnn.errors import PeerLostError, RankFailedError
+from loftnn.net.link import FRAME_BYTES, Link, Stamp, gloo_pair
+from loftnn.net.rendezvous import StoreRendezvous
 
 
 def on_threads(count, function, timeout_seconds=30, lanes=None):
     store = dist.HashStore()
 
     def rank_main(rank):
-        meeting = Meeting(store, rank, count, timeout_seconds)
+        meeting = StoreRendezvous(store, rank, count, timeout_seconds)
         transport = Transport(meeting, "127.0.0.1", torch.device("cpu"), lanes)
         try:
             return function(transport)

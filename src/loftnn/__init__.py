@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from loftnn.api.context import ParallelContext
     from loftnn.api.data_parallel import DataParallel
     from loftnn.api.pipeline_parallel import HybridPipelineParallel, PipelineParallel
-    from loftnn.api.planner import make_plan
     from loftnn.api.trainer import Trainer
+    from loftnn.engine.planner import make_plan
     from loftnn.graph.layers import layers
-    from loftnn.resilience.checkpoint import read_weights
+    from loftnn.state.checkpoint import read_weights
 
 __version__ = version("loftnn")
 __all__ = [
@@ -59,8 +59,8 @@ _HOMES = {
     "PipelineParallel": "loftnn.api.pipeline_parallel",
     "Trainer": "loftnn.api.trainer",
     "layers": "loftnn.graph.layers",
-    "make_plan": "loftnn.api.planner",
-    "read_weights": "loftnn.resilience.checkpoint",
+    "make_plan": "loftnn.engine.planner",
+    "read_weights": "loftnn.state.checkpoint",
 }
 _SUBMODULES = ("types", "worker_utils")
 

@@ -3,7 +3,7 @@
 import psutil
 import torch
 
-from loftnn.torch_devices import DeviceLike, resolve_device
+from loftnn.accelerator import DeviceLike, resolve_device
 
 __all__ = ["free_memory", "initially_free_memory", "total_memory"]
 

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from loftnn.accelerator import resolve_device
 from loftnn.comm.job import Job
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError
 from loftnn.launchers import open_mpi_variables, slurm_variables
 from loftnn.plan import whole_number
-from loftnn.torch_devices import resolve_device
 
 _AXES = ("data", "pipeline", "tensor")
 
@@ -55,9 +55,9 @@ class ParallelContext:
         if process.backend == "nccl":
             torch.cuda.set_device(device := resolve_device("cuda", process.local_rank))
         self._job = Job(process, device)
-        claims = {"the sizes of the groups": str((data, pipeline, tensor))}
+        invariants = {"the sizes of the groups": str((data, pipeline, tensor))}
         try:
-            with self._job.transport.call("making groups", claims, "Pass the same.") as call:
+            with self._job.transport.call("making groups", invariants, "Pass the same.") as call:
                 sizes = _sizes(process.world_size, data, pipeline, tensor)
                 call.exchange()
             with self._job.on_own_interface():

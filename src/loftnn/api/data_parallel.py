@@ -11,23 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loftnn.api.catching_up import Optimizers
+from loftnn.accelerator import DeviceLike
 from loftnn.api.context import ParallelContext
-from loftnn.api.session import Session, positive_norm
 from loftnn.api.wrapper import Wrapper
 from loftnn.comm.buffers import merge_buffers, offer_buffers
 from loftnn.comm.call import Call
 from loftnn.comm.job import Part
 from loftnn.comm.reducer import Reduction, Replicas
 from loftnn.configuration import ProcessConfiguration, checked_process
+from loftnn.engine.replica_sync import Optimizers
+from loftnn.engine.session import Session, positive_norm
 from loftnn.errors import InputError, LoftError
 from loftnn.graph import randomness
 from loftnn.measure.links import network_for
 from loftnn.plan import checked_all_reduce, checked_compression
 from loftnn.runtime.backward import after_this_backward
-from loftnn.runtime.placement import whole_on
 from loftnn.runtime.transaction import BufferWatch, clip, squared_norm
-from loftnn.torch_devices import DeviceLike
+from loftnn.state.placement import whole_on
 from loftnn.trees import flatten, map_leaves
 from loftnn.types import Device
 
@@ -51,10 +51,12 @@ class DataParallel(Wrapper):
         given: Any = getattr(process_config, "process", process_config)
         process = checked_process(given)
         session = Session(model, process, device, part=Part(axis.ranks) if axis else None)
-        claims = {"all_reduce": str(all_reduce), "compression": str(compression)}
+        invariants = {"all_reduce": str(all_reduce), "compression": str(compression)}
         with (
             session.starting(),
-            session.call("replicating the model", claims, "Pass the same on every rank.") as call,
+            session.call(
+                "replicating the model", invariants, "Pass the same on every rank."
+            ) as call,
         ):
             super().__init__(session)
             checked_all_reduce(all_reduce, checked_compression(compression))
@@ -67,7 +69,7 @@ class DataParallel(Wrapper):
         if all_reduce == "backend" or (
             all_reduce == "auto" and quicker and not compression and len(ranks) > 1
         ):
-            group = session.job.backend_group([session.transport.labels])
+            group = session.job.backend_group([session.transport.global_ranks])
         self._replicas = Replicas(route, compression, group=group)
         self._optimizers = Optimizers(session)
         self.require_backward_grad_sync = True
@@ -205,7 +207,7 @@ class DataParallel(Wrapper):
             self._replicas = Replicas(self._replicas.route, self._replicas.codec)
         self._sums += 1
         trainable = {name: p for name, p in reversed(self._named) if p.requires_grad}
-        claims = {
+        invariants = {
             "whether an earlier backward pass failed": [self._replicas.group is None],
             "which parameters train": [randomness.seed_from(*trainable)],
             "the state that load_state_dict gave them": [session.loaded],
@@ -215,7 +217,7 @@ class DataParallel(Wrapper):
             call = stack.enter_context(
                 session.transport.call(
                     "a backward pass",
-                    claims,
+                    invariants,
                     remedy,
                     [
                         rows,
@@ -228,10 +230,10 @@ class DataParallel(Wrapper):
             self._replicas.check()  # before a rank adds to a sum that this one has left open
             # The last total is a good guess, and spares waiting for the other ranks. But a backend
             # aborts if they sum different parameters, so a change is compared first.
-            if claims != before or not self._expected_rows:
+            if invariants != before or not self._expected_rows:
                 total = sum(offer[0] for offer in call.offers)
                 self._expected_rows = self._expected_rows or total or 1
-            self._claims = claims
+            self._claims = invariants
             scale = rows / self._expected_rows
             self._reduction = Reduction(call, self._replicas, list(trainable.values()), scale)
             self._open_call = stack.pop_all()
@@ -240,7 +242,7 @@ class DataParallel(Wrapper):
     def _finish(self, call: Call, reduction: Reduction, rows: int) -> bool:
         """Whether any rank still trains."""
         session, self._reduction, self._rows = self._session, None, 0
-        claims, self._claims = self._claims, {}
+        invariants, self._claims = self._claims, {}
         with self._open_call, self._replicas.forgetting_on_error():
             changed, ranks = self._watch.changed(), session.transport.ranks
             if session.state.buffers:
@@ -260,7 +262,7 @@ class DataParallel(Wrapper):
                 raise LoftError(
                     "An earlier backward pass ended on some ranks only. Repeat this one."
                 )
-        session.loaded, self._claims = None, claims
+        session.loaded, self._claims = None, invariants
         if (total := sum(counts)) and total != self._expected_rows:
             for _, parameter in self._named:
                 if parameter.requires_grad and parameter.grad is not None:
@@ -276,7 +278,7 @@ class DataParallel(Wrapper):
                 self._open_call,
                 self._replicas.forgetting_on_error(),
             ):
-                rank = self._session.transport.labels[self._session.rank]
+                rank = self._session.transport.global_ranks[self._session.rank]
                 raise LoftError(f"The backward pass on rank {rank} did not finish.")
 
 

@@ -7,17 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loftnn.api.pipeline import Pipeline
-from loftnn.api.session import Session
+from loftnn.accelerator import DeviceLike
 from loftnn.api.wrapper import Wrapper
 from loftnn.configuration import (
     HybridPipelineConfiguration,
     PipelineConfiguration,
     ProcessConfiguration,
 )
+from loftnn.engine.pipeline import Pipeline
+from loftnn.engine.session import Session
 from loftnn.errors import InputError, PlanError
 from loftnn.plan import Plan, PlanOptions, Stage, listed, shares_of, whole_number
-from loftnn.torch_devices import DeviceLike
 from loftnn.types import Device, Worker
 
 Allocation = Sequence[Mapping[Worker, int] | Mapping[int, int]]
@@ -135,9 +135,9 @@ class HybridPipelineParallel(_Pipelined):
             )
         options = PlanOptions(self._planner, self._microbatches, use_ambp=use_ambp)
         plan = self._computed = self._pipeline.plan(options, own_loop=True, row_limits=limits)
-        prices, rows = self._pipeline.prices, self._pipeline.rows // self._microbatches
-        assert prices is not None
-        seconds = [prices.whole_seconds(rank, rows) for rank in range(self._session.world_size)]
+        cost_model, rows = self._pipeline.cost_model, self._pipeline.rows // self._microbatches
+        assert cost_model is not None
+        seconds = [cost_model.whole_seconds(rank, rows) for rank in range(self._session.world_size)]
         workers = [
             Worker(
                 rank,
@@ -145,7 +145,7 @@ class HybridPipelineParallel(_Pipelined):
                 limits[rank] if limits else rows,
                 int(capacity.limit_bytes),
             )
-            for rank, capacity in enumerate(prices.capacities)
+            for rank, capacity in enumerate(cost_model.capacities)
         ]
         return (
             [int(stage.start) for stage in plan.stages[1:]],

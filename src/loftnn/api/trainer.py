@@ -12,16 +12,17 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from loftnn.api import storing
-from loftnn.api.adapting import Adapting
-from loftnn.api.merging import Merging
-from loftnn.api.optimizer import Optimization, SchedulerFactory
-from loftnn.api.recovering import Recovering
-from loftnn.api.session import Loss, Session
-from loftnn.api.training import Training
-from loftnn.comm.agreement import CLOSING
+from loftnn import serialization as portable
+from loftnn.accelerator import DeviceLike
+from loftnn.comm.consistency import CLOSING
 from loftnn.comm.job import uncaught_error
 from loftnn.configuration import ProcessConfiguration, Recovery, Sites
+from loftnn.engine import training_state as storing
+from loftnn.engine.engine import Training
+from loftnn.engine.modes import adopt, conditions_of, under
+from loftnn.engine.optimizer import Optimization, SchedulerFactory
+from loftnn.engine.replanner import Replanner
+from loftnn.engine.session import Loss, Session
 from loftnn.errors import (
     CheckpointError,
     InputError,
@@ -33,13 +34,12 @@ from loftnn.errors import (
 from loftnn.files import PathLike
 from loftnn.measure.optimizers import OptimizerFactory
 from loftnn.plan import Plan, PlanOptions
-from loftnn.resilience import portable
-from loftnn.resilience.checkpoint import checked_path
-from loftnn.resilience.conditions import adopt, conditions_of, under
-from loftnn.resilience.shelf import Room
+from loftnn.recovery.supervisor import Recovering
 from loftnn.runtime.trace import Trace
-from loftnn.runtime.weights import WeightsLike
-from loftnn.torch_devices import DeviceLike
+from loftnn.sites.merger import Merging
+from loftnn.state.checkpoint import checked_path
+from loftnn.state.store import MemoryBudget
+from loftnn.state.weights import WeightsLike
 from loftnn.trees import map_leaves
 
 log = logging.getLogger("loftnn")
@@ -79,10 +79,10 @@ class Trainer:
         _check(recovery, sites)
         self._recovering: Recovering | None = None
         self._merging: Merging | None = None
-        self._closed, room = False, Room()
+        self._closed, budget = False, MemoryBudget()
         with contextlib.ExitStack() as undo:
             if sites:
-                self._merging = Merging(sites, process_config, room)
+                self._merging = Merging(sites, process_config, budget)
                 undo.callback(self._merging.close)
             part = self._merging.part if self._merging else None
             self._session = session = Session(
@@ -98,7 +98,7 @@ class Trainer:
                     PlanOptions() if plan is None else plan,
                     max_grad_norm,
                     compression,
-                    room,
+                    budget,
                 )
                 self._start(recovery)
             undo.pop_all()
@@ -110,7 +110,7 @@ class Trainer:
         if recovery and membership:
             self._recovering = Recovering(training, membership, recovery)
         if isinstance(options := training.wish, PlanOptions) and (recovery or not options.cluster):
-            training.attendants.append(Adapting(training, options))
+            training.attendants.append(Replanner(training, options))
         if self._recovering:
             return self._recovering.start()
         training.meet()
@@ -133,7 +133,7 @@ class Trainer:
     @property
     def ranks(self) -> list[int]:
         """Those that train together now, this one among them. The lowest has the checkpoints."""
-        return list(self._session.transport.labels)
+        return list(self._session.transport.global_ranks)
 
     @property
     def should_stop(self) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loftnn.api.session import Session, positive_norm
+from loftnn.engine.session import Session, positive_norm
 from loftnn.errors import InputError
 from loftnn.runtime.transaction import clip, squared_norm
 
@@ -51,8 +51,8 @@ class Wrapper(nn.Module):
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clips by the norm over all stages, and returns that norm. All ranks call this."""
         session = self._session
-        claims = {"max_norm": str(max_norm)}
-        with session.call("clipping", claims, "Pass the same on every rank.") as call:
+        invariants = {"max_norm": str(max_norm)}
+        with session.call("clipping", invariants, "Pass the same on every rank.") as call:
             limit = positive_norm(max_norm, "max_norm")
             named = dict(session.named_parameters())
             counted = [p for name, p in named.items() if min(session.holders[name]) == session.rank]

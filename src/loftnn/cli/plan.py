@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from loftnn.api.planner import in_job, plan_for, problem_for
+from loftnn.accelerator import resolve_device
 from loftnn.cli.display import Display
 from loftnn.cli.settings import BATCH_SIZES, MODELS
 from loftnn.cli.train import load_recipe, recipe_optimizer
@@ -15,6 +15,7 @@ from loftnn.cluster import Cluster, as_toml
 from loftnn.comm.codecs import size_ratio
 from loftnn.comm.job import Job
 from loftnn.configuration import ProcessConfiguration
+from loftnn.engine.planner import in_job, plan_for, problem_for
 from loftnn.errors import InputError
 from loftnn.files import write_text
 from loftnn.graph.state import ModelState, uncompiled
@@ -24,7 +25,6 @@ from loftnn.planning import windows
 from loftnn.tools.figures import save
 from loftnn.tools.passes import draw_passes
 from loftnn.tools.plan_picture import draw_plan
-from loftnn.torch_devices import resolve_device
 from loftnn.units import format_ranks
 
 

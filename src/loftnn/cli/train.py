@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from loftnn.accelerator import resolve_device
 from loftnn.api.trainer import Trainer
 from loftnn.cli.checkpoints import Checkpoints
 from loftnn.cli.display import Display
@@ -24,7 +25,6 @@ from loftnn.recipes.language import LanguageRecipe
 from loftnn.recipes.recipe import Recipe
 from loftnn.recipes.weights import prepare_folder, write_weights
 from loftnn.tools.figures import new_figure
-from loftnn.torch_devices import resolve_device
 from loftnn.units import format_ranks, printable
 
 _TRACED_STEPS = 5

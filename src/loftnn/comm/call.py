@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from loftnn.comm.link import Stamp
-from loftnn.comm.packing import Layout, new_message
-from loftnn.comm.wire import Note
+from loftnn.net.link import Stamp
+from loftnn.net.packing import Layout, new_message
+from loftnn.net.wire import Note
 
 if TYPE_CHECKING:
     from loftnn.comm.transport import Transport

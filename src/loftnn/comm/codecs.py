@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loftnn.comm.packing import memory_order, restored
+from loftnn.net.packing import memory_order, restored
 from loftnn.units import dtype_name
 
 _BLOCK = 128

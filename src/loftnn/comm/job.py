@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from loftnn.comm.lane import nccl_pair
-from loftnn.comm.membership import Invited, Membership
-from loftnn.comm.rendezvous import Gathering, Meeting, interface_of, open_store, store_at
 from loftnn.comm.transport import Transport
-from loftnn.comm.wire import Address
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError, PlanError
 from loftnn.host import usable_cores
+from loftnn.net.nccl_channel import nccl_pair
+from loftnn.net.rendezvous import Rendezvous, StoreRendezvous, interface_of, open_store, store_at
+from loftnn.net.wire import Address
+from loftnn.recovery.membership import Invited, Membership
 
 
 class Part(NamedTuple):
@@ -57,7 +57,7 @@ class Job:
             assert self.membership is not None
             self.rejoining, self.host = True, self.membership.hosts[process.rank]
             seconds = process.timeout.total_seconds()
-            self.connect(Meeting(dist.HashStore(), 0, 1, seconds, [process.rank]))
+            self.connect(StoreRendezvous(dist.HashStore(), 0, 1, seconds, [process.rank]))
         except BaseException:
             if self.membership:
                 self.membership.close()
@@ -77,7 +77,9 @@ class Job:
         if members is not None:
             store = dist.PrefixStore(f"ranks {list(members)}", store)
         seconds = process.timeout.total_seconds()
-        meeting = Meeting(store, ranks.index(process.rank), len(ranks), seconds, ranks, check)
+        meeting = StoreRendezvous(
+            store, ranks.index(process.rank), len(ranks), seconds, ranks, check
+        )
         if meeting.size > 1:
             self.host = meeting.own_address(site[0] if site else os.environ.get("MASTER_ADDR"))
         _share_cores(meeting)
@@ -87,7 +89,7 @@ class Job:
                 "backend='nccl' joins GPUs, but no rank has one. "
                 "Pass device='cuda', or use backend='gloo'."
             )
-        lives = meeting.exchange("life", self.membership.life if self.membership else "")
+        lives = meeting.exchange("life", self.membership.incarnation if self.membership else "")
         if any(lives) and not all(lives):
             raise InputError("Only some ranks were given recovery=. Pass it on every rank.")
         self._interface = interface_of(self.host)
@@ -107,7 +109,7 @@ class Job:
         if self.membership:
             self.membership.found(lives, self.transport.hosts)
 
-    def connect(self, gathering: Gathering) -> None:
+    def connect(self, gathering: Rendezvous) -> None:
         """Every rank of the gathering calls this, and gets a new transport."""
         lanes = functools.partial(nccl_pair, self.process.timeout) if self._on_nccl else None
         self.transport = Transport(gathering, self.host, self._device, lanes)
@@ -161,7 +163,7 @@ def uncaught_error() -> BaseException | None:
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
-def _share_cores(meeting: Meeting) -> None:
+def _share_cores(meeting: StoreRendezvous) -> None:
     """Each rank would take a thread for every core, and all would then wait for each other."""
     cores = usable_cores()
     found = map(json.loads, meeting.exchange("cores", json.dumps([socket.gethostname(), cores])))

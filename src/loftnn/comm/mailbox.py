@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from loftnn import errors
-from loftnn.comm.pulse import Pulse, patience_seconds
+from loftnn.comm.activity import ActivityCounter, patience_seconds
 from loftnn.errors import LoftError, PeerLostError
 
 LEFT = "left"
@@ -15,10 +15,10 @@ LEFT = "left"
 class Mailbox:
     """Items by step, sender and tag. Those of a step that has ended are dropped."""
 
-    def __init__(self, rank: int, timeout_seconds: float, labels: Sequence[int]) -> None:
-        self._rank, self._labels = rank, labels
+    def __init__(self, rank: int, timeout_seconds: float, global_ranks: Sequence[int]) -> None:
+        self._rank, self._global_ranks = rank, global_ranks
         self._patience_seconds = patience_seconds(timeout_seconds)
-        self.pulse, self.waiting = Pulse(), 0
+        self.activity, self.waiting = ActivityCounter(), 0
         self._changed = threading.Condition()
         self._items: dict[tuple[int, int, str], Any] = {}
         self._ended_step = 0
@@ -43,7 +43,7 @@ class Mailbox:
             start, self.waiting = time.monotonic(), self.waiting + 1
             try:
                 while not (ready() or self._is_over(step) or peer in self._gone):
-                    idle_seconds = time.monotonic() - max(start, self.pulse.moved_at)
+                    idle_seconds = time.monotonic() - max(start, self.activity.moved_at)
                     if idle_seconds >= self._patience_seconds:
                         break
                     self._changed.wait(self._patience_seconds - idle_seconds)
@@ -52,7 +52,7 @@ class Mailbox:
             if ready() and step not in self._failures:
                 return  # a rank that is a call ahead may have ended the job, but not this call
             self.check(step)
-            own, other = self._labels[self._rank], self._labels[peer]
+            own, other = self._global_ranks[self._rank], self._global_ranks[peer]
             if peer in self._gone:
                 raise PeerLostError(
                     f"Rank {other} {self._gone[peer]} while rank {own} still needed it "

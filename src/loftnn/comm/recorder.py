@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from loftnn.torch_devices import wall_clock
+from loftnn.accelerator import wall_clock
 
 
 @dataclass

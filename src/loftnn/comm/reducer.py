@@ -12,9 +12,9 @@ from torch import Tensor
 
 from loftnn.comm.all_reduce import Route, all_reduce
 from loftnn.comm.call import Call
-from loftnn.comm.packing import restored
-from loftnn.comm.workers import Workers
 from loftnn.errors import LoftError
+from loftnn.net.packing import restored
+from loftnn.net.workers import Workers
 from loftnn.plan import BUCKET_BYTES
 
 _CONCURRENT_CHUNKS = 6  # one chunk's transfer hides another's link delay

@@ -14,17 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loftnn.comm.agreement import Claims, Referee
 from loftnn.comm.call import ARRIVAL, DIRECT_EXCHANGE_RANKS, Call
-from loftnn.comm.control import Control, Event, Peer
-from loftnn.comm.lane import GroupBuilder, Lane
-from loftnn.comm.link import BACKGROUND, Link, PairStore, Stamp
+from loftnn.comm.consistency import ConsistencyCheck, Invariants
 from loftnn.comm.mailbox import LEFT, Mailbox
-from loftnn.comm.packing import Layout, open_message
 from loftnn.comm.recorder import Recorder
-from loftnn.comm.rendezvous import Gathering
-from loftnn.comm.wire import Note, listen
 from loftnn.errors import InputError, LoftError, PeerLostError
+from loftnn.net.control import Control, Event, Peer
+from loftnn.net.link import BACKGROUND, Link, PairStore, Stamp
+from loftnn.net.nccl_channel import GroupBuilder, NcclChannel
+from loftnn.net.packing import Layout, open_message
+from loftnn.net.rendezvous import Rendezvous
+from loftnn.net.wire import Note, listen
 
 PROTOCOL = 1
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 4.0, 60.0
@@ -40,20 +40,24 @@ class Transport:
     """
 
     def __init__(
-        self, meeting: Gathering, host: str, device: torch.device, lanes: GroupBuilder | None = None
+        self,
+        meeting: Rendezvous,
+        host: str,
+        device: torch.device,
+        lanes: GroupBuilder | None = None,
     ) -> None:
         self.rank, self.ranks, self.device = meeting.rank, range(meeting.size), device
         self.generation, self.hosts = 0, [host]
-        self.labels = meeting.labels
+        self.global_ranks = meeting.global_ranks
         self.recorder: Recorder | None = None
-        self.mailbox = Mailbox(self.rank, meeting.timeout_seconds, meeting.labels)
+        self.mailbox = Mailbox(self.rank, meeting.timeout_seconds, meeting.global_ranks)
         self._host, self._timeout_seconds = host, meeting.timeout_seconds
         self._build_lane = lanes
         self._step = 0
-        self._referee = Referee(self.labels[self.rank])
+        self._referee = ConsistencyCheck(self.global_ranks[self.rank])
         self._lock = threading.RLock()
         self._links: dict[int, Link] = {}
-        self._lanes: dict[int, tuple[Lane, PairStore]] = {}
+        self._lanes: dict[int, tuple[NcclChannel, PairStore]] = {}
         self._lane_ranks: set[int] = set()
         self._closed = self._in_call = False
         self._missed: set[int] = set()
@@ -67,7 +71,7 @@ class Transport:
                 self.close()
                 raise
 
-    def _connect(self, meeting: Gathering) -> None:
+    def _connect(self, meeting: Rendezvous) -> None:
         listener = listen(self._host)
         try:
             card = {
@@ -94,7 +98,7 @@ class Transport:
             address_of=lambda rank, _: (cards[rank]["host"], cards[rank]["port"]),
             on_note=self._on_note,
             on_event=self._on_event,
-            status=lambda: self.mailbox.pulse.take(self._in_call and not self.mailbox.waiting),
+            status=lambda: self.mailbox.activity.take(self._in_call and not self.mailbox.waiting),
         )
         self._control.start()
         # The lowest rank is in touch with all, so it sees any loss and tells the rest.
@@ -105,12 +109,12 @@ class Transport:
 
     @contextlib.contextmanager
     def call(
-        self, name: str, claims: Claims | None = None, remedy: str = "", offer: Any = None
+        self, name: str, invariants: Invariants | None = None, remedy: str = "", offer: Any = None
     ) -> Iterator[Call]:
         """Every rank makes the same calls in the same order, and ends each with an exchange.
 
         If one rank raises inside, all do, and the next call starts afresh. The same happens if
-        the ranks' `claims` differ. A call that cannot fail halfway may make an `offer` instead,
+        the ranks' `invariants` differ. A call that cannot fail halfway may make an `offer` instead,
         and end with `offers`, which saves a trip.
         """
         self._check_open(name)
@@ -118,16 +122,16 @@ class Transport:
         step, self._in_call = self._step, True
         try:
             self.mailbox.check(step)
-            claims = {"the call": name, **(claims or {})}
+            invariants = {"the call": name, **(invariants or {})}
             direct = offer is not None and len(self.ranks) <= DIRECT_EXCHANGE_RANKS
             referees = self.ranks if direct else self.ranks[:1]
-            note = {"kind": "claims", "step": step, "claims": claims, "item": offer}
+            note = {"kind": "claims", "step": step, "claims": invariants, "item": offer}
             untold = {peer: note for peer in referees if peer != self.rank}
             call = Call(self, Stamp(self.generation, step), offer, untold)
             if offer is None:
                 call.tell_the_rest()
             if self.rank in referees and (
-                disagreement := self._referee.begin(step, claims, remedy)
+                disagreement := self._referee.begin(step, invariants, remedy)
             ):
                 self.report(disagreement, step)
             yield call
@@ -148,10 +152,15 @@ class Transport:
         if isinstance(error, LoftError):
             kind, text = type(error).__name__, str(error)
         elif isinstance(error, KeyboardInterrupt):
-            kind, text = "PeerLostError", f"Rank {self.labels[self.rank]} was interrupted (Ctrl-C)."
+            kind, text = (
+                "PeerLostError",
+                f"Rank {self.global_ranks[self.rank]} was interrupted (Ctrl-C).",
+            )
         else:
             kind = "RankFailedError"
-            text = f"Rank {self.labels[self.rank]} failed with {type(error).__name__}: {error}"
+            text = (
+                f"Rank {self.global_ranks[self.rank]} failed with {type(error).__name__}: {error}"
+            )
         self._fail(step, "PeerLostError" if step is None else kind, text)
 
     def close(self) -> None:
@@ -223,10 +232,10 @@ class Transport:
         with self._lock:
             return {peer: link.take_delivery_seconds() for peer, link in self._links.items()}
 
-    def lane(self, peer: int) -> Lane | None:
+    def lane(self, peer: int) -> NcclChannel | None:
         return self._lane_and_store(peer)[0] if peer in self._lane_ranks else None
 
-    def _lane_and_store(self, peer: int) -> tuple[Lane, PairStore]:
+    def _lane_and_store(self, peer: int) -> tuple[NcclChannel, PairStore]:
         def tell(key: str, value: str) -> None:
             self.tell(peer, {"kind": "lane", "key": key, "value": value})
 
@@ -234,7 +243,7 @@ class Transport:
         with self._lock:
             if peer not in self._lanes:
                 store = PairStore(tell, self._timeout_seconds)
-                lane = Lane(self._build_lane, store, int(self.rank > peer), self.device)
+                lane = NcclChannel(self._build_lane, store, int(self.rank > peer), self.device)
                 self._lanes[peer] = lane, store
             return self._lanes[peer]
 
@@ -248,17 +257,17 @@ class Transport:
             self._control.flood({"kind": "failure", "step": step, "error": kind, "text": text})
 
     def _on_progress(self) -> None:
-        self.mailbox.pulse.move()
+        self.mailbox.activity.move()
         self.mailbox.wake()
 
     def _on_event(self, peer: Peer, event: Event) -> None:
-        own, other = self.labels[self.rank], self.labels[peer.rank]
+        own, other = self.global_ranks[self.rank], self.global_ranks[peer.rank]
         if event is Event.BEAT:
-            self.mailbox.pulse.hear(peer.status)
+            self.mailbox.activity.hear(peer.status)
             if link := self._links.get(peer.rank):
                 link.acknowledge()
         elif event is Event.STALLED:
-            self.mailbox.pulse.move()  # silence has its own deadline
+            self.mailbox.activity.move()  # silence has its own deadline
             due = peer.quiet_seconds % _NOTICE_SECONDS == _FIRST_NOTICE_SECONDS
             if due and self.mailbox.is_sound:
                 self._missed.add(peer.rank)
@@ -281,7 +290,7 @@ class Transport:
                 f"Rank {other} has been silent to rank {own} for {self._timeout_seconds:g} s. "
                 "Check that rank and its link, or raise TIMEOUT_SECONDS."
             )
-        if peer.life:
+        if peer.incarnation:
             return f"Rank {other} died: its process was killed or crashed. See that rank's output."
         return (
             f"Rank {other} refused rank {own} at {peer.address[0]}:{peer.address[1]}. See that "
@@ -299,7 +308,9 @@ class Transport:
         if kind == "item":
             self.mailbox.put(note["step"], peer, note["tag"], note["item"])
         elif kind == "claims":
-            if disagreement := self._referee.hear(note["step"], self.labels[peer], note["claims"]):
+            if disagreement := self._referee.hear(
+                note["step"], self.global_ranks[peer], note["claims"]
+            ):
                 self.report(disagreement, note["step"])
             self.mailbox.put(note["step"], peer, ARRIVAL, note["item"])
         elif kind == "failure":

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from loftnn.accelerator import autocast_dtype
 from loftnn.errors import CaptureError
 from loftnn.graph.cutting import Cutting
 from loftnn.graph.eager import SizesUnclear, Untraceable
@@ -27,7 +28,6 @@ from loftnn.graph.trial import (
     without_saving,
 )
 from loftnn.graph.watching import has_hooks
-from loftnn.torch_devices import autocast_dtype
 from loftnn.trees import Structure, flatten
 
 _KEPT_CAPTURES = 32

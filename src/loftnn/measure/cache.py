@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
+from loftnn.accelerator import autocast_dtype
 from loftnn.errors import InputError
 from loftnn.files import write_text
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.devices import kind_of
 from loftnn.measure.profiler import Profile
-from loftnn.torch_devices import autocast_dtype
 
 FORMAT_VERSION = 1
 

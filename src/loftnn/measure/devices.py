@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from loftnn.torch_devices import wall_clock
+from loftnn.accelerator import wall_clock
 
 
 def kind_of(device: torch.device) -> str:

@@ -16,7 +16,7 @@ from loftnn.graph.deferred import Deferred
 from loftnn.graph.sandbox import StandIns
 from loftnn.measure.blocks import Blocks, Values
 from loftnn.measure.devices import gflops, work_clock
-from loftnn.measure.progress import progress
+from loftnn.measure.progress_bar import progress
 
 _BUDGET_SECONDS = 5.0
 _ROW_FACTOR = 3

@@ -12,10 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from loftnn import process_memory
+from loftnn.accelerator import wall_clock
 from loftnn.cluster import Array, Cluster, Member, unshared
 from loftnn.comm.call import Call
 from loftnn.comm.codecs import size_ratio
-from loftnn.measure import cache, process_memory
+from loftnn.measure import cache
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.codecs import measure_codec
 from loftnn.measure.devices import core_gflops, gflops, kind_of, one_thread, work_clock
@@ -24,10 +26,9 @@ from loftnn.measure.links import probe_links
 from loftnn.measure.optimizers import OptimizerFactory, measure_optimizer
 from loftnn.measure.pace import pace
 from loftnn.measure.profiler import Profile, profile
-from loftnn.planning.costs import Footprints, ModelCosts, Timings, over_each_cut
+from loftnn.planning.cost_model import Capacity, CostModel
+from loftnn.planning.costs import BlockCosts, Footprints, Timings, over_each_cut
 from loftnn.planning.pieces import rows_for_norm
-from loftnn.planning.prices import Capacity, Prices
-from loftnn.torch_devices import wall_clock
 from loftnn.worker_utils import free_memory
 
 _MEMORY_SECONDS_PER_BYTE = 1e-10
@@ -93,7 +94,7 @@ def measure_members(call: Call, seconds: float = _SPEED_SECONDS) -> list[Member]
     ]
 
 
-def survey(call: Call, subject: Subject, given: Cluster | None) -> Prices:
+def survey(call: Call, subject: Subject, given: Cluster | None) -> CostModel:
     """Every rank calls this. One rank of each kind times the model, unless one has it cached."""
     device, blocks = call.transport.device, subject.blocks
     if subject.limit_bytes or given:
@@ -139,7 +140,7 @@ def survey(call: Call, subject: Subject, given: Cluster | None) -> Prices:
         )
     ]
     extras = {kind: report["extras"] for kind, report in profiles.items()}
-    return Prices(_costs(subject, sizes, measured, extras), cluster, capacities)
+    return CostModel(_costs(subject, sizes, measured, extras), cluster, capacities)
 
 
 def _speed_and_links(
@@ -159,19 +160,19 @@ def _speed_and_links(
     return usual * max(found), links
 
 
-def survey_again(call: Call, blocks: Blocks, prices: Prices) -> Prices:
-    """Every rank calls this, and gets `prices` with the speeds and the links of this moment."""
-    own, costs = prices.capacities[call.rank], prices.costs
+def survey_again(call: Call, blocks: Blocks, cost_model: CostModel) -> CostModel:
+    """Every rank calls this, and gets `cost_model` with the speeds and the links of this moment."""
+    own, costs = cost_model.capacities[call.rank], cost_model.costs
     speed, (rates, delays) = _speed_and_links(
         call, blocks, costs.timings[own.kind], costs.sizes, own.limit_bytes
     )
-    speeds = _evened(call.exchange(speed), [capacity.kind for capacity in prices.capacities])
-    capacities = [replace(c, speed=s) for c, s in zip(prices.capacities, speeds, strict=True)]
-    cluster = replace(prices.cluster, bytes_per_second=rates, delay_seconds=delays)
-    return Prices(costs, cluster, capacities)
+    speeds = _evened(call.exchange(speed), [capacity.kind for capacity in cost_model.capacities])
+    capacities = [replace(c, speed=s) for c, s in zip(cost_model.capacities, speeds, strict=True)]
+    cluster = replace(cost_model.cluster, bytes_per_second=rates, delay_seconds=delays)
+    return CostModel(costs, cluster, capacities)
 
 
-def survey_here(subject: Subject, cluster: Cluster) -> Prices:
+def survey_here(subject: Subject, cluster: Cluster) -> CostModel:
     """One core of this machine stands in for all devices. The limit is for each of them."""
     blocks = subject.blocks
     sizes = measure_footprints(blocks)
@@ -194,7 +195,7 @@ def survey_here(subject: Subject, cluster: Cluster) -> Prices:
         )
         for member in cluster.members
     ]
-    return Prices(_costs(subject, sizes, {kind: found}, {kind: extras}), cluster, capacities)
+    return CostModel(_costs(subject, sizes, {kind: found}, {kind: extras}), cluster, capacities)
 
 
 def _profile_within(subject: Subject, sizes: Footprints, limit_bytes: int) -> Profile:
@@ -234,7 +235,7 @@ def _costs(
     sizes: Footprints,
     profiles: Mapping[str, Profile | None],
     extras: Mapping[str, Sequence[float]],
-) -> ModelCosts:
+) -> BlockCosts:
     blocks = subject.blocks
     timings = {
         kind: Timings(p.rows, p.seconds, extras[kind][0], extras[kind][2], p.gflops)
@@ -242,7 +243,7 @@ def _costs(
         if p
     }
     state_bytes = max(size for _, size, _ in extras.values())
-    return ModelCosts(
+    return BlockCosts(
         blocks.layer_names,
         blocks.starts,
         blocks.rigid,

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from loftnn.plan import Plan, Stage, row_shares, shares_of
+from loftnn.planning.cost_model import Problem
 from loftnn.planning.memory import Load
 from loftnn.planning.pieces import cut_into_pieces
-from loftnn.planning.prices import Problem
 from loftnn.planning.schedule import deferred_microbatches
 from loftnn.planning.simulator import Simulator, first_blocks, simulated_seconds
 
@@ -27,10 +27,10 @@ class Fitting:
     """Of a plan whose stages start at layer numbers."""
 
     def __init__(self, plan: Plan, problem: Problem) -> None:
-        self._plan, self._problem, self._prices = plan, problem, problem.prices
-        self._blocks = list(itertools.pairwise(first_blocks(plan, problem.prices)))
-        self._memory = [problem.prices.memory.stages(*pair) for pair in self._blocks]
-        pieces = cut_into_pieces(plan, problem.rows, problem.prices.costs.least_rows)
+        self._plan, self._problem, self._prices = plan, problem, problem.cost_model
+        self._blocks = list(itertools.pairwise(first_blocks(plan, problem.cost_model)))
+        self._memory = [problem.cost_model.memory.stages(*pair) for pair in self._blocks]
+        pieces = cut_into_pieces(plan, problem.rows, problem.cost_model.costs.least_rows)
         self._microbatches, self.simulated_pieces = len(pieces), 0
         self._seconds = functools.cache(self._simulate)
         self._fits = functools.cache(lambda n, held: self._budget(n, held, False) is not None)

@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import replace
 
 from loftnn.plan import Plan
+from loftnn.planning.cost_model import Problem
 from loftnn.planning.network import ring_of
-from loftnn.planning.prices import Problem
 from loftnn.planning.simulator import Simulator, simulated_seconds
 
 _LEAST_GAIN = 1.005  # a loss of precision must buy more than this
@@ -20,7 +20,10 @@ def with_compression(plan: Plan, problem: Problem) -> Plan:
     """
     if not problem.options.compression:
         return plan
-    network, simulator = problem.prices.network, Simulator(plan, problem.prices, problem.rows)
+    network, simulator = (
+        problem.cost_model.network,
+        Simulator(plan, problem.cost_model, problem.rows),
+    )
     stage = {rank: n for n, found in enumerate(plan.stages) for rank in found.ranks}
     groups: dict[tuple[int, int], set[tuple[int, int]]] = defaultdict(set)
     for span in simulator.run().transfers:

@@ -64,7 +64,7 @@ class Footprints:
 
 
 @dataclass(frozen=True, eq=False)
-class ModelCosts:
+class BlockCosts:
     layer_names: Sequence[str]
     starts: Sequence[int]  # each block's first layer
     rigid: Sequence[bool]  # whether a cut before the block needs equal shares on both sides

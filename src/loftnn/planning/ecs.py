@@ -15,9 +15,9 @@ import numpy as np
 
 from loftnn.cluster import Array
 from loftnn.plan import Plan
+from loftnn.planning.cost_model import Problem
 from loftnn.planning.estimate import FIRST, Cuts, Estimator, Indices, Tails
 from loftnn.planning.network import Ranks
-from loftnn.planning.prices import Problem
 
 Layout = tuple[Ranks, ...]  # the ranks of each stage
 Candidate = tuple[Layout, int]  # with a place among the estimators
@@ -80,14 +80,14 @@ class Search:
 
 def _coarse(problem: Problem, estimators: Sequence[Estimator]) -> Sequence[Estimator]:
     """With only the thinnest cut in each slice of the work, if there are many."""
-    prices = problem.prices
-    cuts = np.arange(1, prices.blocks)
+    cost_model = problem.cost_model
+    cuts = np.arange(1, cost_model.blocks)
     if len(cuts) <= 2 * _COARSE_CUTS:
         return estimators
-    done = prices.seconds(0, problem.rows).sum(0)
-    held = np.cumsum(prices.costs.sizes.parameters)
+    done = cost_model.seconds(0, problem.rows).sum(0)
+    held = np.cumsum(cost_model.costs.sizes.parameters)
     slices = (done[cuts] / done[-1] + held[cuts - 1] / max(held[-1], 1)) / 2 * _COARSE_CUTS // 1
-    order = np.lexsort((prices.value_bytes[0, 0, cuts], slices))
+    order = np.lexsort((cost_model.value_bytes[0, 0, cuts], slices))
     thinnest = cuts[order[np.unique(slices[order], return_index=True)[1]]]
     early = cuts[:4]  # a weak device that holds the data may want to do next to nothing
     chosen = Cuts(problem, np.union1d(thinnest, early))
@@ -180,7 +180,7 @@ def _with_data_first(layout: Layout, problem: Problem) -> Layout:
         return (tuple(problem.local_rows), *filter(None, others))
     if problem.own_loop or holders.issuperset(layout[0]):
         return layout
-    fastest = min(holders, key=lambda rank: problem.prices.whole_seconds(rank, problem.rows))
+    fastest = min(holders, key=lambda rank: problem.cost_model.whole_seconds(rank, problem.rows))
     found = (tuple(rank for rank in group if rank in holders) for group in layout)
     first = next(filter(None, found), (fastest,))
     rest = (tuple(rank for rank in group if rank not in first) for group in layout)
@@ -188,8 +188,8 @@ def _with_data_first(layout: Layout, problem: Problem) -> Layout:
 
 
 def _seeds(problem: Problem) -> Iterator[Layout]:
-    network, count = problem.prices.network, len(problem.ranks)
-    seconds = [problem.prices.whole_seconds(rank, problem.rows) for rank in range(count)]
+    network, count = problem.cost_model.network, len(problem.ranks)
+    seconds = [problem.cost_model.whole_seconds(rank, problem.rows) for rank in range(count)]
     if problem.own_loop:
         for islands in network.islands(problem.ranks):
             island_of = {rank: n for n, island in enumerate(islands) for rank in island}
@@ -252,7 +252,7 @@ def _neighbours(layout: Layout, problem: Problem) -> Iterator[Layout]:
         yield replaced(n, n + 1, group[: (len(group) + 1) // 2])
     for a, b in itertools.combinations(range(len(layout)), 2):
         yield replaced(a, b + 1, layout[b], *layout[a + 1 : b], layout[a])
-    slow = sorted(used, key=lambda rank: problem.prices.whole_seconds(rank, problem.rows))
+    slow = sorted(used, key=lambda rank: problem.cost_model.whole_seconds(rank, problem.rows))
     for gathered in dict.fromkeys(
         tuple(sorted({*unused, *slow[n:]})) for n in range(len(slow), 1, -1)
     ):

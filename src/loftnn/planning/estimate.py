@@ -22,11 +22,11 @@ from numpy.typing import NDArray
 from loftnn.cluster import Array
 from loftnn.plan import Plan, Stage, shares_of
 from loftnn.planning import shares
+from loftnn.planning.cost_model import PIECE_SECONDS, Problem, after_backward_seconds
 from loftnn.planning.costs import FORWARD, running_total
 from loftnn.planning.memory import Load
 from loftnn.planning.network import Ranks, SumCost
 from loftnn.planning.pieces import split
-from loftnn.planning.prices import PIECE_SECONDS, Problem, after_backward_seconds
 from loftnn.planning.sharding import sharded_seconds
 
 Indices = NDArray[np.intp]
@@ -76,12 +76,12 @@ class Cuts:
     """The blocks at which a search lets a stage start, and the memory of each stage between."""
 
     def __init__(self, problem: Problem, blocks: Indices | None = None) -> None:
-        prices = problem.prices
-        self.blocks = np.arange(1, prices.blocks) if blocks is None else blocks
-        edges = np.array([0, *self.blocks, prices.blocks])
-        self._places = np.searchsorted(edges, np.arange(prices.blocks + 1))
-        self._memory = prices.memory.stages(edges[:, None], edges)
-        self._whole = prices.memory.stages(0, prices.blocks)
+        cost_model = problem.cost_model
+        self.blocks = np.arange(1, cost_model.blocks) if blocks is None else blocks
+        edges = np.array([0, *self.blocks, cost_model.blocks])
+        self._places = np.searchsorted(edges, np.arange(cost_model.blocks + 1))
+        self._memory = cost_model.memory.stages(edges[:, None], edges)
+        self._whole = cost_model.memory.stages(0, cost_model.blocks)
         self._allowed = problem.options.use_ambp
         self._table = functools.lru_cache(2048)(self._least_recomputation)
         # Twice, since a part of the model has messages and copies that the whole has not.
@@ -113,13 +113,13 @@ class Estimator:
         self.rows = math.ceil(problem.rows / microbatches)
         self.least_rows = min(least_rows, self.rows)
         self._most_held = min(most_held, microbatches)
-        prices = self._prices = problem.prices
-        self._rigid = np.array([*prices.costs.rigid, False])
-        sizes = prices.costs.sizes
+        cost_model = self._prices = problem.cost_model
+        self._rigid = np.array([*cost_model.costs.rigid, False])
+        sizes = cost_model.costs.sizes
         self._owned = running_total(sizes.trainable if sizes.trainable.any() else sizes.parameters)
         self._shardable = running_total(sizes.shardable)
-        self.end = Tails(None, 0, np.array([prices.blocks]), np.zeros(1), np.zeros(1))
-        self._rooms = [capacity.room_bytes for capacity in prices.capacities]
+        self.end = Tails(None, 0, np.array([cost_model.blocks]), np.zeros(1), np.zeros(1))
+        self._rooms = [capacity.room_bytes for capacity in cost_model.capacities]
         worst = self.load(self.rows, min(self._most_held, len(problem.ranks)), True, True)
         self.memory_binds = not cuts.roomy(worst, min(self._rooms))
         self.groups = functools.cache(self._groups)
@@ -234,12 +234,12 @@ class Estimator:
 
     def _groups(self, ranks: Ranks) -> list[Group]:
         """Shares by speed, and where it may matter by memory, and equal ones."""
-        prices, limits = self._prices, self.limits(ranks)
+        cost_model, limits = self._prices, self.limits(ranks)
         if own := self.own_rows(ranks):
             return [own] if all(own.counts) else []
         if len(ranks) == 1:
             return [Group(ranks, (self.rows,))] if limits[0] >= self.rows else []
-        costs = [lambda place, rows: prices.whole_seconds(ranks[place], rows)]
+        costs = [lambda place, rows: cost_model.whole_seconds(ranks[place], rows)]
         rooms = self._finite_rooms(ranks)
         if self.memory_binds and max(rooms) > 1.1 * min(rooms):
             costs.append(lambda place, rows: rows / rooms[place])
@@ -260,13 +260,13 @@ class Estimator:
 
     def _stage(self, group: Group, depth: int, firsts: Indices, ends: Indices) -> Array:
         """One microbatch's forward, its whole time, and what follows the last one."""
-        prices, work = self._prices, self._work(group)
+        cost_model, work = self._prices, self._work(group)
         if self.problem.own_loop:
             possible = self._owned[ends] > self._owned[firsts]
         else:
             possible = ends > firsts
         if self.problem.local_rows:
-            possible &= ends >= prices.costs.sizes.first_private_cut
+            possible &= ends >= cost_model.costs.sizes.first_private_cut
         if group.servers:
             possible &= self._shardable[ends] > self._shardable[firsts]
         again = firsts
@@ -281,7 +281,7 @@ class Estimator:
             busy = np.maximum(
                 busy, passes[ends] + (forwards[again] - forwards[firsts] - passes[firsts])
             )
-        size = prices.trainable_bytes[ends] - prices.trainable_bytes[firsts]
+        size = cost_model.trainable_bytes[ends] - cost_model.trainable_bytes[firsts]
         after = size * work.optimizer_seconds_per_byte
         if len(group.ranks) > 1:
             after += after_backward_seconds(
@@ -290,38 +290,38 @@ class Estimator:
         return np.stack([forward, np.where(possible, busy + work.overhead_seconds, np.inf), after])
 
     def _work_of(self, group: Group) -> _Work:
-        prices = self._prices
+        cost_model = self._prices
         slowest: dict[tuple[str, int], tuple[float, int]] = {}
         tightest: dict[Load, float] = {}
         for rank, rows in zip(group.ranks, group.counts, strict=True):
-            capacity = prices.capacities[rank]
+            capacity = cost_model.capacities[rank]
             entry = (capacity.speed, rank)
             slowest[capacity.kind, rows] = min(entry, slowest.get((capacity.kind, rows), entry))
             if self.memory_binds:
                 key = self.load(rows, 1, len(group.ranks) > 1, capacity.on_gpu)
                 tightest[key] = min(self._rooms[rank], tightest.get(key, math.inf))
-        seconds = [prices.seconds(rank, rows) for (_, rows), (_, rank) in slowest.items()]
+        seconds = [cost_model.seconds(rank, rows) for (_, rows), (_, rank) in slowest.items()]
         if group.servers:
             ranks, tightest = group.ranks + group.servers, {}
-            seconds = [sharded_seconds(prices, ranks, group.features, self.rows)]
+            seconds = [sharded_seconds(cost_model, ranks, group.features, self.rows)]
             for rank, share in zip(ranks, group.features, strict=True):
-                key = self.load(self.rows, 1, False, prices.capacities[rank].on_gpu)
+                key = self.load(self.rows, 1, False, cost_model.capacities[rank].on_gpu)
                 key = key._replace(part=share / sum(group.features), serving=rank in group.servers)
                 tightest[key] = min(self._rooms[rank], tightest.get(key, math.inf))
-        network = prices.network
-        summing = network.sum_cost(network.route(group.ranks, prices.trainable_bytes[-1] / 2))
+        network = cost_model.network
+        summing = network.sum_cost(network.route(group.ranks, cost_model.trainable_bytes[-1] / 2))
         return _Work(
             [(passes[FORWARD], passes.sum(0)) for passes in seconds],
             list(tightest.items()),
             PIECE_SECONDS / min(slowest.values())[0],
             summing,
-            prices.summing_seconds_per_byte(min(slowest.values())[1], summing),
-            max(prices.optimizer_seconds_per_byte(rank) for _, rank in slowest.values()),
+            cost_model.summing_seconds_per_byte(min(slowest.values())[1], summing),
+            max(cost_model.optimizer_seconds_per_byte(rank) for _, rank in slowest.values()),
         )
 
     def _hop_between(self, before: Group, after: Group) -> Array:
         """For each cut: one microbatch's way there, there and back, and the queue of the others."""
-        prices = self._prices
+        cost_model = self._prices
         stops = [np.cumsum(group.counts) for group in (before, after)]
         marks = np.union1d(*stops)
         rows = np.diff(marks, prepend=0)
@@ -331,15 +331,15 @@ class Estimator:
         )
         busy, latency = [], []
         for pairs, (per_row, fixed) in zip(
-            ((senders, receivers), (receivers, senders)), prices.value_bytes, strict=True
+            ((senders, receivers), (receivers, senders)), cost_model.value_bytes, strict=True
         ):
-            per_byte = prices.network.seconds(*pairs, 1.0)
-            busy.append(per_row * prices.network.seconds(*pairs, rows) + fixed * per_byte)
-            delay = prices.cluster.delay_seconds[pairs].max()
-            latency.append(busy[-1] + delay + prices.tied_bytes * per_byte)
+            per_byte = cost_model.network.seconds(*pairs, 1.0)
+            busy.append(per_row * cost_model.network.seconds(*pairs, rows) + fixed * per_byte)
+            delay = cost_model.cluster.delay_seconds[pairs].max()
+            latency.append(busy[-1] + delay + cost_model.tied_bytes * per_byte)
         media = (
-            prices.cluster.media[senders[0], receivers[0]],
-            prices.cluster.media[receivers[0], senders[0]],
+            cost_model.cluster.media[senders[0], receivers[0]],
+            cost_model.cluster.media[receivers[0], senders[0]],
         )
         turn = busy[0] + busy[1] if media[0] == media[1] >= 0 else np.maximum(*busy)
         hop = np.stack([latency[0], latency[0] + latency[1], (self.microbatches - 1) * turn])

@@ -16,10 +16,10 @@ from loftnn.cluster import Array
 from loftnn.errors import PlanError
 from loftnn.plan import Plan
 from loftnn.planning import shares
+from loftnn.planning.cost_model import Problem
 from loftnn.planning.costs import FORWARD, running_total
 from loftnn.planning.estimate import Estimator, Group, Tails
 from loftnn.planning.network import Ranks
-from loftnn.planning.prices import Problem
 
 MOST_DEVICES = 10
 MOST_BLOCKS = 400
@@ -66,10 +66,10 @@ def plan_exact(
 def _search(
     estimator: Estimator, order: Ranks, choices: Choices, use_all: bool, bound: float
 ) -> dict[Plan, float]:
-    prices = estimator.problem.prices
+    cost_model = estimator.problem.cost_model
     # The least that the blocks before a start can take: on all free devices, perfectly shared.
     least = _least_seconds_per_row(estimator)
-    rates = {rank: prices.capacities[rank].speed for rank in order}
+    rates = {rank: cost_model.capacities[rank].speed for rank in order}
     work = least.sum(0) * estimator.rows * estimator.microbatches
     states: dict[tuple[Ranks, int], list[Tails]] = defaultdict(list)
     states[order, -1].append(estimator.end)
@@ -102,7 +102,7 @@ def _search(
 def _least_seconds_per_row(estimator: Estimator) -> Array:
     """Running totals for each pass at speed 1, on each block's best kind and size of piece."""
     found = []
-    for timings in estimator.problem.prices.costs.timings.values():
+    for timings in estimator.problem.cost_model.costs.timings.values():
         sizes = {estimator.least_rows, estimator.rows}
         sizes |= {rows for rows in timings.rows if estimator.least_rows < rows < estimator.rows}
         found += [timings.at(rows) / rows for rows in sizes]
@@ -139,7 +139,7 @@ def _any_order(problem: Problem) -> Choices:
 
 
 def _alike(problem: Problem, a: int, b: int) -> bool:
-    cluster, capacities = problem.prices.cluster, problem.prices.capacities
+    cluster, capacities = problem.cost_model.cluster, problem.cost_model.capacities
     swap = [{a: b, b: a}.get(rank, rank) for rank in problem.ranks]
     return (
         capacities[a] == capacities[b]

@@ -10,7 +10,7 @@ from loftnn.errors import PlanError
 from loftnn.plan import Plan, row_shares, shares_of, stage_of
 from loftnn.planning.ambp import Fitting
 from loftnn.planning.compression import with_compression
-from loftnn.planning.prices import Problem
+from loftnn.planning.cost_model import Problem
 from loftnn.planning.refusal import why_nothing_fits
 from loftnn.planning.schedule import COMPUTING, Op
 from loftnn.planning.search import chosen_planner, find_plan, seconds_of
@@ -35,10 +35,10 @@ def explained_plan(problem: Problem) -> Plan:
     if plan is None:
         raise PlanError(why_nothing_fits(problem))
     plan = with_compression(
-        replace(plan, channels_last=problem.prices.costs.channels_last), problem
+        replace(plan, channels_last=problem.cost_model.costs.channels_last), problem
     )
     peaks = Fitting(plan, problem).peak_bytes()
-    simulation = Simulator(plan, problem.prices, problem.rows).run()
+    simulation = Simulator(plan, problem.cost_model, problem.rows).run()
     how = (
         f"the {chosen_planner(problem)} planner"
         if problem.options.parallelism == "hybrid"
@@ -69,7 +69,7 @@ def explained_plan(problem: Problem) -> Plan:
         lines.append(f"{_PEERS[name]}{which} {verdict}.")
     if problem.options.parallelism == "hybrid":
         lines += [*_why_this_order(plan, problem), *_why_left_out(plan, problem)]
-    for rank, capacity in enumerate(problem.prices.capacities):
+    for rank, capacity in enumerate(problem.cost_model.capacities):
         peaks[rank] = max(peaks[rank], int(capacity.earlier_peak_bytes))
     return replace(plan, predicted_peak_bytes=peaks, explanation="\n".join(lines))
 
@@ -89,18 +89,19 @@ def _brief(values: list[str], separator: str) -> str:
 
 
 def _table(plan: Plan, problem: Problem, simulation: Simulation, peaks: Mapping[int, int]) -> str:
-    prices, busy = problem.prices, _busy_seconds(simulation)
-    names = prices.costs.layer_names
+    cost_model, busy = problem.cost_model, _busy_seconds(simulation)
+    names = cost_model.costs.layer_names
     rows = []
     starts = [*(int(stage.start) for stage in plan.stages), len(names)]
     for number, stage in enumerate(plan.stages):
         first, last = starts[number], starts[number + 1] - 1
         tightest = max(
-            stage.ranks, key=lambda r: (peaks[r] / prices.capacities[r].limit_bytes, peaks[r])
+            stage.ranks, key=lambda r: (peaks[r] / cost_model.capacities[r].limit_bytes, peaks[r])
         )
-        limit = prices.capacities[tightest].limit_bytes
+        limit = cost_model.capacities[tightest].limit_bytes
         ranks = [
-            f"{r} {prices.cluster.members[r].name}".removesuffix(f" rank-{r}") for r in stage.ranks
+            f"{r} {cost_model.cluster.members[r].name}".removesuffix(f" rank-{r}")
+            for r in stage.ranks
         ]
         rows.append(
             [
@@ -122,7 +123,7 @@ def _table(plan: Plan, problem: Problem, simulation: Simulation, peaks: Mapping[
 
 
 def _bottleneck(plan: Plan, problem: Problem, simulation: Simulation) -> str:
-    cluster, loads = problem.prices.cluster, dict[str, float]()
+    cluster, loads = problem.cost_model.cluster, dict[str, float]()
     for rank, seconds in _busy_seconds(simulation).items():
         loads[f"computing stage {stage_of(plan, rank)} on rank {rank}"] = seconds
     for span in simulation.transfers:
@@ -161,14 +162,14 @@ def _why_this_order(plan: Plan, problem: Problem) -> Iterator[str]:
 
 
 def _why_left_out(plan: Plan, problem: Problem) -> Iterator[str]:
-    prices, layout = problem.prices, tuple(tuple(stage.ranks) for stage in plan.stages)
+    cost_model, layout = problem.cost_model, tuple(tuple(stage.ranks) for stage in plan.stages)
     used = [rank for group in layout for rank in group]
-    rates = prices.cluster.bytes_per_second
+    rates = cost_model.cluster.bytes_per_second
     alike: dict[object, list[int]] = {}
     for rank in sorted(set(problem.ranks) - set(used)):
         rate = max(min(rates[rank, other], rates[other, rank]) for other in used)
-        alike.setdefault((prices.capacities[rank], rate), []).append(rank)
-    fastest = min(prices.whole_seconds(rank, problem.rows) for rank in used)
+        alike.setdefault((cost_model.capacities[rank], rate), []).append(rank)
+    fastest = min(cost_model.whole_seconds(rank, problem.rows) for rank in used)
     for ranks in list(alike.values())[:_MOST_REASONS]:
         rank = ranks[0]
         nearest = max(used, key=lambda other: min(rates[rank, other], rates[other, rank]))
@@ -187,7 +188,7 @@ def _why_left_out(plan: Plan, problem: Problem) -> Iterator[str]:
             which = "it" if len(ranks) == 1 else "one more"
             reason = f"with {which} a step takes {format_seconds(seconds_of(other))}"
         rate = format_rate(min(rates[rank, nearest], rates[nearest, rank]))
-        speed = fastest / prices.whole_seconds(rank, problem.rows)
+        speed = fastest / cost_model.whole_seconds(rank, problem.rows)
         yield f"Left out: {format_ranks(ranks)} (speed {speed:.2g}, link {rate}); {reason}."
     if rest := [rank for ranks in list(alike.values())[_MOST_REASONS:] for rank in ranks]:
         yield f"Also left out: {format_ranks(rest)}; the search found no faster plan with them."

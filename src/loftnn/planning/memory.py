@@ -13,7 +13,7 @@ import numpy as np
 
 from loftnn.cluster import Array
 from loftnn.plan import BUCKET_BYTES
-from loftnn.planning.costs import ModelCosts, over_each_cut, running_total
+from loftnn.planning.costs import BlockCosts, over_each_cut, running_total
 from loftnn.planning.recompute import Segments
 
 _COPIES_WHILE_REDUCING = 12  # a few chunks at once, each with a message out and one in
@@ -32,7 +32,7 @@ class Load(NamedTuple):
 
 
 class Memory:
-    def __init__(self, costs: ModelCosts) -> None:
+    def __init__(self, costs: BlockCosts) -> None:
         sizes, count = costs.sizes, len(costs.starts)
         self.segments = Segments(sizes)
         self._count, self._output_per_row = count, sizes.output_per_row

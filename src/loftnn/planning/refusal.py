@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from loftnn.plan import Plan, stage_of
 from loftnn.planning.ambp import Fitting
-from loftnn.planning.prices import Prices, Problem
+from loftnn.planning.cost_model import CostModel, Problem
 from loftnn.planning.search import find_plan
 from loftnn.units import format_bytes
 
@@ -27,18 +27,20 @@ def why_nothing_fits(problem: Problem) -> str:
 
 
 def _with_more_memory(problem: Problem, extra_bytes: float) -> Problem:
-    prices = problem.prices
-    capacities = [replace(c, limit_bytes=c.limit_bytes + extra_bytes) for c in prices.capacities]
-    return replace(problem, prices=Prices(prices.costs, prices.cluster, capacities))
+    cost_model = problem.cost_model
+    capacities = [
+        replace(c, limit_bytes=c.limit_bytes + extra_bytes) for c in cost_model.capacities
+    ]
+    return replace(problem, cost_model=CostModel(cost_model.costs, cost_model.cluster, capacities))
 
 
 def _shortage(plan: Plan, problem: Problem) -> str:
-    peaks, capacities = Fitting(plan, problem).peak_bytes(), problem.prices.capacities
+    peaks, capacities = Fitting(plan, problem).peak_bytes(), problem.cost_model.capacities
     used = [rank for stage in plan.stages for rank in stage.ranks]
     rank = max(used, key=lambda rank: peaks[rank] / capacities[rank].limit_bytes)
     capacity = capacities[rank]
-    name = problem.prices.cluster.members[rank].name
-    can_recompute = problem.options.use_ambp and any(problem.prices.costs.sizes.recomputable)
+    name = problem.cost_model.cluster.members[rank].name
+    can_recompute = problem.options.use_ambp and any(problem.cost_model.costs.sizes.recomputable)
     return (
         f"No plan fits in memory. In the smallest, stage {stage_of(plan, rank)} needs "
         f"{format_bytes(peaks[rank])} and a margin of 4% on {name} "
@@ -71,17 +73,17 @@ def _remedies(problem: Problem, extra_bytes: float) -> str:
     remedies.append(f"give each device {format_bytes(extra_bytes)} more")
     text = ", ".join(remedies)
     if problem.local_rows:
-        costs = problem.prices.costs
+        costs = problem.cost_model.costs
         layers = [*costs.starts, len(costs.layer_names)][costs.sizes.first_private_cut]
         text += f" (with data='local', each rank with data keeps the first {layers} layers)"
-    capacities = problem.prices.capacities
+    capacities = problem.cost_model.capacities
     if all(capacities[rank].room_bytes > 0 for rank in problem.first_stage_ranks):
         text += ", or add a device"  # which cannot help if the process alone is too large
     return f"{text[0].upper()}{text[1:]}."
 
 
 def _too_many_ranks(problem: Problem) -> str:
-    costs, options = problem.prices.costs, problem.options
+    costs, options = problem.cost_model.costs, problem.options
     rows = -(-problem.rows // (options.num_microbatches or 1))
     stages = f"{len(costs.starts)} stages"
     if problem.own_loop:

@@ -17,8 +17,8 @@ from loftnn.planning.pieces import Pieces, overlaps
 
 
 class Op(Enum):
-    LEND = auto()  # send the tied tensors that the peer's stage uses
-    BORROW = auto()
+    SEND_TIED = auto()  # send the tied tensors that the peer's stage uses
+    RECEIVE_TIED = auto()
     RECEIVE = auto()
     FORWARD = auto()
     SEND = auto()
@@ -27,8 +27,8 @@ class Op(Enum):
     BACKWARD_INPUTS = auto()
     BACKWARD_WEIGHTS = auto()  # for all microbatches that left theirs
     SEND_GRADIENT = auto()
-    REPAY = auto()  # send the gradients of borrowed tensors to their owner
-    COLLECT = auto()
+    SEND_TIED_GRADIENT = auto()  # send the gradients of borrowed tensors to their owner
+    RECEIVE_TIED_GRADIENT = auto()
     SERVE = auto()  # compute slices for the first rank of a sharded stage
     RELEASE = auto()  # end that
     REDUCE = auto()  # finish the sum over replicas that the last backward began
@@ -40,10 +40,10 @@ class Op(Enum):
 COMPUTING = {Op.FORWARD, Op.BACKWARD, Op.BACKWARD_INPUTS, Op.BACKWARD_WEIGHTS, Op.SERVE, Op.UPDATE}
 # Sends never block. Each of these waits for one.
 WAITS_FOR = {
-    Op.BORROW: Op.LEND,
+    Op.RECEIVE_TIED: Op.SEND_TIED,
     Op.RECEIVE: Op.SEND,
     Op.RECEIVE_GRADIENT: Op.SEND_GRADIENT,
-    Op.COLLECT: Op.REPAY,
+    Op.RECEIVE_TIED_GRADIENT: Op.SEND_TIED_GRADIENT,
 }
 
 
@@ -107,8 +107,8 @@ def make_schedule(
         deferred = deferred_microbatches(plan.stages[stage], stage)
         borrowers = [borrower for owner, borrower in loans if owner == rank]
         owners = [owner for owner, borrower in loans if borrower == rank]
-        yield from (Instruction(Op.LEND, peer=peer) for peer in borrowers)
-        yield from (Instruction(Op.BORROW, peer=peer) for peer in owners)
+        yield from (Instruction(Op.SEND_TIED, peer=peer) for peer in borrowers)
+        yield from (Instruction(Op.RECEIVE_TIED, peer=peer) for peer in owners)
         weights_wait = False
         for op, microbatch in _passes(len(pieces), limits[stage], deferred, backward):
             if rows := pieces[microbatch][stage].get(rank):
@@ -127,8 +127,8 @@ def make_schedule(
         if weights_wait:
             yield Instruction(Op.BACKWARD_WEIGHTS)
         if backward:
-            yield from (Instruction(Op.REPAY, peer=peer) for peer in owners)
-            yield from (Instruction(Op.COLLECT, peer=peer) for peer in borrowers)
+            yield from (Instruction(Op.SEND_TIED_GRADIENT, peer=peer) for peer in owners)
+            yield from (Instruction(Op.RECEIVE_TIED_GRADIENT, peer=peer) for peer in borrowers)
             if len(replicas[stage]) > 1:
                 yield Instruction(Op.REDUCE)
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 from loftnn.plan import Plan, Stage, shares_of
 from loftnn.planning import exact
 from loftnn.planning.ambp import SLACKS, Fitting
+from loftnn.planning.cost_model import Problem
 from loftnn.planning.ecs import Layout, plan_ecs, plan_layouts
 from loftnn.planning.estimate import Cuts, Estimator
 from loftnn.planning.pieces import rows_for_norm
-from loftnn.planning.prices import Problem
 from loftnn.planning.simulator import first_blocks
 
 _MICROBATCH_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -25,13 +25,15 @@ _SIMULATED_PIECES = 60_000  # bounds the time that the simulator gets
 def chosen_planner(problem: Problem) -> str:
     if problem.options.planner != "auto":
         return problem.options.planner
-    small = len(problem.ranks) <= _AUTO_EXACT_DEVICES and problem.prices.blocks <= exact.MOST_BLOCKS
+    small = (
+        len(problem.ranks) <= _AUTO_EXACT_DEVICES and problem.cost_model.blocks <= exact.MOST_BLOCKS
+    )
     return "exact" if small else "ecs"
 
 
 def estimators_for(problem: Problem) -> Iterator[list[Estimator]]:
     """The search that is wanted, and then ever more modest ones for when nothing fits."""
-    costs, given = problem.prices.costs, problem.options.num_microbatches
+    costs, given = problem.cost_model.costs, problem.options.num_microbatches
     cuts = Cuts(problem)
     good_rows = rows_for_norm(costs.norm_values, _GOOD_NORM_VALUES)
     smallest = min(problem.local_rows.values(), default=problem.rows)
@@ -70,12 +72,12 @@ def _fixed_layouts(problem: Problem) -> list[Layout]:
     ranks, holders = tuple(problem.ranks), problem.first_stage_ranks
     if not problem.own_loop:
         ranks = tuple(sorted(ranks, key=lambda rank: rank not in holders))
-    distinct = {problem.prices.capacities[rank]: rank for rank in sorted(holders, reverse=True)}
+    distinct = {problem.cost_model.capacities[rank]: rank for rank in sorted(holders, reverse=True)}
     layouts: dict[str, list[Layout]] = {
         "none": [((rank,),) for rank in sorted(distinct.values())],
         "data": [(ranks,)],
         "pipeline": [tuple((rank,) for rank in ranks)]
-        if len(ranks) <= problem.prices.blocks
+        if len(ranks) <= problem.cost_model.blocks
         else [((),)],
     }
     return layouts.get(problem.options.parallelism, [])
@@ -142,7 +144,7 @@ def _pieces(plan: Plan) -> int:
 
 def _small_changes(plan: Plan, problem: Problem) -> Iterator[Plan]:
     """A cut moved by a few blocks, or a row moved from one rank to the next."""
-    starts, blocks = problem.prices.costs.starts, first_blocks(plan, problem.prices)
+    starts, blocks = problem.cost_model.costs.starts, first_blocks(plan, problem.cost_model)
 
     def changed(number: int, **fields: object) -> Plan:
         stages = [Stage(s.start, s.ranks, s.shares, shard=s.shard) for s in plan.stages]

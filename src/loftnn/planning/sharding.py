@@ -5,24 +5,26 @@ from collections.abc import Sequence
 import numpy as np
 
 from loftnn.cluster import Array
+from loftnn.planning.cost_model import MESSAGE_SECONDS, CostModel
 from loftnn.planning.costs import FORWARD, INPUTS, running_total
-from loftnn.planning.prices import MESSAGE_SECONDS, Prices
 
 
 def sharded_seconds(
-    prices: Prices, ranks: Sequence[int], shares: Sequence[float], rows: int
+    cost_model: CostModel, ranks: Sequence[int], shares: Sequence[float], rows: int
 ) -> Array:
-    """On the first rank, as `Prices.seconds` gives them. Such a layer stands for its block."""
-    sizes, cluster, leader = prices.costs.sizes, prices.cluster, ranks[0]
-    whole = np.diff(prices.seconds(leader, rows))
+    """On the first rank, as `CostModel.seconds` gives them. Such a layer stands for its block."""
+    sizes, cluster, leader = cost_model.costs.sizes, cost_model.cluster, ranks[0]
+    whole = np.diff(cost_model.seconds(leader, rows))
     slowest = np.zeros_like(whole)
     for rank, share in zip(ranks, shares, strict=True):
         part = share / sum(shares)
-        seconds = part * np.diff(prices.seconds(rank, rows))
+        seconds = part * np.diff(cost_model.seconds(rank, rows))
         seconds = np.stack([seconds[FORWARD], seconds[INPUTS:].sum(0), 0 * seconds[FORWARD]])
         if rank != leader:
             inputs, outputs = rows * sizes.linear_values * [[1], [part]]
-            handling = sum(prices.handling_seconds_per_byte(end, False) for end in (leader, rank))
+            handling = sum(
+                cost_model.handling_seconds_per_byte(end, False) for end in (leader, rank)
+            )
             out, back = (
                 1 / cluster.bytes_per_second[pair] + handling
                 for pair in ((leader, rank), (rank, leader))

@@ -13,15 +13,15 @@ import numpy as np
 from loftnn.cluster import OWN_MEDIUM, Array
 from loftnn.errors import PlanError
 from loftnn.plan import Plan, row_shares, shares_of
-from loftnn.planning.costs import FORWARD, INPUTS, WEIGHTS, between_stages
-from loftnn.planning.pieces import cut_into_pieces
-from loftnn.planning.prices import (
+from loftnn.planning.cost_model import (
     MESSAGE_SECONDS,
     PIECE_SECONDS,
-    Prices,
+    CostModel,
     Problem,
     after_backward_seconds,
 )
+from loftnn.planning.costs import FORWARD, INPUTS, WEIGHTS, between_stages
+from loftnn.planning.pieces import cut_into_pieces
 from loftnn.planning.schedule import (
     WAITS_FOR,
     Instruction,
@@ -62,36 +62,38 @@ class Simulation:
     transfers: list[Span]  # by sender, while the link is busy
 
 
-def first_blocks(plan: Plan, prices: Prices) -> list[int]:
+def first_blocks(plan: Plan, cost_model: CostModel) -> list[int]:
     """Of each stage, and then the number of blocks."""
-    starts = [bisect.bisect_left(prices.costs.starts, int(stage.start)) for stage in plan.stages]
-    return [*starts, prices.blocks]
+    starts = [
+        bisect.bisect_left(cost_model.costs.starts, int(stage.start)) for stage in plan.stages
+    ]
+    return [*starts, cost_model.blocks]
 
 
 def simulated_seconds(plan: Plan, problem: Problem) -> float:
-    return Simulator(plan, problem.prices, problem.rows).run().step_seconds
+    return Simulator(plan, problem.cost_model, problem.rows).run().step_seconds
 
 
 class Simulator:
     """One training step of `plan`, whose stages start at layer numbers, on a batch of `rows`."""
 
-    def __init__(self, plan: Plan, prices: Prices, rows: int) -> None:
-        self._plan, self._prices = plan, prices
-        self._first = first_blocks(plan, prices)
+    def __init__(self, plan: Plan, cost_model: CostModel, rows: int) -> None:
+        self._plan, self._prices = plan, cost_model
+        self._first = first_blocks(plan, cost_model)
         self._recomputed_ends = [
-            prices.memory.segments.recomputed_end(first, end, stage.budget)
+            cost_model.memory.segments.recomputed_end(first, end, stage.budget)
             for stage, (first, end) in zip(
                 plan.stages, itertools.pairwise(self._first), strict=True
             )
         ]
         self._stage = {rank: n for n, stage in enumerate(plan.stages) for rank in stage.ranks}
-        self._values = between_stages(prices.costs.sizes.values, self._first)
-        self._ties = between_stages(prices.costs.sizes.ties, self._first)
-        self._pieces = cut_into_pieces(plan, rows, prices.costs.least_rows)
-        self._network = prices.network.compressing(plan.compressed_links)
-        self._sizes = np.diff(prices.trainable_bytes[self._first])
+        self._values = between_stages(cost_model.costs.sizes.values, self._first)
+        self._ties = between_stages(cost_model.costs.sizes.ties, self._first)
+        self._pieces = cut_into_pieces(plan, rows, cost_model.costs.least_rows)
+        self._network = cost_model.network.compressing(plan.compressed_links)
+        self._sizes = np.diff(cost_model.trainable_bytes[self._first])
         self.routes = [
-            prices.network.route(list(row_shares(stage)), size, plan.all_reduce)
+            cost_model.network.route(list(row_shares(stage)), size, plan.all_reduce)
             for stage, size in zip(plan.stages, self._sizes, strict=True)
         ]
         self._compute: dict[tuple[int, int, Op], float] = {}
@@ -179,7 +181,7 @@ class Simulator:
         return Simulation(done + updates[lead], spans, transfers)
 
     def _add_sums(self, clocks: dict[int, float], spans: list[Span]) -> None:
-        prices = self._prices
+        cost_model = self._prices
         last = {span.rank: span.end_seconds - span.start_seconds for span in spans}
         for stage, route, size in zip(self._plan.stages, self.routes, self._sizes, strict=True):
             if len(row_shares(stage)) > 1:
@@ -188,7 +190,7 @@ class Simulator:
                     self._network.sum_cost(route),
                 )
                 work, overlap = (
-                    prices.summing_seconds_per_byte(slowest, cost),
+                    cost_model.summing_seconds_per_byte(slowest, cost),
                     last.get(slowest, 0.0),
                 )
                 end = clocks[slowest] + float(
@@ -227,13 +229,13 @@ class Simulator:
         """None if nothing is sent."""
         key = (sender, receiver, rows, op)
         if key not in self._transfer:
-            back = op in (Op.SEND_GRADIENT, Op.REPAY)
+            back = op in (Op.SEND_GRADIENT, Op.SEND_TIED_GRADIENT)
             table = self._values if op in (Op.SEND, Op.SEND_GRADIENT) else self._ties
             pair = (self._stage[sender], self._stage[receiver])
             self._transfer[key] = None
             if (sizes := table.get(pair[::-1] if back else pair)) is not None:
                 # A frozen tied parameter is sent once, and not in each step.
-                per_row, fixed = sizes[int(back or op is Op.LEND)]
+                per_row, fixed = sizes[int(back or op is Op.SEND_TIED)]
                 size, cluster = float(per_row * rows + fixed), self._prices.cluster
                 if size or not back:
                     lossy = table is self._values and self._network.compressed[sender, receiver]

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loftnn.comm.packing import digest
 from loftnn.graph.inputs import Batch
+from loftnn.net.packing import digest
 
 _SAMPLED_VALUES = 4096
 

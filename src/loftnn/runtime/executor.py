@@ -11,23 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loftnn.comm.agreement import alike
 from loftnn.comm.buffers import merge_buffers, offer_buffers
 from loftnn.comm.call import Call
-from loftnn.comm.packing import digest
+from loftnn.comm.consistency import alike
 from loftnn.comm.reducer import Replicas
 from loftnn.errors import InputError
 from loftnn.graph import randomness
 from loftnn.graph.trial import BATCH_NORMS
+from loftnn.net.packing import digest
 from loftnn.plan import codec_between, row_shares
 from loftnn.planning.network import Route, ring_of
 from loftnn.planning.pieces import Pieces, Sources, cut_into_pieces, cut_local_rows, rows_for_norm
 from loftnn.planning.schedule import Instruction, Op, Wiring, in_flight_for, make_schedule
 from loftnn.runtime import checksums, loss, outputs
 from loftnn.runtime.feeding import Feed, LocalFeed
-from loftnn.runtime.loans import Ledger
 from loftnn.runtime.programs import Programs
-from loftnn.runtime.step import Program, Step, Work
+from loftnn.runtime.stage_runner import Program, Step, Work
+from loftnn.runtime.tied_weights import TiedWeights
 from loftnn.runtime.trace import recorded
 from loftnn.runtime.transaction import BufferWatch, Transaction, squared_norm
 from loftnn.units import dtype_name, format_ranks
@@ -64,7 +64,7 @@ class Executor:
         self._state, self.stage = programs.state, programs.stage
         self.owned = [name for name, ranks in programs.holders().items() if rank in ranks]
         self._sharing = [] if self.stage is None else list(row_shares(plan.stages[self.stage]))
-        self._ledger = Ledger(self._state)
+        self._ledger = TiedWeights(self._state)
         codecs = (codec_between(plan, *link) for link in ring_of(route))
         self._replicas = Replicas(
             route, next(filter(None, codecs), None), plan.channels_last, group

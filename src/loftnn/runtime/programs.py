@@ -14,12 +14,12 @@ from loftnn.graph.linears import find_linears
 from loftnn.graph.privacy import last_raw_layer
 from loftnn.plan import Plan, row_shares, shares_of, stage_of
 from loftnn.planning.pieces import spans, split, stays_in_place
-from loftnn.runtime.loans import find_loans
-from loftnn.runtime.moving import Holders
-from loftnn.runtime.placement import find_owners
 from loftnn.runtime.recompute import RecomputingCode
 from loftnn.runtime.shards import Sharded
-from loftnn.runtime.step import Program
+from loftnn.runtime.stage_runner import Program
+from loftnn.runtime.tied_weights import find_loans
+from loftnn.state.placement import find_owners
+from loftnn.state.transfer import Holders
 from loftnn.units import format_ranks
 
 # From a graph, a stage's layers and its budget, to the runs of layers that it recomputes.

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from loftnn.accelerator import autocast_dtype
 from loftnn.comm.call import Call
 from loftnn.comm.codecs import decode, encode
 from loftnn.errors import InputError
 from loftnn.graph.state import ModelState
 from loftnn.plan import Plan, codec_between
-from loftnn.torch_devices import autocast_dtype
 
 Swap = Callable[..., Any]
 # From the name of a weight, to that of its bias and to each rank's output features.

@@ -16,12 +16,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
+from loftnn.accelerator import resolve_device
 from loftnn.comm.job import Job
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError, LoftError
 from loftnn.plan import one_of
 from loftnn.strategies.loading import create_dataloader
-from loftnn.torch_devices import resolve_device
 
 # Launchers can put several nodes on one host, and tell them apart by these.
 _NODE_VARIABLES = ("SLURM_NODEID", "GROUP_RANK", "HOROVOD_HOSTNAME")

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from loftnn.plan import Plan, shares_of
-from loftnn.planning.prices import Problem
+from loftnn.planning.cost_model import Problem
 from loftnn.planning.simulator import Simulation, Simulator
 from loftnn.tools.figures import COLOURS, GREY, new_figure, plain
 from loftnn.tools.timeline import draw_timeline, timeline_inches
@@ -18,7 +18,7 @@ _SHOWN_RANKS = 4  # of each stage, and of those left out
 
 
 def draw_plan(plan: Plan, problem: Problem) -> "Figure":
-    simulation = Simulator(plan, problem.prices, problem.rows).run()
+    simulation = Simulator(plan, problem.cost_model, problem.rows).run()
     idle = sorted(set(problem.ranks).difference(*(stage.ranks for stage in plan.stages)))
     columns = [list(stage.ranks) for stage in plan.stages] + ([idle] if idle else [])
     shown = [rank for stage in plan.stages for rank in stage.ranks[:_SHOWN_RANKS]]
@@ -26,7 +26,7 @@ def draw_plan(plan: Plan, problem: Problem) -> "Figure":
     figure = new_figure(max(10, 2.6 * len(columns)), sum(heights))
     above, below = figure.subplots(2, 1, height_ratios=heights)
     _draw_cluster(above, plan, problem, columns, simulation)
-    members = problem.prices.cluster.members
+    members = problem.cost_model.cluster.members
     draw_timeline(below, {r: members[r].name for r in shown}, simulation, "Predicted step")
     return figure
 
@@ -34,7 +34,7 @@ def draw_plan(plan: Plan, problem: Problem) -> "Figure":
 def _draw_cluster(
     axes: Any, plan: Plan, problem: Problem, columns: list[list[int]], simulation: Simulation
 ) -> None:
-    cluster, names = problem.prices.cluster, problem.prices.costs.layer_names
+    cluster, names = problem.cost_model.cluster, problem.cost_model.costs.layer_names
     starts = [*(int(stage.start) for stage in plan.stages), len(names)]
     tallest = min(_SHOWN_RANKS, max(map(len, columns)))
     places = {}
@@ -52,7 +52,7 @@ def _draw_cluster(
         )
         for place, rank in enumerate(ranks[:_SHOWN_RANKS]):
             places[rank] = (number, (len(ranks[:_SHOWN_RANKS]) - 1) / 2 - place)
-            speed = problem.prices.capacities[rank].speed
+            speed = problem.cost_model.capacities[rank].speed
             text = f"{plain(cluster.members[rank].name)}\nspeed {speed:.2g}"
             if used:
                 unit = "% of the features" if plan.stages[number].shard else " rows"

@@ -1,0 +1,59 @@
+"""Checking that all ranks make the same call, without making any of them wait for the answer."""
+
+import math
+import threading
+from collections import defaultdict
+from typing import Any
+
+from loftnn.errors import InputError, LoftError, PeerLostError
+
+Invariants = dict[str, Any]
+
+CLOSING = "closing"  # a rank that makes this call while the others make another has left early
+
+
+class ConsistencyCheck:
+    """Compares the claims that other ranks make about a call with this rank's own."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._lock = threading.Lock()
+        self._own: tuple[int, Invariants, str] = (0, {}, "")
+        self._early: dict[int, dict[int, Invariants]] = defaultdict(dict)
+
+    def begin(self, step: int, invariants: Invariants, remedy: str) -> LoftError | None:
+        """The first disagreement with the ranks that were here earlier, if there is one."""
+        with self._lock:
+            self._own = (step, invariants, remedy)
+            early = sorted(self._early.pop(step, {}).items())
+            return next(filter(None, (self._compare(*entry) for entry in early)), None)
+
+    def hear(self, step: int, rank: int, invariants: Invariants) -> LoftError | None:
+        with self._lock:
+            if step > self._own[0]:
+                self._early[step][rank] = invariants
+            return self._compare(rank, invariants) if step == self._own[0] else None
+
+    def _compare(self, rank: int, theirs: Invariants) -> LoftError | None:
+        _, own, remedy = self._own
+        for topic in {**own, **theirs}:
+            if not alike(own.get(topic), theirs.get(topic)):
+                if topic == "the call":
+                    remedy = "Every rank must make the same calls in the same order."
+                values = (own.get(topic, "none"), theirs.get(topic, "none"))
+                (low, first), (high, second) = sorted(zip((self._rank, rank), values, strict=True))
+                detail = ""
+                if not any(isinstance(value, list) for value in values):  # those are checksums
+                    detail = f": {first} on rank {low}, {second} on rank {high}"
+                kind = PeerLostError if topic == "the call" and CLOSING in values else InputError
+                return kind(f"Ranks {low} and {high} differ in {topic}{detail}. {remedy}")
+        return None
+
+
+def alike(first: Any, second: Any) -> bool:
+    """Equality, but floats may differ as the arithmetic of two kinds of processor does."""
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(alike, first, second))
+    if isinstance(first, float) and isinstance(second, float):
+        return math.isclose(first, second, rel_tol=1e-6)
+    return bool(first == second)

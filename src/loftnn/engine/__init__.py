@@ -1,0 +1,1 @@
+"""A job's commands, its progress, its optimizer, and planning for it."""

@@ -1,0 +1,82 @@
+"""When to measure the cluster again, and whether another plan repays the move to it."""
+
+import itertools
+import math
+
+import numpy as np
+
+from loftnn.plan import Plan
+from loftnn.planning.cost_model import CostModel
+from loftnn.planning.simulator import first_blocks
+
+_WARMING_STEPS = 2
+_WINDOW_STEPS, _WINDOW_SECONDS = 3, 5.0
+_DRIFT = 1.2
+_PREDICTABLE_SECONDS = 0.2  # a shorter step is mostly overhead
+# Seconds of training for each second of measuring: after a false alarm, and without any alarm.
+_FIRST_PAUSE, _LONGEST_PAUSE = 15, 240
+_LEAST_GAIN = 0.13  # a core's pace on a shared host swings by about as much
+_LEAST_HORIZON_SECONDS, _SWITCH_SECONDS = 120.0, 1.0
+
+
+class Drift:
+    """Every rank feeds it the same numbers, so all come to the same answers."""
+
+    def __init__(self, predicted_seconds: float) -> None:
+        self.trained_seconds = self._checked_at = 0.0
+        self._check_seconds = 3.0
+        self.expect(predicted_seconds)
+
+    def expect(self, predicted_seconds: float) -> None:
+        """For a new plan."""
+        self._predicted, self._usual, self._pause = predicted_seconds, math.nan, 0
+        self._window: list[float] = []
+        self._warming = _WARMING_STEPS
+
+    def is_due(self, seconds: float, scale: float) -> bool:
+        """After a step of that long, which would take `scale` times that with the sample's rows."""
+        self.trained_seconds += seconds
+        if self._warming:
+            self._warming -= 1
+            return False
+        self._window.append(seconds * scale)
+        if len(self._window) < _WINDOW_STEPS or seconds * len(self._window) < _WINDOW_SECONDS:
+            return False
+        now, self._window = min(self._window), []  # a snapshot or a passing load slows only some
+        if math.isnan(self._usual):
+            self._usual = min(now, self._predicted) if now > _PREDICTABLE_SECONDS else now
+        drifted = not 1 / _DRIFT < now / self._usual < _DRIFT
+        pause = self._pause if drifted else _LONGEST_PAUSE
+        if due := self.trained_seconds - self._checked_at >= pause * self._check_seconds:
+            self._usual = now
+        return due
+
+    def checked(self, seconds: float) -> None:
+        self._checked_at, self._check_seconds = self.trained_seconds, seconds
+        self._pause = min(max(_FIRST_PAUSE, 2 * self._pause), _LONGEST_PAUSE // 2)
+
+    def repays(self, now_seconds: float, new_seconds: float, move_seconds: float) -> bool:
+        """A run is taken to last as long again as it has, as in the ski rental problem."""
+        gain = 1 - new_seconds / now_seconds
+        horizon = max(_LEAST_HORIZON_SECONDS, self.trained_seconds)
+        return gain > _LEAST_GAIN and gain * horizon > move_seconds
+
+
+def move_seconds(old: Plan, new: Plan, cost_model: CostModel) -> float:
+    sizes, count = cost_model.costs.sizes, len(cost_model.capacities)
+    state = sizes.parameters + sizes.trainable * cost_model.costs.optimizer_bytes_per_byte
+    traffic = np.zeros((count, count))
+    for block, (had, gets) in enumerate(
+        zip(_ranks(old, cost_model), _ranks(new, cost_model), strict=True)
+    ):
+        traffic[had[0], [rank for rank in gets if rank not in had]] += state[block]
+    network = cost_model.network.compressing([])
+    pairs = np.indices(traffic.shape).reshape(2, -1)
+    return _SWITCH_SECONDS + network.seconds(pairs[0], pairs[1], traffic.ravel())
+
+
+def _ranks(plan: Plan, cost_model: CostModel) -> list[list[int]]:
+    """Of each block."""
+    spans = itertools.pairwise(first_blocks(plan, cost_model))
+    pairs = zip(plan.stages, spans, strict=True)
+    return [list(stage.ranks) for stage, span in pairs for _ in range(*span)]

@@ -1,0 +1,215 @@
+"""The caller's optimizer and scheduler, built for this rank's parameters under any plan."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from loftnn import serialization as portable
+from loftnn.engine import param_groups as groups
+from loftnn.engine.param_groups import Change, Record
+from loftnn.engine.session import Session
+from loftnn.errors import CheckpointError, InputError
+from loftnn.measure.optimizers import OptimizerFactory, fused_where_free
+from loftnn.state.store import Entry
+
+SchedulerFactory = Callable[[Optimizer], LRScheduler]
+
+
+class Optimization:
+    """`optimizer` stays one object, whatever parameters this rank gets."""
+
+    def __init__(
+        self, session: Session, optimizer: OptimizerFactory, scheduler: SchedulerFactory | None
+    ) -> None:
+        if not callable(optimizer) or not (scheduler is None or callable(scheduler)):
+            raise InputError(
+                "optimizer and scheduler must be functions that build them, since a rank's "
+                "parameters are known only after planning: "
+                "lambda named: torch.optim.AdamW(named, lr=3e-4)."
+            )
+        self._session, self.factory, self._scheduler_factory = session, optimizer, scheduler
+        self._optimizer: Optimizer | None = None
+        self._scheduler: LRScheduler | None = None
+        self._placeholder = nn.Parameter(torch.empty(0, 0, device=session.device))
+        self._settled: list[groups.Options] = []  # as the last step left them
+
+    @property
+    def optimizer(self) -> Optimizer:
+        assert self._optimizer is not None
+        return self._optimizer
+
+    def forget_state(self) -> None:
+        if self._optimizer is not None:
+            self._optimizer.state.clear()
+
+    def build(self) -> None:
+        fresh = self._fresh()
+        if self._optimizer is None:
+            self._optimizer = fresh
+            fresh.register_step_pre_hook(_lay_out_state)
+        else:  # the script's hooks stay, and so does what a scheduler has put around `step`
+            own = {k: v for k, v in vars(fresh).items() if k != "step" and "_hooks" not in k}
+            self._optimizer.__class__ = type(fresh)
+            vars(self._optimizer).update(own)
+        if self._scheduler_factory:
+            self._scheduler = self._scheduler_factory(self._optimizer)
+        self._built_groups = len(self._optimizer.param_groups)
+        self._settle()
+
+    def check_rebuildable(self) -> None:
+        if len(self.optimizer.param_groups) != self._built_groups:
+            raise InputError(
+                "The script has added a group to trainer.optimizer, which another plan would lose. "
+                "Give the optimizer all parameters from the start, frozen ones too."
+            )
+
+    def _fresh(self) -> Optimizer:
+        named = list(self._session.named_parameters())
+        if not any(parameter.requires_grad for _, parameter in named):
+            # torch's optimizers refuse an empty list, and scripts read the rate on every rank.
+            named.append(("placeholder", self._placeholder))
+        optimizer = self.factory(list(named))
+        if not isinstance(optimizer, Optimizer):
+            raise InputError(f"optimizer returned {optimizer!r}, not an optimizer.")
+        stepped = {p for group in optimizer.param_groups for p in group["params"]}
+        known = [*self._session.model.parameters(), *(p for _, p in named)]
+        if stepped and stepped.isdisjoint(known):
+            raise InputError(
+                "The optimizer has none of the model's parameters. Build it from the "
+                "(name, parameter) pairs that it is given."
+            )
+        return fused_where_free(optimizer)
+
+    def update(self, loss: float | None) -> None:
+        """None is a step without samples, which only the schedule counts."""
+        if loss is not None:
+            self.optimizer.step()
+            torch.clear_autocast_cache()  # it would hold the old weights until autocast ends
+        if isinstance(self._scheduler, ReduceLROnPlateau):
+            if loss is not None:
+                self._scheduler.step(loss)
+        elif self._scheduler is not None:
+            self._scheduler.step()
+        self._settle()
+
+    def changes(self) -> list[Change]:
+        """What the script has set by hand since the last step."""
+        return groups.changes_between(self._settled, groups.options_of(self.optimizer.param_groups))
+
+    def repeat(self, changes: Sequence[Change]) -> None:
+        """Those of another rank, or of another plan. They take the place of this rank's own."""
+        self._set(self._settled)
+        self._set(groups.changed(self._settled, changes))
+
+    def records(self, with_changes: bool) -> list[Record]:
+        options = groups.options_of(self.optimizer.param_groups) if with_changes else self._settled
+        schedule = self._scheduler.state_dict() if self._scheduler else None
+        return [{**found, "kinds": self._kinds()} for found in groups.records_of(options, schedule)]
+
+    def reader(self, with_changes: bool) -> Callable[[str], Entry]:
+        """Gives this rank's part of a tensor, with all that the optimizer has for it."""
+        state, records = self._session.state, self.records(with_changes)
+        by_parameter = {
+            parameter: record
+            for group, record in zip(self.optimizer.param_groups, records, strict=False)
+            for parameter in group["params"]
+        }
+        known = {self._placeholder, *state.model.parameters(), *state.slices.values()}
+        if by_parameter.keys() - known:
+            raise InputError(
+                "The optimizer has parameters that are not the model's, so they have no name to "
+                "be stored under. Make them part of the model."
+            )
+
+        def read(name: str) -> Entry:
+            tensor = state.local(name)
+            tensors, own = [tensor.detach()], self.optimizer.state.get(tensor) or None
+            stored = portable.to_json(own, f"The optimizer's state for {name!r}", tensors)
+            return [{"state": stored, "group": by_parameter.get(tensor)}, *tensors]
+
+        return read
+
+    def checked(self, found: Mapping[str, Record | None], others: Sequence[Record]) -> list[Record]:
+        """A record for each group, from those of this rank's parameters, or else from `others`."""
+        names = {parameter: name for name, parameter in self._session.named_parameters()}
+        records = []
+        for place, group in enumerate(self.optimizer.param_groups):
+            members = (names.get(parameter, "") for parameter in group["params"])
+            own = {name: record for name in members if (record := found.get(name))}
+            records.append(record := groups.common_record(own, others, place))
+            if record["kinds"] != self._kinds():
+                raise CheckpointError(
+                    f"The checkpoint is for {' with '.join(record['kinds'])}, and this Trainer has "
+                    f"{' with '.join(self._kinds())}. Build the same, or take only the weights "
+                    "with loftnn.read_weights."
+                )
+        stepped = {names.get(p) for group in self.optimizer.param_groups for p in group["params"]}
+        if idle := [name for name, record in found.items() if record and name not in stepped]:
+            raise CheckpointError(
+                f"{idle[0]!r} was trained when the state was stored, and this optimizer lacks it. "
+                "Build the same optimizer, or take only the weights with loftnn.read_weights."
+            )
+        return records
+
+    def restore_groups(self, records: Sequence[Record]) -> None:
+        if self._scheduler:
+            self._scheduler.load_state_dict(
+                groups.schedule_for(self._scheduler.state_dict(), records)
+            )
+        self._set([portable.from_json(record["options"]) for record in records])
+        self._settle()
+
+    def restore_state(self, parameter: Tensor, entry: Entry) -> None:
+        facts, *tensors = entry
+        for group in self.optimizer.param_groups if facts["state"] else ():
+            if any(member is parameter for member in group["params"]):
+                stored = portable.from_json(facts["state"], [t.clone() for t in tensors])
+                self.optimizer.state[parameter] = placed_state(stored, parameter, group)
+
+    def _kinds(self) -> list[str]:
+        scheduler = type(self._scheduler).__name__ if self._scheduler else "no scheduler"
+        return [type(self.optimizer).__name__, scheduler]
+
+    def _set(self, options: Sequence[groups.Options]) -> None:
+        for group, own in zip(self.optimizer.param_groups, options, strict=False):
+            for key, value in own.items():
+                set_option(group, key, value)
+
+    def _settle(self) -> None:
+        self._settled = groups.options_of(self.optimizer.param_groups)
+
+
+def learning_rates(optimizer: Optimizer) -> list[float]:
+    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+
+
+def set_option(group: dict[str, Any], key: str, value: Any) -> None:
+    group[key] = group[key].fill_(value) if isinstance(group.get(key), Tensor) else value
+
+
+def placed_state(state: Mapping[str, Any], parameter: Tensor, group: Any) -> dict[str, Any]:
+    """Fused kernels pair values by their place in memory. Others keep counts on the CPU."""
+    placed = dict(state)
+    for key, value in state.items():
+        if not isinstance(value, Tensor):
+            continue
+        if not value.dim() and (parameter.dim() or key == "step"):
+            on_device = group.get("fused") or group.get("capturable")
+            placed[key] = value.to(parameter.device if on_device else "cpu")
+        elif value.shape != parameter.shape or value.is_sparse:
+            placed[key] = value.to(parameter.device)
+        elif (value.stride(), value.device) != (parameter.stride(), parameter.device):
+            placed[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+    return placed
+
+
+def _lay_out_state(optimizer: Optimizer, *_: Any) -> None:
+    """State that the script has loaded may lie otherwise than a channels-last parameter."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.dim() == 4 and (state := optimizer.state.get(parameter)):
+                state.update(placed_state(state, parameter, group))

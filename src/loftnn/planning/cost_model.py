@@ -1,0 +1,138 @@
+"""A model's costs on a cluster, and what is asked of a plan for them."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from loftnn.cluster import Array, Cluster
+from loftnn.plan import BUCKET_BYTES, PlanOptions
+from loftnn.planning.costs import BlockCosts, over_each_cut, running_total
+from loftnn.planning.memory import Memory
+from loftnn.planning.network import Network, SumCost
+
+PIECE_SECONDS = 4e-4  # the executor's own work for a piece: slicing, packing, sending
+MESSAGE_SECONDS = 3e-4  # at each end, in the threads of a link
+_COPY_SECONDS_PER_BYTE = 7e-10
+_PACKET_SECONDS_PER_BYTE = 2.3e-9  # more on a slow link, whose bytes come a few at a time
+_FAST_BYTES_PER_SECOND, _NOTABLE_GAIN = 2e8, 1.15
+_USABLE_MEMORY = 0.96  # the rest is for the error of the prediction
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a rank can do. A layer takes it the time measured for its `kind`, over `speed`."""
+
+    kind: str
+    speed: float = 1.0
+    limit_bytes: float = math.inf
+    base_bytes: float = 0.0  # the process itself, with the model's buffers
+    earlier_peak_bytes: float = 0.0
+    on_gpu: bool = False
+
+    @property
+    def room_bytes(self) -> float:
+        return _USABLE_MEMORY * self.limit_bytes - self.base_bytes
+
+
+class CostModel:
+    def __init__(self, costs: BlockCosts, cluster: Cluster, capacities: Sequence[Capacity]) -> None:
+        self.costs, self.cluster, self.capacities = costs, cluster, capacities
+        self.blocks, self.memory = len(costs.starts), Memory(costs)
+        self.trainable_bytes = running_total(costs.sizes.trainable)
+        self.value_bytes = over_each_cut(costs.sizes.values, self.blocks)
+        self.tied_bytes = over_each_cut(costs.sizes.ties, self.blocks)[1, 1]
+        codec = [costs.timings[c.kind].codec_seconds_per_byte / c.speed for c in capacities]
+        self.network = Network(cluster, costs.compressed_ratio, np.array(codec))
+        self._totals = functools.cache(
+            lambda kind, rows: running_total(costs.timings[kind].at(rows))
+        )
+        self._whole = functools.cache(
+            lambda kind, rows: float(self._totals(kind, rows)[:, -1].sum())
+        )
+
+    def of_ranks(self, ranks: Sequence[int]) -> "CostModel":
+        capacities = [self.capacities[rank] for rank in ranks]
+        return CostModel(self.costs, self.cluster.of_ranks(ranks), capacities)
+
+    def differs_from(self, other: "CostModel") -> bool:
+        """Whether some device or link has gained on the others by enough to change a plan."""
+        pairs = zip(self.capacities, other.capacities, strict=True)
+        speeds = [now.speed / before.speed for now, before in pairs]
+        rates = [p.cluster.bytes_per_second.clip(max=_FAST_BYTES_PER_SECOND) for p in (self, other)]
+        slow = np.minimum(*rates) < _FAST_BYTES_PER_SECOND
+        gains = [*speeds, *(rates[0] / rates[1])[slow]]
+        return bool(max(gains) > _NOTABLE_GAIN * min(gains))
+
+    def seconds(self, rank: int, rows: int) -> Array:
+        """Running totals over the blocks, for each pass."""
+        capacity = self.capacities[rank]
+        return self._totals(capacity.kind, rows) / capacity.speed
+
+    def whole_seconds(self, rank: int, rows: int) -> float:
+        """Forward and backward of the whole model."""
+        capacity = self.capacities[rank]
+        return self._whole(capacity.kind, rows) / capacity.speed
+
+    def optimizer_seconds_per_byte(self, rank: int) -> float:
+        capacity = self.capacities[rank]
+        return self.costs.timings[capacity.kind].optimizer_seconds_per_byte / capacity.speed
+
+    def handling_seconds_per_byte(self, rank: int, compressed: bool) -> float:
+        """A processor's work to send a byte, or to receive it."""
+        copying = _COPY_SECONDS_PER_BYTE / self.capacities[rank].speed
+        if not compressed:
+            return copying
+        return copying * self.costs.compressed_ratio + float(self.network.codec_seconds[rank])
+
+    def packet_seconds_per_byte(self, rank: int, bytes_per_second: float) -> float:
+        """The system's work for a byte on a link, at either end."""
+        slow = bytes_per_second < _FAST_BYTES_PER_SECOND
+        return slow * _PACKET_SECONDS_PER_BYTE / self.capacities[rank].speed
+
+    def summing_seconds_per_byte(self, rank: int, cost: SumCost) -> float:
+        """A processor's work on a sum: sending, receiving, and filling and adding the buckets."""
+        return (6 if cost.compressed else 4.5) * self.handling_seconds_per_byte(
+            rank, cost.compressed
+        )
+
+
+def after_backward_seconds(
+    cost: SumCost, work_seconds_per_byte: float, size_bytes: Array, backward_seconds: Array
+) -> Array:
+    """How long a sum outlasts the last backward pass, during which its buckets leave."""
+    last_bucket = np.minimum(size_bytes, BUCKET_BYTES) * cost.seconds_per_byte
+    exposed = np.maximum(
+        size_bytes * cost.seconds_per_byte - 0.8 * backward_seconds,
+        size_bytes * work_seconds_per_byte + last_bucket,
+    )
+    return np.asarray(np.where(size_bytes > 0, exposed + cost.delay_seconds, 0.0))
+
+
+@dataclass(frozen=True)
+class Problem:
+    """With `own_loop`, the plan is for a script with its own optimizer: stages follow rank order,
+    every rank gets parameters and samples, and the last stage hands its outputs back.
+
+    `local_rows` has the samples of each rank whose inputs must stay where they are.
+    """
+
+    cost_model: CostModel
+    rows: int
+    options: PlanOptions = field(default_factory=PlanOptions)
+    own_loop: bool = False
+    row_limits: Sequence[int] = ()
+    local_rows: Mapping[int, int] = field(default_factory=dict)
+
+    @property
+    def ranks(self) -> range:
+        return range(len(self.cost_model.capacities))
+
+    @functools.cached_property
+    def first_stage_ranks(self) -> set[int]:
+        """The devices that hold the data, or all if none is marked."""
+        members = self.cost_model.cluster.members
+        marked = {rank for rank in self.ranks if members[rank].data}
+        return set(self.local_rows) or marked or set(self.ranks)

@@ -1,0 +1,1 @@
+"""Outliving lost ranks: membership, snapshots, the journal, replays and rejoining."""

@@ -1,1 +1,0 @@
-"""Losing nothing: checkpoints, snapshots, replays, new plans and sites."""

@@ -1,0 +1,38 @@
+"""Keeping this rank to its memory limit while it trains."""
+
+import warnings
+
+import torch
+
+from loftnn import process_memory
+from loftnn.units import format_bytes
+
+_TIGHT = 0.4  # of the room between what the process holds and its limit
+
+
+class MemoryGuard:
+    """Without `predicted_bytes`, any limit counts as tight."""
+
+    def __init__(
+        self, device: torch.device, limit_bytes: float | None, predicted_bytes: int | None
+    ) -> None:
+        self._device, self._limit_bytes = device, limit_bytes
+        if limit_bytes and device.type == "cpu":
+            held = process_memory.held_bytes(device)
+            if predicted_bytes is None or predicted_bytes - held > _TIGHT * (limit_bytes - held):
+                process_memory.return_freed_memory_at_once()
+        self.check("before training. Build the model on the meta device, and pass weights=")
+
+    def check(
+        self, remedy: str = "in a step. Use a lower limit for planning, or more microbatches"
+    ) -> None:
+        """Warns once."""
+        if (
+            self._limit_bytes
+            and (peak := process_memory.peak_bytes(self._device)) > self._limit_bytes
+        ):
+            limit, self._limit_bytes = format_bytes(self._limit_bytes), None
+            warnings.warn(
+                f"This rank has held {format_bytes(peak)}, over its limit of {limit}, {remedy}.",
+                stacklevel=2,
+            )

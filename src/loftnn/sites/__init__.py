@@ -1,0 +1,1 @@
+"""Training by sites, which merge their models whenever they are in contact."""

@@ -1,0 +1,241 @@
+"""The arithmetic of merging two sites' models, after DiLoCo (Douillard et al., 2023).
+
+A site's clock counts, for every site, the samples that are in its model (a version vector; Parker
+et al., 1983). What one model has and the other lacks is its weight in their merge. So an update
+that arrives twice, by whatever way, weighs nothing the second time.
+
+Two sites keep a common base, their last merge. One pushes its difference from the base, and the
+other replies with that of the merged model. What compression drops stays in the difference between
+a site's model and the base, and so leaves with its next message.
+"""
+
+import secrets
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from loftnn.comm.codecs import decode, encode
+from loftnn.comm.consistency import alike
+from loftnn.configuration import Sites
+from loftnn.graph.randomness import seed_from
+from loftnn.net.packing import digest
+from loftnn.state.store import MemoryBudget, StateStore
+
+Head = dict[str, Any]
+Clock = list[int]
+
+_ORIGIN_TENSORS = 16
+
+
+@dataclass
+class Push:
+    """One that has no reply yet. `point` is the model as the other site will see it."""
+
+    head: Head
+    point: StateStore
+    own_samples: int
+
+
+@dataclass
+class Pair:
+    """What this site shares with another."""
+
+    base: StateStore | None = None
+    base_name: str | None = None
+    momentum: StateStore | None = None
+    momentum_samples: int = 0
+    push: Push | None = None
+
+
+def fingerprint(model: StateStore) -> str:
+    return str(seed_from(*(digest(_value(model, name)) for name in sorted(model.names()))))
+
+
+def novelty(clock: Sequence[int], other: Sequence[int]) -> int:
+    return sum(max(0, own - theirs) for own, theirs in zip(clock, other, strict=True))
+
+
+class OuterOptimizer:
+    """A `model` is a shelf of whole tensors, which the methods change in place. `weights` names
+    the parameters among them. Buffers are only ever averaged, so that a variance stays positive."""
+
+    def __init__(
+        self, sites: Sites, site: int, weights: Collection[str], budget: MemoryBudget
+    ) -> None:
+        self._sites, self.site, self._weights, self._budget = sites, site, set(weights), budget
+        self.clock: Clock = [0] * len(sites.ranks)
+        self.origin: list[Any] = []  # the site whose first weights these go back to, and their sums
+        self.pairs: dict[int, Pair] = {}
+
+    def begin(self, model: StateStore) -> None:
+        """With weights that no site has trained yet."""
+        names = sorted(self._weights)[:_ORIGIN_TENSORS]
+        self.origin = [self.site, [_value(model, n).abs().double().sum().item() for n in names]]
+        self.clock, name = [0] * len(self.clock), fingerprint(model)
+        self.pairs = {site: Pair(model, name) for site in range(len(self.clock))}
+
+    def resume(self, clock: Clock, origin: list[Any]) -> None:
+        self.clock, self.origin = clock, origin
+        self.pairs = {site: Pair() for site in range(len(clock))}
+
+    def push(self, site: int, model: StateStore, exact: bool) -> tuple[Head, StateStore]:
+        pair = self.pairs[site]
+        base = None if exact else pair.base
+        head = {**self._head(model, exact), "kind": "push", "name": secrets.token_hex(8)}
+        head["base"] = pair.base_name if base else None
+        message, point = self._encode(model, base)
+        pair.push = Push(head, point, self.clock[self.site])
+        return head, message
+
+    def answer(
+        self, site: int, model: StateStore, head: Head, message: StateStore
+    ) -> tuple[Head, StateStore | None]:
+        pair, reply = self.pairs[site], {"kind": "reply", "name": head["name"]}
+        if head["base"] not in (None, pair.base_name):  # one of the two has restarted
+            return {**reply, "refused": True}, None
+        base = pair.base if head["base"] else None
+        pushed, own = novelty(head["clock"], self.clock), novelty(self.clock, head["clock"])
+        share = self._share(model, self.clock, head)
+        momentum = self._budget.store() if base and 0 < share < 1 else None
+        for name in model.names() if share else ():
+            merged = _blend(_value(model, name), _decode(message, base, name), share)
+            if momentum and base and name in self._weights and merged.is_floating_point():
+                merged = self._outer_step(pair, momentum, name, merged, pushed + own)
+            self._write(model, name, merged)
+        if momentum:
+            pair.momentum, pair.momentum_samples = momentum, pushed + own
+        self._take_in(head, share)
+        message, pair.base = self._encode(model, base)
+        pair.base_name = head["name"]
+        return {**self._head(model, "digest" in head), **reply, "pushed": pushed}, message
+
+    def accept(self, site: int, model: StateStore, head: Head, message: StateStore) -> None:
+        pair = self.pairs[site]
+        if not (push := pair.push) or push.head["name"] != head["name"]:
+            return  # a checkpoint was loaded in the meantime
+        pair.push, base = None, pair.base if push.head["base"] else None
+        if head.get("refused"):
+            pair.base = pair.base_name = None
+            return
+        later = self.clock[self.site] - push.own_samples
+        self.clock[self.site] -= later
+        share, related = self._share(model, self.clock, head), self.is_related(head["origin"])
+        # Work during a transfer is kept in full. But a push that waited for a window is older
+        # than the model that it met: the work in between ran beside the other site's, and adding
+        # both up would overshoot. So that part is averaged, as if it had been pushed.
+        new, pushed = novelty(head["clock"], self.clock), head["pushed"]
+        stale = max(0, min(later, head["since"]) - pushed)
+        pull = share * ((pushed + new) / (pushed + new + stale) if stale else 1)
+        kept = 1 - stale / later * new / (pushed + new + stale) if stale else 1
+        outright = share == 1 and not (related and (later or base))
+        pair.base, pair.base_name = self._budget.store(), head["name"]
+        for name in model.names():
+            merged, own = _decode(message, base, name), _value(model, name)
+            pair.base.put(name, None, [merged])
+            if outright or name not in self._weights or not own.is_floating_point():
+                self._write(model, name, _blend(own, merged, 1 if outright else pull))
+            elif share:
+                point = _wide(_value(push.point, name))
+                self._write(model, name, point + kept * (own - point) + pull * (merged - point))
+        self._take_in(head, share)
+        self.clock[self.site] += later if related or not share else 0
+
+    def _head(self, model: StateStore, exact: bool) -> Head:
+        head = {"clock": list(self.clock), "origin": self.origin}
+        return {**head, "digest": fingerprint(model)} if exact else head
+
+    def is_related(self, origin: list[Any]) -> bool:
+        return alike(self.origin[1], origin[1])
+
+    def _share(self, model: StateStore, clock: Clock, head: Head) -> float:
+        """Of the other model, in the merge."""
+        if not self.is_related(head["origin"]):  # the average of unrelated networks is of no use
+            claims = [(head["origin"], head["clock"]), (self.origin, clock)]
+            first, second = ((origin[0], -sum(counts), origin[1]) for origin, counts in claims)
+            return float(first < second)
+        theirs, own = novelty(head["clock"], clock), novelty(clock, head["clock"])
+        if theirs + own:
+            return theirs / (theirs + own)
+        return float("digest" in head and head["digest"] < fingerprint(model))
+
+    def _take_in(self, head: Head, share: float) -> None:
+        if self.is_related(head["origin"]):
+            # The others know more of this site's own work than it does if it has restarted.
+            regained = max(0, head["clock"][self.site] - self.clock[self.site])
+            for pair in self.pairs.values():
+                if pair.push:
+                    pair.push.own_samples += regained
+            self.clock = list(map(max, self.clock, head["clock"]))
+            self.origin = min(self.origin, head["origin"])
+        elif share:
+            self.clock, self.origin = head["clock"], head["origin"]
+            for pair in self.pairs.values():
+                pair.push = pair.momentum = None
+
+    def _outer_step(
+        self, pair: Pair, into: StateStore, name: str, mean: Tensor, samples: int
+    ) -> Tensor:
+        assert pair.base is not None
+        sites, change = self._sites, mean - _value(pair.base, name)
+        momentum = change
+        if pair.momentum:  # the change of a whole orbit must not carry the next small one away
+            carried = sites.outer_momentum * min(1.0, samples / pair.momentum_samples)
+            momentum = change + carried * _value(pair.momentum, name)
+        into.put(name, None, [momentum])
+        step = sites.outer_lr * (change + sites.outer_momentum * momentum)
+        # Each pair of sites sees the others' progress too, and would speed it up once more.
+        return mean + (step - change) / (len(sites.ranks) - 1)
+
+    def _write(self, model: StateStore, name: str, value: Tensor) -> None:
+        old = _value(model, name)
+        model.put(name, None, [value := value.to(old.dtype)])
+        # What one merge brings is no work of this site's, to another that is under way.
+        for pair in (
+            self.pairs.values() if name in self._weights and old.is_floating_point() else ()
+        ):
+            if pair.push:
+                point = _wide(_value(pair.push.point, name))
+                pair.push.point.put(name, None, [point + (_wide(value) - old)])
+
+    def _encode(self, model: StateStore, base: StateStore | None) -> tuple[StateStore, StateStore]:
+        """A message, and the model that it gives."""
+        message, result = self._budget.store(), self._budget.store()
+        for name in model.names():
+            value = _value(model, name)
+            if base and torch.equal(value, _value(base, name).to(value.dtype)):
+                message.put(name, None, ["unchanged"])
+            elif base and name in self._weights and value.is_floating_point():
+                change = (_wide(value) - _value(base, name)).to(value.dtype)
+                message.put(name, None, ["change", *encode([change], self._sites.compression)])
+            else:
+                message.put(name, None, ["whole", value])
+            result.put(name, None, [_decode(message, base, name)])
+        return message, result
+
+
+def _value(store: StateStore, name: str) -> Tensor:
+    value: Tensor = store.get(name)[-1]
+    return value
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _decode(message: StateStore, base: StateStore | None, name: str) -> Tensor:
+    kind, *values = message.get(name)
+    if kind == "whole":
+        return _value(message, name)
+    assert base is not None
+    before = _value(base, name)
+    return before if kind == "unchanged" else _wide(before) + _wide(decode(values)[0])
+
+
+def _blend(own: Tensor, theirs: Tensor, share: float) -> Tensor:
+    if share in (0, 1) or own.shape != theirs.shape or not own.is_floating_point():
+        return theirs if share > 0.5 else own
+    own, theirs = _wide(own), _wide(theirs)
+    return torch.where(own == theirs, own, own.lerp(theirs, share))  # a mask may hold infinity

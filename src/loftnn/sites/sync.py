@@ -1,0 +1,212 @@
+"""When a site pushes, answers and rests. Of two sites, the one with the higher number pushes."""
+
+import logging
+import math
+import time
+from collections.abc import Collection
+from typing import Any
+
+from loftnn.comm.activity import patience_seconds
+from loftnn.configuration import Sites
+from loftnn.errors import InputError
+from loftnn.net.control import STALL_SECONDS
+from loftnn.sites.outer_optimizer import OuterOptimizer, Pair, fingerprint, novelty
+from loftnn.sites.peers import Neighbour, SitePeers
+from loftnn.state.store import MemoryBudget, StateStore
+
+log = logging.getLogger("loftnn")
+
+_NOTICE_SECONDS = 10.0
+
+
+class SiteSync:
+    """On the lowest rank of a site. Only `settle` waits."""
+
+    def __init__(
+        self,
+        sites: Sites,
+        site: int,
+        peers: SitePeers,
+        budget: MemoryBudget,
+        model: str,
+        weights: Collection[str],
+    ) -> None:
+        self._sites, self._site, self._peers, self._weights = sites, site, peers, weights
+        self.outer_optimizer = OuterOptimizer(sites, site, weights, budget)
+        self._terms = {"the model": model, "the sites": str(list(map(list, sites.ranks)))}
+        self._known: dict[int, Neighbour] = {}
+        self._waited = dict.fromkeys(range(len(sites.ranks)), 0)  # steps since the last push
+        self._samples = 0  # of this process
+        self._sound = True
+        self._rested_with: set[Neighbour] = set()
+        self._publish()
+
+    def begin(self, model: StateStore) -> bool:
+        """Like `work`, it tells whether the model has changed."""
+        self.outer_optimizer.begin(model)
+        self.note_load()
+        return False
+
+    def note_load(self) -> None:
+        self._sound = True
+        self._note_change()
+
+    def _note_change(self) -> None:
+        while self._rested_with:
+            self._peers.tell(self._rested_with.pop(), {"kind": "step"})
+        self._publish()
+
+    def count(self, samples: int) -> None:
+        """Of one step."""
+        self.outer_optimizer.clock[self._site] += samples
+        self._samples += samples
+        self._waited = {site: steps + 1 for site, steps in self._waited.items()}
+        self._note_change()
+
+    def has_work(self) -> bool:
+        return self._peers.failure is not None or any(
+            n.messages or self._is_due(n, self._sites.sync_every) for n in self._neighbours()
+        )
+
+    def work(self, model: StateStore, every: int | None = None) -> bool:
+        """Whether the model has changed."""
+        self._check(model)
+        changed = False
+        for neighbour in self._neighbours():
+            while neighbour.messages:
+                changed |= self._take(neighbour, model, *neighbour.messages.popleft())
+        for neighbour in self._neighbours():
+            if self._sound and self._is_due(neighbour, every or self._sites.sync_every):
+                self._push(neighbour, model, exact=False)
+        self._publish()
+        return changed
+
+    def settle(self, model: StateStore, wait_seconds: float, timeout_seconds: float) -> bool:
+        """Until the sites in contact rest with the same model, and `wait_seconds` for the others.
+
+        True if all sites have it.
+        """
+        peers, start, others = self._peers, time.monotonic(), len(self._sites.ranks) - 1
+        patience, digest = patience_seconds(timeout_seconds), fingerprint(model)
+        least = max(start + wait_seconds, peers.started_at + STALL_SECONDS)
+        told: dict[Neighbour, Any] = {}
+        busy_at, counts, notice_at = start, list[Any](), start + _NOTICE_SECONDS
+        for neighbour in self._neighbours():
+            if neighbour.moved_on or not (neighbour.peer.in_contact or neighbour.peer.ended):
+                neighbour.rest = None
+        while True:
+            digest = fingerprint(model) if self.work(model, 1) else digest
+            agreed = [n for n in self._neighbours() if n.rest and n.rest["digest"] == digest]
+            near = [
+                n for n in self._neighbours() if n.peer.in_contact and n.status.get("sound", True)
+            ]
+            # It takes a second word to know that a neighbour's neighbours agree as well.
+            rest = {"kind": "rest", "digest": digest, "settled": set(near) <= set(agreed)}
+            for neighbour in near:
+                if told.get(neighbour) != rest:
+                    peers.tell(neighbour, rest)
+                    told[neighbour] = rest
+                if neighbour.resting and neighbour not in agreed and self._is_due(neighbour, 0):
+                    self._push(neighbour, model, exact=True)
+            awaited = [n.site for n in near if not (n in agreed and n.rest and n.rest["settled"])]
+            now = time.monotonic()
+            if counts != (counts := [neighbour.status.get("samples") for neighbour in near]):
+                busy_at = now
+            if now > max(busy_at, peers.moved_at) + patience and awaited:
+                log.warning(
+                    "Site %d has done nothing for %g s, and is left out.", awaited[0], patience
+                )
+                break
+            # A site can be heard a moment before it can be reached, and waits for an answer.
+            answered = [n for n in agreed if n in told or n.peer.ended]
+            if not self._sound or (not awaited and (len(answered) == others or now > least)):
+                break
+            if now > notice_at:
+                whom = f"site {awaited[0]} to merge too" if awaited else "a contact"
+                log.warning("Site %d waits for %s.", self._site, whom)
+                notice_at = math.inf
+            peers.wait()
+        for neighbour in told:
+            peers.tell(neighbour, {"kind": "unrest"})
+        self._rested_with.update(told)
+        return len(agreed) == others
+
+    def _neighbours(self) -> list[Neighbour]:
+        found = list(self._peers.neighbours.values())
+        for neighbour in found:
+            if self._known.setdefault(neighbour.site, neighbour) is not neighbour:  # it restarted
+                self._known[neighbour.site], self.outer_optimizer.pairs[neighbour.site] = (
+                    neighbour,
+                    Pair(),
+                )
+        return found
+
+    def _is_due(self, neighbour: Neighbour, every: int) -> bool:
+        return (
+            neighbour.site < self._site
+            and neighbour.peer.in_contact
+            and neighbour.status.get("sound", False)
+            and self._waited[neighbour.site] >= every
+            and not self.outer_optimizer.pairs[neighbour.site].push
+        )
+
+    def _push(self, neighbour: Neighbour, model: StateStore, exact: bool) -> None:
+        head, message = self.outer_optimizer.push(neighbour.site, model, exact)
+        self._peers.send(neighbour, {**head, "terms": self._terms, "at": self._samples}, message)
+        self._waited[neighbour.site] = 0
+
+    def _take(
+        self, sender: Neighbour, model: StateStore, head: dict[str, Any], message: StateStore
+    ) -> bool:
+        outer_optimizer, (clock, origin) = (
+            self.outer_optimizer,
+            (list(self.outer_optimizer.clock), self.outer_optimizer.origin),
+        )
+        if head["kind"] == "reply":
+            outer_optimizer.accept(sender.site, model, head, message)
+            if head.get("refused"):
+                self._waited[sender.site] = self._sites.sync_every
+        elif self._sound and head["terms"] == self._terms:
+            reply, merged = outer_optimizer.answer(sender.site, model, head, message)
+            since = max(0, sender.status.get("samples", 0) - head["at"])
+            self._peers.send(sender, {**reply, "since": since}, merged)
+        else:
+            self._peers.send(sender, {"kind": "reply", "name": head["name"], "refused": True})
+        if not outer_optimizer.is_related(origin):
+            text = (
+                "Site %d began with other weights than site %d, and takes those. Seed both alike."
+            )
+            log.warning(text, outer_optimizer.site, outer_optimizer.origin[0])
+        elif samples := novelty(outer_optimizer.clock, clock):
+            log.info(
+                "Site %d has merged %d samples from site %d.",
+                outer_optimizer.site,
+                samples,
+                sender.site,
+            )
+        return not head.get("refused")
+
+    def _check(self, model: StateStore) -> None:
+        if failure := self._peers.failure:
+            self._peers.failure = None
+            raise failure
+        for neighbour in self._neighbours():
+            for topic, theirs in neighbour.status.get("terms", {}).items():
+                if neighbour.peer.in_contact and theirs != self._terms[topic]:
+                    text = (
+                        f"Sites {self._site} and {neighbour.site} differ in {topic}: "
+                        f"{self._terms[topic]}, and {theirs}. Give every rank the same."
+                    )
+                    self._peers.tell(neighbour, {"kind": "objection", "text": text})
+                    raise InputError(text)
+        # A site that has diverged must not take the others with it.
+        sound = all(model.get(name)[-1].isfinite().all() for name in self._weights)
+        if self._sound and not sound:
+            log.warning(
+                "Site %d has weights that are not finite, and stops merging.",
+                self._site,
+            )
+        self._sound = sound
+
+    def _publish(self) -> None:
+        self._peers.status = {"terms": self._terms, "samples": self._samples, "sound": self._sound}

@@ -1,0 +1,1 @@
+"""Named state: where it is, moving it between ranks, and storing it."""

@@ -1,0 +1,213 @@
+"""A checkpoint's folder: safetensors files, and checkpoint.json, which names them.
+
+New files never take an old one's name, and checkpoint.json is replaced last. So the folder holds
+one whole checkpoint at any time.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from loftnn.errors import CheckpointError, NoCheckpointError
+from loftnn.files import PathLike
+from loftnn.state.store import Entry
+
+FORMAT_VERSION = 1
+MANIFEST = "checkpoint.json"
+
+_FILE_BYTES = 16 << 20  # or one entry
+_LARGEST_MANIFEST_BYTES = 256 << 20
+_OWN_FILE = re.compile(r"part-[0-9a-f]{12}-\d+\.(safetensors|json)")
+
+
+def checked_path(path: Any) -> Path:
+    if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
+        raise CheckpointError(f"A checkpoint needs the path of a folder, not {path!r}.")
+    return Path(path)
+
+
+def _folder(path: PathLike) -> Path:
+    with contextlib.suppress(OSError):  # reading or writing will tell
+        if checked_path(path).is_file():
+            raise CheckpointError(f"{path} is a file, and a checkpoint is a folder. Give a folder.")
+    return Path(path)
+
+
+class Writer:
+    """Inside `with`: `add` each entry, and then `commit`."""
+
+    def __init__(self, path: PathLike) -> None:
+        self._folder, self._prefix = _folder(path), f"part-{uuid.uuid4().hex[:12]}"
+        self._tensors: dict[str, Tensor] = {}
+        self._entries: dict[str, Any] = {}
+        self._files: dict[str, str] = {}
+        self._groups: dict[str, int] = {}
+        self._committed = False
+
+    def __enter__(self) -> "Writer":
+        with self._writing():
+            self._folder.mkdir(parents=True, exist_ok=True)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        with contextlib.suppress(OSError):
+            for file in self._folder.iterdir():
+                mine = file.name.startswith(self._prefix)
+                if _OWN_FILE.fullmatch(file.name) and mine != self._committed:
+                    file.unlink()
+
+    def add(self, name: str, entry: Entry) -> None:
+        facts, *tensors = entry
+        group = self._groups.setdefault(json.dumps(facts["group"]), len(self._groups))
+        stored = {"file": self._file_name(), "tensors": len(tensors)}
+        self._entries[name] = {**facts, "group": group, **stored}
+        for place, tensor in enumerate(tensors):
+            self._tensors[_key(name, place)] = tensor.cpu().contiguous().clone()
+        if sum(tensor.nbytes for tensor in self._tensors.values()) >= _FILE_BYTES:
+            self._flush()
+
+    def commit(self, facts: Mapping[str, Any]) -> None:
+        self._flush()
+        content = {
+            "format_version": FORMAT_VERSION,
+            **facts,
+            "groups": list(map(json.loads, self._groups)),
+            "entries": self._entries,
+            "files": self._files,
+        }
+        partial = self._folder / f"{self._prefix}-0.json"
+        with self._writing():
+            partial.write_text(json.dumps({**content, "sha256": _seal(content)}), encoding="utf-8")
+            _sync(partial)
+            _sync(self._folder)
+            partial.replace(self._folder / MANIFEST)
+            self._committed = True
+            _sync(self._folder)
+
+    def _file_name(self) -> str:
+        return f"{self._prefix}-{len(self._files)}.safetensors"
+
+    def _flush(self) -> None:
+        if self._tensors:
+            file = self._folder / self._file_name()
+            with self._writing():
+                save_file(self._tensors, file, {"format": "pt"})
+                _sync(file)
+                self._files[file.name] = _hash(file)
+            self._tensors = {}
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(
+                f"Cannot write a checkpoint to the folder {self._folder}: "
+                f"{getattr(error, 'strerror', None) or error}. An earlier one there is whole. "
+                "Make room, or choose another folder."
+            ) from None
+
+
+class Reader:
+    """Making one checks every byte."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.folder = _folder(path)
+        self.facts = self._manifest()
+        for name, expected in self.facts["files"].items():
+            with self._reading(name):
+                if not _OWN_FILE.fullmatch(name) or _hash(self.folder / name) != expected:
+                    raise ValueError("it was cut short or altered")
+
+    def entry(self, name: str, most_tensors: int | None = None) -> Entry:
+        with self._reading(MANIFEST):
+            facts = dict(self.facts["entries"][name])
+            file, count = facts.pop("file"), facts.pop("tensors")
+            facts["group"] = self.facts["groups"][facts["group"]]
+            self.facts["files"][file]
+        with self._reading(file), safe_open(self.folder / file, "pt") as stored:
+            places = range(most_tensors or count)
+            return [facts, *(stored.get_tensor(_key(name, place)).clone() for place in places)]
+
+    def _manifest(self) -> dict[str, Any]:
+        if not (file := self.folder / MANIFEST).is_file():
+            sites = sorted(found.parent.name for found in self.folder.glob(f"site-*/{MANIFEST}"))
+            hint = f"Each site has its own, such as {self.folder / sites[0]}." if sites else None
+            raise NoCheckpointError(
+                f"There is no checkpoint in {self.folder}: it lacks {MANIFEST}. "
+                f"{hint or 'Give the folder that trainer.save wrote, on the lowest rank.'}"
+            )
+        with self._reading(MANIFEST):
+            if file.stat().st_size > _LARGEST_MANIFEST_BYTES:
+                raise ValueError("it is too large")
+            content: dict[str, Any] = dict(json.loads(file.read_bytes()))
+            if content["format_version"] > FORMAT_VERSION:
+                raise CheckpointError(
+                    f"{self.folder} has format_version {content['format_version']}, and this "
+                    f"LoftNN reads up to {FORMAT_VERSION}. Upgrade LoftNN."
+                )
+            if content.pop("sha256") != _seal(content):
+                raise ValueError("it was altered")
+        return content
+
+    @contextlib.contextmanager
+    def _reading(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (
+            OSError,
+            SafetensorError,
+            ValueError,
+            LookupError,
+            TypeError,
+            RecursionError,
+        ) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise CheckpointError(
+                f"The checkpoint in {self.folder} is damaged. {name}: "
+                f"{getattr(error, 'strerror', None) or reason}. Use an unchanged copy of the "
+                "whole folder."
+            ) from None
+
+
+def read_weights(path: PathLike) -> dict[str, Tensor]:
+    """The model's state dict from a checkpoint, on the CPU. It needs no job."""
+    reader = Reader(path)
+    names = reader.facts["state_dict"]
+    tensors = {first: reader.entry(first, 1)[1] for first in set(names.values())}
+    return {name: tensors[first] for name, first in names.items()}
+
+
+def _key(name: str, place: int) -> str:
+    return f"{name}/optimizer/{place - 1}" if place else name
+
+
+def _seal(content: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+def _hash(file: Path) -> str:
+    found = hashlib.sha256()
+    with file.open("rb") as stream:
+        while chunk := stream.read(1 << 20):
+            found.update(chunk)
+    return found.hexdigest()
+
+
+def _sync(path: Path) -> None:
+    if os.name == "posix":
+        handle = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)

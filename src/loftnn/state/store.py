@@ -1,0 +1,142 @@
+"""Copies of state, kept in memory while there is room, and else in a file without a name."""
+
+import tempfile
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import IO, Any
+
+import torch
+from torch import Tensor
+
+from loftnn.errors import LoftError
+from loftnn.net.packing import pack, unpack
+from loftnn.state.transfer import Rows, sources
+
+# JSON, and then tensors. Those with as many rows and dimensions as the first are split with it.
+Entry = list[Any]
+
+
+class MemoryBudget:
+    """The memory that a rank's shelves may take together."""
+
+    def __init__(self) -> None:
+        self._limit_bytes = 0.0
+        self._shelves = weakref.WeakSet[StateStore]()
+        self.lock = threading.RLock()
+
+    def resize(self, limit_bytes: float) -> None:
+        with self.lock:
+            self._limit_bytes = limit_bytes
+            for store in list(self._shelves):
+                if not self.fits(0):
+                    store.spill()
+
+    def fits(self, size_bytes: int) -> bool:
+        return sum(store.memory_bytes for store in self._shelves) + size_bytes <= self._limit_bytes
+
+    def store(self) -> "StateStore":
+        with self.lock:
+            self._shelves.add(store := StateStore(self))
+            return store
+
+
+class StateStore:
+    """Entries by name and rows. Any thread may use it."""
+
+    def __init__(self, budget: MemoryBudget) -> None:
+        self._budget, self.memory_bytes = budget, 0
+        self._packed: dict[str, dict[Rows, Tensor | range]] = {}  # or where it is in the file
+        self._file: IO[bytes] | None = None
+
+    def parts(self, name: str) -> list[Rows]:
+        with self._budget.lock:
+            return list(self._packed.get(name, ()))
+
+    def names(self) -> list[str]:
+        with self._budget.lock:
+            return list(self._packed)
+
+    def put(self, name: str, rows: Rows, entry: Sequence[Any]) -> None:
+        self.put_packed(name, rows, pack(entry))
+
+    def put_packed(self, name: str, rows: Rows, packed: Tensor) -> None:
+        with self._budget.lock:
+            parts = self._packed.setdefault(name, {})
+            if isinstance(old := parts.pop(rows, None), Tensor):
+                self.memory_bytes -= len(old)
+            if self._budget.fits(len(packed)):
+                parts[rows] = packed
+                self.memory_bytes += len(packed)
+            else:
+                parts[rows] = self._write(packed, old if isinstance(old, range) else None)
+
+    def packed(self, name: str, rows: Rows) -> Tensor:
+        """Of a part as it was put."""
+        with self._budget.lock:
+            if isinstance(place := self._packed[name][rows], Tensor):
+                return place
+            assert self._file is not None
+            packed = torch.empty(len(place), dtype=torch.uint8)
+            self._file.seek(place.start)
+            self._file.readinto(packed.numpy())  # type: ignore[attr-defined]
+            return packed
+
+    def get(self, name: str, rows: Rows = None) -> Entry:
+        """Cut or joined from the parts that are here. Its tensors must not be written to."""
+        parts = self.parts(name)
+        if rows in parts:
+            return unpack(self.packed(name, rows))
+        found = [
+            _cut(unpack(self.packed(name, parts[number])), parts[number], some)
+            for number, some in sources(list(enumerate(parts)), 0, rows)
+        ]
+        (first, by_rows), entries = found[0], [entry for entry, _ in found]
+        return [
+            torch.cat([entry[place] for entry in entries]) if split and len(found) > 1 else value
+            for place, (value, split) in enumerate(zip(first, by_rows, strict=True))
+        ]
+
+    def discard(self, name: str) -> None:
+        with self._budget.lock:
+            parts = self._packed.pop(name, {}).values()
+            self.memory_bytes -= sum(len(part) for part in parts if isinstance(part, Tensor))
+
+    def spill(self) -> None:
+        for parts in self._packed.values():
+            for rows, place in parts.items():
+                if isinstance(place, Tensor):
+                    parts[rows] = self._write(place, None)
+                    self.memory_bytes -= len(place)
+
+    def _write(self, packed: Tensor, free: range | None) -> range:
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            reusable = free is not None and len(free) >= len(packed)
+            start = self._file.seek(free.start) if free and reusable else self._file.seek(0, 2)
+            self._file.write(packed.numpy().data)
+            self._file.flush()
+        except OSError as error:
+            raise LoftError(
+                f"A copy of the training state fits neither this rank's memory nor "
+                f"{tempfile.gettempdir()} ({error.strerror}). Set TMPDIR to a disk with room."
+            ) from None
+        return range(start, start + len(packed))
+
+
+def rows_of(whole: Entry, rows: Rows) -> Entry:
+    return whole if rows is None else _cut(whole, None, rows)[0]
+
+
+def _cut(entry: Entry, held: Rows, wanted: Rows) -> tuple[Entry, list[bool]]:
+    """Also tells which values are split by rows."""
+    assert wanted is not None
+    first, start = entry[1], wanted.start - (held.start if held else 0)
+    by_rows = [
+        isinstance(value, Tensor) and value.dim() == first.dim() and len(value) == len(first)
+        for value in entry
+    ]
+    pairs = zip(entry, by_rows, strict=True)
+    return [v[start : start + len(wanted)] if split else v for v, split in pairs], by_rows
