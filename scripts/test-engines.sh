@@ -18,4 +18,4 @@ network='ip link set lo up && ip link add wire up type bridge &&
     ip address add 10.76.0.1/24 dev wire && "$@"'
 as_root=$([ "$(id -u)" = 0 ] || echo --map-root-user)
 PATH=$PATH:/usr/sbin unshare $as_root --net --mount --pid --kill-child --mount-proc \
-    bash -c "$network; exit" - venv/bin/pytest -m engines tests/engines "$@"
+    bash -c "$network; exit" - venv/bin/pytest -m engines "$@"

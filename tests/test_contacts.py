@@ -4,7 +4,6 @@ import itertools
 
 import models
 import pytest
-from launching import CLUSTERS, LOFTNN, run
 from ranks import on_ranks
 from reference import trainer_for
 
@@ -100,14 +99,3 @@ def test_the_emulator_s_timetable_follows_the_windows_at_its_time_scale(load):
         assert [fault.action for fault in timetable.due(231)] == ["close"]
         (opening,) = timetable.due(232)
         assert opening.action == "open" and set(opening.links) == {(0, 1), (0, 2), (1, 0), (2, 0)}
-
-
-@pytest.mark.system
-def test_the_plan_command_proposes_sites_and_tells_what_fits_a_window(tmp_path):
-    options = ["--model=small", "--picture=passes.png", "--out=plan.json"]
-    output = run(*LOFTNN, "plan", CLUSTERS / "orbit.toml", *options, cwd=tmp_path).stdout
-    assert "loftnn.Sites([[0], [1]])" in output and "with compression='int8'." in output
-    upwards = next(line for line in output.splitlines() if line.startswith("ground to satellite"))
-    assert "takes 4 windows" in upwards and upwards.endswith("fits")
-    assert loftnn.Plan.load(tmp_path / "plan-site-1.json").stages[0].ranks == (1,)
-    assert (tmp_path / "passes.png").stat().st_size > 1000

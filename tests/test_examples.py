@@ -59,20 +59,3 @@ def test_a_driver_and_four_workers_pass_ninety_percent_on_mnist():
     done = run(*torchrun(5), EXAMPLES / "mnist_workers.py")
     assert float(re.findall(r"accuracy ([\d.]+)%", done.stdout)[-1]) > 90
     assert "Traceback" not in done.stderr
-
-
-@pytest.mark.system
-def test_a_context_takes_its_place_from_mpirun():
-    code = "import loftnn; c = loftnn.ParallelContext.from_openmpi(); print(f'<{c.data.place}>')"
-    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", 2]
-    alone = [
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "sh",
-        "-c",
-        'ip link set lo up && exec "$@"',
-        "-",
-    ]
-    output = run(*alone, *mpirun, sys.executable, "-c", code).stdout
-    assert sorted(re.findall(r"<(\d)>", output)) == ["0", "1"]

@@ -1,0 +1,154 @@
+"""Compression loses a little, on the links where it is asked for, and never spoils a step."""
+
+import copy
+import math
+
+import models
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from models import Task, build
+from ranks import on_ranks
+from reference import (
+    assert_covered,
+    assert_same_gradients,
+    backward,
+    check_training,
+    owned,
+    plan_of,
+    trainer_for,
+    wrapper_for,
+)
+from torch import nn
+
+import loftnn
+from loftnn.comm.codecs import MASK_MAGNITUDE, decode, encode, size_ratio
+from loftnn.net.packing import Layout
+
+CODECS = ["bf16", "int8"]
+
+
+def wide(rows):
+    model = nn.Sequential(nn.Linear(16, 512), nn.Tanh(), nn.Linear(512, 64), nn.Linear(64, 10))
+    return Task(model, torch.randn(rows, 16, dtype=torch.float64), torch.randint(10, (rows,)))
+
+
+@given(
+    st.sampled_from(CODECS),
+    st.lists(st.integers(1, 40), min_size=1, max_size=4),
+    st.sampled_from([torch.float16, torch.float32, torch.float64]),
+    st.floats(-3, 3),
+)
+def test_a_tensor_comes_back_close_with_its_shape_dtype_and_layout(codec, shape, dtype, power):
+    torch.manual_seed(0)
+    tensor = (torch.randn(shape) * 10**power).to(dtype).transpose(0, -1)
+    others = [None, [True], torch.arange(1000), torch.zeros(1000)]
+    got, *rest = decode(encode([tensor, *others], codec))
+    torch.testing.assert_close(got, tensor, rtol=0, atol=tensor.abs().max().item() / 200)
+    torch.testing.assert_close(rest, others, rtol=0, atol=0)
+    assert got.transpose(0, -1).is_contiguous()
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_the_size_is_what_the_planner_counts_on(codec):
+    tensor = torch.randn(64, 1000)
+    size = Layout.of(encode([tensor], codec)).size_bytes
+    assert size == pytest.approx(size_ratio(codec, tensor.dtype) * tensor.nbytes, rel=0.001)
+
+
+def test_a_large_value_spoils_only_its_block_and_a_mask_nothing():
+    tensor = torch.linspace(0, 1, 1024)
+    tensor[0] = 1000
+    assert (decode(encode([tensor], "int8"))[0] - tensor)[128:].abs().max() < 0.005
+    tensor[0] = -1e9
+    assert torch.equal(decode(encode([tensor], "int8", MASK_MAGNITUDE))[0], tensor)
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_gradients_are_close_replicas_identical_and_fewer_bytes_travel(codec):
+    @on_ranks(5)
+    def results(rank):
+        sent = {}
+        for compression in (None, codec):
+            task = build(wide, 24)
+            twin, plan = copy.deepcopy(task.model), plan_of([2], [[1, 1, 1], [1, 2]], 2)
+            backward(task, twin)
+            with trainer_for(task, plan, compression=compression) as trainer:
+                with trainer.tracing() as trace:
+                    trainer.step(task.inputs, task.targets)
+                sent[compression] = sum(transfer.size_bytes for transfer in trace.transfers)
+                found = assert_same_gradients(owned(trainer), twin, rtol=0, atol=2e-3)
+        assert sent[codec] < 1.3 * size_ratio(codec, torch.float64) * sent[None]
+        return found
+
+    assert_covered(results)
+
+
+def test_only_the_links_that_the_plan_names_compress():
+    @on_ranks(3)
+    def results(rank):
+        stages = plan_of([2], [[1, 1], [1]], 2).stages
+        exact = loftnn.Plan(stages, 2, compressed_links=[])
+        found = check_training(build(wide, 8), exact, compression="int8")
+        with pytest.raises(loftnn.PlanError, match="plan is for compression='int8'.*None"):
+            trainer_for(build(wide), loftnn.Plan(stages, compression="int8"))
+        with pytest.raises(loftnn.PlanError, match="one of bf16, int8; it is 'fp4'"):
+            wrapper_for(build(wide), [2], [[1, 1], [1]], 1, compression="fp4")
+        return found
+
+    assert_covered(results)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_error_feedback_delivers_what_rounding_would_drop_for_good(count):
+    @on_ranks(count)
+    def _(rank):
+        process = loftnn.ProcessConfiguration.from_env()
+        net = loftnn.DataParallel(nn.Linear(4096, 1, bias=False), process, compression="int8")
+        gradient = torch.full((1, 4096), 1e-3)
+        gradient[0, ::16] = 1  # beside which the others round to 0
+        total = torch.zeros_like(gradient)
+        for _ in range(100):
+            net.zero_grad()
+            net(gradient).sum().backward()
+            total += net.module.weight.grad
+        torch.testing.assert_close(total / 100, gradient, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("codec", CODECS)
+def test_inf_and_nan_reach_the_scaler_on_every_replica_and_leave_no_trace(codec):
+    @on_ranks(3)
+    def _(rank):
+        process = loftnn.ProcessConfiguration.from_env()
+        net = loftnn.DataParallel(nn.Linear(4096, 1, bias=False), process, compression=codec)
+        optimizer, scaler = torch.optim.SGD(net.parameters(), 0.1), torch.amp.GradScaler("cpu", 64)
+        for value in (math.inf, 1.0, math.nan, 1.0):
+            inputs, before = torch.ones(1, 4096), net.module.weight.clone()
+            inputs[0, 7] = value if rank == 1 else 1.0
+            optimizer.zero_grad()
+            scaler.scale(net(inputs).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            step = 0.1 * math.isfinite(value)
+            torch.testing.assert_close(net.module.weight, before - step, rtol=0, atol=0.005)
+        assert scaler.get_scale() == 16
+
+
+def test_an_overflow_crosses_a_compressed_cut():
+    @on_ranks(2)
+    def _(rank):
+        task = build(wide)
+        task.loss_fn = lambda outputs, _: outputs.mean() * math.inf
+        net = wrapper_for(task, [2], [[1], [1]], 1, compression="int8")
+        net(task.inputs, task.targets)
+        assert not any(parameter.grad.isfinite().all() for parameter in net.parameters())
+
+
+def test_an_evaluation_is_never_compressed():
+    @on_ranks(2)
+    def _(rank):
+        task = build(models.unet)
+        expected = task.loss_fn(task.model(task.inputs), task.targets).item()
+        with trainer_for(task, plan_of(["middle"], [[1], [1]], 2), compression="int8") as trainer:
+            assert trainer.evaluate(task.inputs, task.targets) == pytest.approx(expected, abs=1e-12)

@@ -1,0 +1,197 @@
+"""Ranks as threads, over real Gloo groups and real sockets."""
+
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from loftnn.comm.all_reduce import all_reduce
+from loftnn.comm.transport import Transport
+from loftnn.errors import PeerLostError, RankFailedError
+from loftnn.net.link import FRAME_BYTES, Link, gloo_pair
+from loftnn.net.rendezvous import StoreRendezvous
+
+
+def on_threads(count, function, timeout_seconds=30, lanes=None):
+    store = dist.HashStore()
+
+    def rank_main(rank):
+        meeting = StoreRendezvous(store, rank, count, timeout_seconds)
+        transport = Transport(meeting, "127.0.0.1", torch.device("cpu"), lanes)
+        try:
+            return function(transport)
+        finally:
+            transport.close()
+
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(rank_main, range(count)))
+
+
+def assorted():
+    images = torch.arange(48.0).view(2, 2, 3, 4)
+    return [
+        images.to(memory_format=torch.channels_last),
+        images[:, :, ::2].mT,
+        images > 7,
+        images.bfloat16(),
+        torch.tensor(3),
+        torch.ones(1).expand(3, 2),
+        torch.empty(0, 4),
+        torch.arange(3 * FRAME_BYTES + 5).to(torch.uint8),
+        torch.ones(2, dtype=torch.complex64).conj(),
+        None,
+        2.5,
+    ]
+
+
+def gloo_lanes(store, side):
+    return gloo_pair(store, side, "127.0.0.1")
+
+
+@pytest.mark.parametrize("lanes", [None, gloo_lanes], ids=["link", "lane"])
+def test_values_arrive_as_they_were_sent(lanes):
+    def swap(transport):
+        with transport.call("swap") as call:
+            call.send(1 - call.rank, "first", [])
+            call.send(1 - call.rank, "second", assorted())
+            values = call.receive(1 - call.rank, "second")
+            assert call.receive(1 - call.rank, "first") == []
+            call.exchange()
+        return values
+
+    for values in on_threads(2, swap, lanes=lanes):
+        torch.testing.assert_close(values, assorted(), rtol=0, atol=0)
+        assert values[0].is_contiguous(memory_format=torch.channels_last)
+
+
+def test_messages_that_threads_send_at_once_on_a_lane_keep_their_own_bodies(monkeypatch):
+    send, first_head_left, second_sent = Link.send, threading.Event(), threading.Event()
+
+    def pause_behind_the_first_head(link, stamp, message):
+        send(link, stamp, message)
+        if not first_head_left.is_set():
+            first_head_left.set()
+            second_sent.wait(0.5)  # in vain, if the second has to wait for the first body
+
+    def run(transport):
+        with transport.call("buckets") as call, ThreadPoolExecutor(1) as pool:
+            if call.rank == 0:
+                pool.submit(call.send, 1, "first", [torch.zeros(8)])
+                assert first_head_left.wait(20)
+                call.send(1, "second", [torch.ones(8)])
+                second_sent.set()
+            tags = ("first", "second") if call.rank else ()
+            return call.exchange([call.receive(0, tag)[0].sum().item() for tag in tags])[1]
+
+    monkeypatch.setattr(Link, "send", pause_behind_the_first_head)
+    assert on_threads(2, run, lanes=gloo_lanes) == [[0, 8]] * 2
+
+
+def test_a_send_returns_while_the_peer_is_busy_elsewhere():
+    sent = threading.Event()
+
+    def run(transport):
+        with transport.call("flood") as call:
+            if call.rank == 0:
+                for number in range(40):
+                    call.send(1, str(number), [torch.full((FRAME_BYTES // 4,), number)])
+                sent.set()
+            else:
+                assert sent.wait(20)
+                assert all((call.receive(0, str(n))[0] == n).all() for n in range(40))
+            call.exchange()
+
+    on_threads(2, run)
+
+
+def test_a_link_is_rebuilt_alone_and_loses_and_repeats_nothing():
+    payloads = [torch.randn(700_000 * (n % 3)) for n in range(24)]
+
+    def run(transport):
+        with transport.call("stream") as call:
+            peers = [1, 2] if call.rank == 0 else [0]
+            for number, payload in enumerate(payloads):
+                for peer in peers:
+                    call.send(peer, str(number), [payload])
+                if number % 6 == 5:
+                    assert torch.equal(
+                        call.receive(peers[0], str(number - 4))[0], payloads[number - 4]
+                    )
+                    if call.rank == 0:
+                        transport.link(1).reconnect()
+            for number, payload in enumerate(payloads):
+                for peer in peers:
+                    if number % 6 != 1 or peer != peers[0]:
+                        assert torch.equal(call.receive(peer, str(number))[0], payload)
+            for peer in peers:
+                call.drain(peer)
+            call.exchange()
+
+    on_threads(3, run)
+
+
+@pytest.mark.parametrize("codec", [None, "bf16", "int8"])
+@pytest.mark.parametrize(
+    "route",
+    [[[0], [1]], [[2], [0], [1]], [[1, 0, 2]], [[0, 3], [1], [4, 2]], [[n] for n in range(10)]],
+    ids=["pair", "ring", "star", "sites", "ten"],
+)
+def test_all_reduce_gives_every_rank_the_same_bits(route, codec):
+    count = sum(map(len, route))
+    parts = {length: torch.randn(count, length) for length in (1, 7, 200_003)}
+
+    def run(transport):
+        with transport.call("sum") as call:
+            sums = [values[call.rank].clone() for values in parts.values()]
+            for flat in sums:
+                all_reduce(call, route, f"sum {len(flat)}", flat, codec)
+            assert call.exchange(call.rank * 2) == [2 * rank for rank in range(count)]
+        return sums
+
+    results = on_threads(count, run)
+    tolerance = {"rtol": 0, "atol": 0.03 * count} if codec else {}
+    expected = [values.sum(0) for values in parts.values()]
+    torch.testing.assert_close(results[0], expected, **tolerance)
+    torch.testing.assert_close(results, [results[0]] * count, rtol=0, atol=0)
+
+
+def test_a_failed_call_fails_everywhere_and_its_messages_never_reach_the_next():
+    def run(transport):
+        kind = ZeroDivisionError if transport.rank == 2 else RankFailedError
+        with pytest.raises(kind, match="oops"), transport.call("first") as call:
+            if call.rank == 2:
+                call.send(1, "value", ["stale"])
+                raise ZeroDivisionError("oops")
+            call.exchange()
+        with transport.call("second") as call:
+            if call.rank == 2:
+                call.send(1, "value", ["fresh"])
+            return call.exchange(call.receive(2, "value") if call.rank == 1 else None)
+
+    assert on_threads(3, run) == [[None, ["fresh"], None]] * 3
+
+
+def test_a_slow_rank_is_no_timeout():
+    def run(transport):
+        with transport.call("working") as call:
+            time.sleep(4 * transport.rank)
+            return call.exchange(call.rank)
+
+    assert on_threads(2, run, timeout_seconds=0.2) == [[0, 1]] * 2
+
+
+def test_a_wait_for_a_rank_that_answers_but_does_nothing_has_a_deadline_too():
+    timed_out = threading.Event()
+
+    def run(transport):
+        if transport.rank == 1:
+            return timed_out.wait(20)
+        message = r"waited for rank 1 \(news\).*anything for 2 s.*TIMEOUT_SECONDS"
+        with pytest.raises(PeerLostError, match=message), transport.call("waiting") as call:
+            call.receive(1, "news")
+        timed_out.set()
+
+    on_threads(2, run, timeout_seconds=0.2)

@@ -1,0 +1,190 @@
+"""Ranks with samples of their own, and ranks without any."""
+
+import copy
+from dataclasses import replace
+
+import models
+import pytest
+import torch
+from launching import CLUSTERS
+from models import build
+from ranks import on_ranks
+from reference import (
+    TOLERANCE,
+    assert_covered,
+    assert_same_gradients,
+    backward,
+    forward,
+    owned,
+    plan_of,
+    sgd,
+)
+from torch import nn
+
+import loftnn
+from loftnn import Plan, Stage
+from loftnn.errors import InputError, RankFailedError
+from loftnn.net.link import Link
+from loftnn.trees import map_leaves
+
+
+def rows_of(task, rows):
+    return map_leaves(lambda x: x[rows], (task.inputs, task.targets))
+
+
+def local_trainer(task, sample, plan, optimizer=sgd, **options):
+    return loftnn.Trainer(
+        task.model,
+        task.loss_fn,
+        optimizer,
+        sample=sample,
+        plan=plan,
+        data="local",
+        device="cpu",
+        **options,
+    )
+
+
+@pytest.mark.parametrize(
+    ("maker", "plan"),
+    [
+        (models.gpt, plan_of(["blocks.1"], [[1, 1], [2, 1]], 3)),
+        (models.unet, Plan([Stage(0, [0, 1])], 2)),
+        (models.llama, Plan([Stage(0, [3, 1]), Stage("model.layers.1", [0, 2], shard=True)], 2)),
+    ],
+    ids=["in place", "one stage", "inputs move"],
+)
+def test_the_union_of_changing_batches_trains_as_one_process(maker, plan):
+    @on_ranks(4)
+    def results(rank):
+        task = build(maker, 12)
+        twin = copy.deepcopy(task.model)
+        trainer = local_trainer(task, rows_of(task, slice(3 + rank)) if rank < 2 else None, plan)
+        if rank >= 2:
+            trainer.follow()
+        for counts in ([7, 5], [2, 3], [0, 4], [1, 0]):
+            rows = torch.arange(sum(counts))
+            twin.zero_grad()
+            expected = backward(task, twin, *rows_of(task, rows))
+            sgd(twin.parameters()).step()
+            if rank < 2:
+                own = rows_of(task, rows.split(counts)[rank])
+                loss = trainer.step(*own) if counts != [0, 4] or rank else trainer.step(None)
+                torch.testing.assert_close(loss, expected, **TOLERANCE)
+        if rank < 2:
+            torch.testing.assert_close(trainer.state_dict(), dict(twin.state_dict()), **TOLERANCE)
+            inputs, targets = rows_of(task, torch.arange(12).split([9, 3])[rank])
+            whole = task.loss_fn(forward(twin, task.inputs), task.targets).item()
+            torch.testing.assert_close(trainer.evaluate(inputs, targets), whole, **TOLERANCE)
+            got, wanted = (
+                getattr(x, "logits", x) for x in (trainer.predict(inputs), forward(twin, inputs))
+            )
+            torch.testing.assert_close(got, wanted.detach(), **TOLERANCE)
+        assert trainer.steps == 4
+        if not any(stage.shard for stage in plan.stages):
+            return assert_same_gradients(owned(trainer), twin)
+
+    if results[0]:
+        assert_covered(results)
+
+
+def test_followers_take_over_modes_freezing_and_rates_and_outlive_a_failed_step():
+    @on_ranks(2)
+    def _(rank):
+        task = build(models.mlp, dropout=0.5)
+        twin, loss_fn = copy.deepcopy(task.model), task.loss_fn
+        task.loss_fn = lambda outputs, targets: (
+            loss_fn(outputs, targets) if len(targets) != 3 else 1 / 0
+        )
+        trainer = local_trainer(
+            task, None if rank else (task.inputs, task.targets), Plan([Stage(0, [1])])
+        )
+        if rank:
+            with pytest.raises(InputError, match="calls follow"):
+                trainer.step(task.inputs, task.targets)
+            return trainer.follow()
+        with pytest.raises(RankFailedError, match="Rank 1 failed with ZeroDivisionError"):
+            trainer.step(*rows_of(task, slice(3)))
+        with pytest.raises(InputError, match="cannot hold a set"):
+            trainer.step((task.inputs, {1}), task.targets)
+        for model in (twin, task.model):
+            model.eval()[0].requires_grad_(False)
+        trainer.optimizer.param_groups[0]["lr"] = 0.5
+        with trainer.tracing() as trace:
+            trainer.step(task.inputs, task.targets)
+        assert {span.rank for span in trace.spans} == {0, 1}
+        backward(task, twin)
+        torch.optim.SGD(twin.parameters(), 0.5).step()
+        torch.testing.assert_close(trainer.state_dict(), dict(twin.state_dict()), **TOLERANCE)
+        trainer.close()
+
+
+def test_ranks_whose_samples_differ_in_shape_or_that_make_other_calls_are_told():
+    @on_ranks(2)
+    def _(rank):
+        task = build(models.gpt)
+        with local_trainer(task, (task.inputs, task.targets), Plan([Stage(0, [0, 1])])) as trainer:
+            with pytest.raises(InputError, match=r"\[-1, 4\].*rank 0.*\[-1, 5\].*pad"):
+                trainer.step(*(x[:, : 4 + rank] for x in (task.inputs, task.targets)))
+            with pytest.raises(InputError, match="calls step, and rank 1 calls evaluate"):
+                (trainer.evaluate if rank else trainer.step)(task.inputs, task.targets)
+            with pytest.raises(InputError, match="follow.. is for a rank with"):
+                trainer.follow()
+            assert trainer.step(task.inputs, task.targets) > 0
+
+
+class LateSkip(nn.Module):
+    """A cut before `second` would send the inputs, as they are."""
+
+    def __init__(self):
+        super().__init__()
+        self.flat, self.first, self.second = nn.Flatten(), nn.Linear(6, 6), nn.Linear(6, 64)
+        self.rest = nn.Sequential(*(nn.Linear(64, 64) for _ in range(6)), nn.Linear(64, 10))
+
+    def forward(self, x):
+        x = self.flat(x)
+        return self.rest(self.second(self.first(x) + x))
+
+
+def test_a_planned_run_sends_no_raw_input(tmp_path):
+    devices = (CLUSTERS / "continuum.toml").read_text().replace("0.45", "0.001")
+    (tmp_path / "cluster.toml").write_text(devices)
+
+    @on_ranks(3)
+    def leaks(rank):
+        task, sent, send = (
+            build(lambda rows: replace(models.mlp(rows), model=LateSkip())),
+            [],
+            Link.send,
+        )
+        Link.send = lambda link, stamp, data: (
+            sent.append(data.numpy().tobytes()),
+            send(link, stamp, data),
+        )
+        options = loftnn.PlanOptions(cluster=loftnn.Cluster.load(tmp_path / "cluster.toml"))
+        found = []
+        for plan in (options, plan_of([1], [[1, 1], [1]], 1)):
+            own = rows_of(task, slice(rank, None, 2)) if rank < 2 else None
+            with local_trainer(
+                replace(task, model=copy.deepcopy(task.model)), own, plan
+            ) as trainer:
+                if own is None:
+                    trainer.follow()
+                else:
+                    trainer.step(*own), trainer.evaluate(*own), trainer.predict(own[0])
+                assert [sorted(stage.ranks) for stage in trainer.plan.stages] == [[0, 1], [2]]
+            values = [value.numpy().tobytes() for value in task.inputs.flatten()]
+            found.append(any(value in message for value in values for message in sent))
+        return found
+
+    assert leaks == [[False, True], [False, True], [False, False]]  # the second plan is the control
+
+
+def test_a_planners_plan_that_would_move_inputs_is_refused():
+    @on_ranks(2)
+    def _(rank):
+        for cut, ranks, reason in [(4, [1, 0], "not on exactly rank 0"), (2, [0, 1], "layer 2")]:
+            task = build(lambda rows: replace(models.mlp(rows), model=LateSkip()))
+            plan = Plan([Stage(0, ranks[:1]), Stage(cut, ranks[1:])], predicted_step_seconds=1)
+            with pytest.raises(loftnn.PlanError, match=f"would move inputs.*{reason}"):
+                local_trainer(task, None if rank else (task.inputs, task.targets), plan)

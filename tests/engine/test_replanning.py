@@ -1,0 +1,62 @@
+"""A plan follows the speed of the ranks."""
+
+import time
+
+import unbroken
+from ranks import on_ranks
+from unbroken import assert_unbroken, by_hand, new_trainer, train
+
+import loftnn
+from loftnn.engine import drift
+from loftnn.engine.pipeline import Pipeline
+
+
+def shares(trainer):
+    (stage,) = trainer.plan.stages
+    return dict(zip(stage.ranks, stage.shares, strict=True))
+
+
+def slowable_trainer(slowness):
+    def work(_module, _inputs, outputs):
+        end = time.thread_time() + slowness[0] * 1e-3 * len(outputs)
+        while time.thread_time() < end:
+            pass
+
+    drift._WINDOW_SECONDS, drift._FIRST_PAUSE = 0.2, 0
+    model = unbroken.new_model()
+    for layer in (model[1], model[4], model[6]):
+        layer.register_forward_hook(work)
+    return new_trainer(loftnn.PlanOptions(parallelism="data", num_microbatches=1), model)
+
+
+def test_a_load_that_passes_with_the_measuring_changes_no_plan():
+    @on_ranks(2)
+    def _(rank):
+        slowness, readings, measure = [1], [], Pipeline.measure_again
+
+        def first_under_load(pipeline):
+            slowness[0] = 8 if rank and not readings else 1
+            readings.append(measure(pipeline))
+            return readings[-1]
+
+        Pipeline.measure_again, drift._LONGEST_PAUSE = first_under_load, 0
+        with slowable_trainer(slowness) as trainer:
+            before = shares(trainer)
+            while not readings and trainer.steps < 300:
+                train(trainer, trainer.steps + 1)
+            assert readings[0] and shares(trainer) == before
+
+
+def test_a_slowed_rank_leads_to_a_new_plan_and_the_same_weights():
+    @on_ranks(2)
+    def _(rank):
+        with slowable_trainer(slowness := [1]) as trainer:
+            optimizer = trainer.optimizer
+            losses = train(trainer, 20, lambda step: by_hand(optimizer, step))
+            slow = max((0, 1), key=lambda rank: shares(trainer)[rank])
+            slowness[0] = 6 if rank == slow else 1
+            while shares(trainer)[slow] > 4 and trainer.steps < 300:
+                losses |= train(trainer, trainer.steps + 1, lambda step: by_hand(optimizer, step))
+            assert shares(trainer)[slow] <= 4 and trainer.optimizer is optimizer
+            losses |= train(trainer, trainer.steps + 2, lambda step: by_hand(optimizer, step))
+            assert_unbroken(trainer, losses, by_hand=by_hand)

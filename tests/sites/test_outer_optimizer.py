@@ -1,0 +1,137 @@
+"""The arithmetic of merging between sites."""
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from loftnn import Sites
+from loftnn.sites.outer_optimizer import OuterOptimizer, fingerprint
+from loftnn.state.store import MemoryBudget
+
+AVERAGING = {"compression": None, "outer_lr": 1, "outer_momentum": 0}
+
+
+class Site:
+    def __init__(self, number, count=2, first=0.0, **options):
+        budget = MemoryBudget()
+        budget.resize(1e9)
+        sites = Sites([[rank] for rank in range(count)], **{**AVERAGING, **options})
+        self.outer_optimizer, self.model, start = (
+            OuterOptimizer(sites, number, ["w"], budget),
+            budget.store(),
+            budget.store(),
+        )
+        for store in (self.model, start):
+            store.put("w", None, [torch.full((1024,), first, dtype=torch.float64)])
+        self.outer_optimizer.begin(start)
+
+    @property
+    def weights(self):
+        return self.model.get("w")[-1]
+
+    def train(self, samples, change):
+        self.model.put("w", None, [self.weights + change])
+        self.outer_optimizer.clock[self.outer_optimizer.site] += samples
+
+    def push(self, to, exact=False):
+        return self.outer_optimizer.push(to.outer_optimizer.site, self.model, exact)
+
+    def answer(self, sender, push):
+        return self.outer_optimizer.answer(sender.outer_optimizer.site, self.model, *push)
+
+    def accept(self, sender, reply, since=0):
+        self.outer_optimizer.accept(
+            sender.outer_optimizer.site, self.model, {**reply[0], "since": since}, reply[1]
+        )
+
+    def merge(self, other, exact=False):
+        self.accept(other, other.answer(self, self.push(other, exact)))
+
+
+def assert_all(site, value):
+    torch.testing.assert_close(site.weights, torch.full_like(site.weights, value))
+
+
+def test_changes_count_by_their_samples_and_work_during_a_transfer_is_kept():
+    first, second = Site(0), Site(1)
+    first.train(30, 1.0)
+    second.train(10, 5.0)
+    push = second.push(first)
+    second.train(4, 100.0)
+    second.accept(first, first.answer(second, push), since=2)
+    assert_all(first, 2.0)
+    assert_all(second, 102.0)
+    assert (first.outer_optimizer.clock, second.outer_optimizer.clock) == ([30, 10], [30, 14])
+
+
+def test_the_outer_optimizer_is_torch_s_nesterov_sgd():
+    first, second = (Site(n, outer_lr=0.7, outer_momentum=0.9) for n in range(2))
+    weight = torch.zeros((), dtype=torch.float64, requires_grad=True)
+    sgd = torch.optim.SGD([weight], 0.7, momentum=0.9, nesterov=True)
+    for change in (1.0, -3.0, 0.5):
+        first.train(8, 2 * change)
+        second.train(8, 0.0)
+        second.merge(first)
+        weight.grad = torch.tensor(-change, dtype=torch.float64)
+        sgd.step()
+        assert_all(second, weight.item())
+
+
+def test_a_push_that_waits_for_a_whole_orbit_gives_the_mean_and_not_the_sum():
+    first, second = Site(0), Site(1)
+    second.train(1, 0.01)
+    push = second.push(first)
+    second.train(999, 0.99)
+    first.train(1000, 1.0)
+    second.accept(first, first.answer(second, push), since=999)
+    second.merge(first)
+    assert abs(first.weights - 1).max() < 0.01
+
+
+def test_an_update_counts_once_whether_it_is_sent_again_or_its_site_restarts():
+    first, second = Site(0), Site(1)
+    first.train(10, 1.0)
+    second.train(10, 3.0)
+    restarted = Site(1)
+    restarted.train(10, 3.0)
+    restarted.outer_optimizer.resume(
+        restarted.outer_optimizer.clock, restarted.outer_optimizer.origin
+    )
+    push = second.push(first)
+    first.answer(second, push)
+    assert first.answer(second, push)[0]["refused"]
+    restarted.merge(first)
+    for site in (first, restarted):
+        assert_all(site, 2.0)
+        assert site.outer_optimizer.clock == [10, 10]
+
+
+def test_what_compression_drops_arrives_later():
+    first, second = (Site(n, compression="int8") for n in range(2))
+    small = torch.zeros(1024, dtype=torch.float64).index_fill(0, torch.tensor(1), 1e-3)
+    for step in range(40):
+        second.train(1, small.index_fill(0, torch.tensor(0), (-1.0) ** step))
+        head, message = second.push(first)
+        assert len(message.packed("w", None)) < 1600
+        second.accept(first, first.answer(second, (head, message)))
+    assert abs(first.weights[1] - 0.04) < 0.005
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.permutations(range(3)), st.integers(0, 50)), max_size=25))
+def test_merges_in_any_order_stay_between_the_sites_and_end_in_one_model(events):
+    sites, under_way = [Site(n, 3) for n in range(3)], {}
+    for (one, other, _), samples in events:
+        sites[one].train(samples, (one + 1 - sites[one].weights) * samples / 200)
+        low, high = pair = tuple(sorted((one, other)))
+        if pair not in under_way:
+            under_way[pair] = ("push", sites[high].push(sites[low]))
+        elif under_way[pair][0] == "push":
+            under_way[pair] = ("reply", sites[low].answer(sites[high], under_way[pair][1]))
+        else:
+            sites[high].accept(sites[low], under_way.pop(pair)[1])
+    assert all(-1 < site.weights[0] < 4 for site in sites)
+    for _ in range(3):  # the first two are not in contact
+        for other in sites[:2]:
+            sites[2].merge(other, exact=True)
+    assert len({fingerprint(site.model) for site in sites}) == 1
