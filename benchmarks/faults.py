@@ -22,6 +22,7 @@ import torch
 
 import loftnn
 from loftnn.recipes.language import LanguageRecipe
+from loftnn.recovery.snapshotter import Snapshotter
 
 CLUSTER = Path(__file__).parent / "clusters" / "edge.toml"
 PERIOD_SECONDS, DOWN_SECONDS, FIRST_KILL_SECONDS = 300, 60, 60
@@ -91,7 +92,7 @@ def churn(folder, most_kills=2):
     trainer, step = gpt_trainer(recovery=loftnn.Recovery())
     if not file.exists() and RANK == 0:
         write("start")
-    snapshots = trainer._recovering.protecting.snapshots
+    snapshots = trainer._engine.hook(Snapshotter).snapshots
     while not trainer.should_stop:
         before, seconds = max(snapshots.kept, default=0), timed(step)
         if trainer.ranks[0] != RANK:

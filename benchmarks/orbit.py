@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 import loftnn
+from loftnn.engine.hooks import StepHook
 from loftnn.recipes.images import read_images
 from loftnn.recipes.vision import DEBIAN_FASHION_MNIST
 
@@ -57,17 +58,26 @@ def accuracy(model, test):
     return 100 * (answers == test[1]).double().mean().item()
 
 
+class ComputingTime(StepHook):
+    """Adds up the time of the steps, without the merging between them."""
+
+    seconds = 0.0
+
+    def after_step(self, rows, seconds):
+        self.seconds += seconds
+
+
 def on_device(split, folder, began):
     (training, test), site, model = data(), int(os.environ["RANK"]), network()
     stream, sites = batches(training, split, site), loftnn.Sites([[0], [1]], SYNC_EVERY[split])
     with loftnn.Trainer(
         model, nn.functional.cross_entropy, torch.optim.Adam, sample=next(stream), sites=sites
     ) as trainer:
-        computing, start = 0.0, time.monotonic()
+        trainer._engine.hooks.append(computing := ComputingTime())
+        start = time.monotonic()
         while time.monotonic() < float(began) + ORBITS * ORBIT_SECONDS + 5:  # into the last pass
             trainer.step(*next(stream))
-            computing += trainer._training.last_seconds  # without its merging
-        part = computing / (time.monotonic() - start)
+        part = computing.seconds / (time.monotonic() - start)
         merged = trainer.merge(2 * ORBIT_SECONDS)
     print(f"{trainer.steps} steps, computing {part:.1%} of the time. Merged at the end: {merged}.")
     torch.save([trainer.steps, accuracy(model, test)], Path(folder) / f"{site}.pt")

@@ -16,7 +16,7 @@ import torchvision
 
 import loftnn
 from loftnn.cluster import Member, unshared
-from loftnn.engine.planner import problem_for
+from loftnn.engine.problems import problem_for
 from loftnn.graph.state import ModelState
 from loftnn.planning import exact
 from loftnn.planning.cost_model import Capacity, CostModel, Problem

@@ -19,9 +19,9 @@ from loftnn.plan import Plan, PlanOptions, Stage
 if TYPE_CHECKING:
     from loftnn.api.context import ParallelContext
     from loftnn.api.data_parallel import DataParallel
+    from loftnn.api.make_plan import make_plan
     from loftnn.api.pipeline_parallel import HybridPipelineParallel, PipelineParallel
     from loftnn.api.trainer import Trainer
-    from loftnn.engine.planner import make_plan
     from loftnn.graph.layers import layers
     from loftnn.state.checkpoint import read_weights
 
@@ -59,7 +59,7 @@ _HOMES = {
     "PipelineParallel": "loftnn.api.pipeline_parallel",
     "Trainer": "loftnn.api.trainer",
     "layers": "loftnn.graph.layers",
-    "make_plan": "loftnn.engine.planner",
+    "make_plan": "loftnn.api.make_plan",
     "read_weights": "loftnn.state.checkpoint",
 }
 _SUBMODULES = ("types", "worker_utils")

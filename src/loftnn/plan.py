@@ -41,6 +41,12 @@ def one_of(value: Any, name: str, choices: Sequence[str]) -> str:
     return choices[choices.index(value)]
 
 
+def positive_norm(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, (int, float)) or not value > 0:
+        raise InputError(f"{name} must be a number above 0, not {value!r}.")
+    return float(value)
+
+
 def checked_compression(value: Any) -> str | None:
     return None if value is None else one_of(value, "compression, if any,", get_args(Compression))
 

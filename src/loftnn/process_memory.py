@@ -8,6 +8,7 @@ import sys
 import psutil
 import torch
 
+from loftnn.accelerator import allocated_bytes, is_gpu
 from loftnn.host import peak_resident_bytes
 from loftnn.plan import memory_limit_bytes
 
@@ -17,30 +18,30 @@ _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def stated_limit(option: int | str | None = None) -> int | None:
-    """The option, or else LOFTNN_MEMORY_LIMIT."""
+    """The memory limit in bytes that the user gave: in `option`, or in LOFTNN_MEMORY_LIMIT."""
     if option is not None:
         return memory_limit_bytes(option, "memory_limit")
     return memory_limit_bytes(os.environ.get("LOFTNN_MEMORY_LIMIT") or None, "LOFTNN_MEMORY_LIMIT")
 
 
 def held_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.memory_allocated(device)
+    if is_gpu(device):
+        return allocated_bytes(device)
     if _GLIBC:
         _GLIBC.malloc_trim(0)
     return psutil.Process().memory_info().rss
 
 
 def peak_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+    if is_gpu(device):
+        return allocated_bytes(device, peak=True)
     if sys.platform != "linux":
         return held_bytes(device)
     return peak_resident_bytes()
 
 
 def return_freed_memory_at_once() -> None:
-    """Left alone, glibc keeps freed tensors, and the resident size then outgrows any prediction.
+    """Stops glibc from keeping freed tensors, by which the resident size outgrows any prediction.
 
     The price is a page fault for each page of each new tensor, so this is for tight limits.
     """

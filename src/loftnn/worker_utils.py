@@ -1,27 +1,24 @@
 """The memory of this rank's device."""
 
 import psutil
-import torch
 
-from loftnn.accelerator import DeviceLike, resolve_device
+from loftnn import accelerator
+from loftnn.accelerator import DeviceLike, is_gpu, resolve_device
 
 __all__ = ["free_memory", "initially_free_memory", "total_memory"]
 
 
 def total_memory(device: DeviceLike) -> int:
     """Bytes of memory that the device has."""
-    resolved = resolve_device(device)
-    if resolved.type == "cuda":
-        return torch.cuda.mem_get_info(resolved)[1]
+    if is_gpu(resolved := resolve_device(device)):
+        return accelerator.free_and_total_bytes(resolved)[1]
     return psutil.virtual_memory().total
 
 
 def free_memory(device: DeviceLike) -> int:
     """Bytes that this process could still allocate on the device."""
-    resolved = resolve_device(device)
-    if resolved.type == "cuda":
-        cached = torch.cuda.memory_reserved(resolved) - torch.cuda.memory_allocated(resolved)
-        return torch.cuda.mem_get_info(resolved)[0] + cached
+    if is_gpu(resolved := resolve_device(device)):
+        return accelerator.free_and_total_bytes(resolved)[0]
     return psutil.virtual_memory().available
 
 
@@ -30,9 +27,8 @@ def initially_free_memory(device: DeviceLike) -> int:
 
     For the CPU that is the moment when this module was imported.
     """
-    resolved = resolve_device(device)
-    if resolved.type == "cuda":
-        return free_memory(resolved) + torch.cuda.memory_allocated(resolved)
+    if is_gpu(resolved := resolve_device(device)):
+        return free_memory(resolved) + accelerator.allocated_bytes(resolved)
     return _FREE_AT_IMPORT
 
 

@@ -3,25 +3,30 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from loftnn.comm.all_reduce import all_reduce
+from loftnn.comm.connections import Endpoint
 from loftnn.comm.transport import Transport
 from loftnn.errors import PeerLostError, RankFailedError
-from loftnn.net.link import FRAME_BYTES, Link, gloo_pair
+from loftnn.net.identity import PeerId
+from loftnn.net.link import FRAME_BYTES, WINDOW_BYTES, Link, gloo_pair
 from loftnn.net.rendezvous import StoreRendezvous
 
 
-def on_threads(count, function, timeout_seconds=30, lanes=None):
+def on_threads(count, function, timeout_seconds=30, channels=None):
     store = dist.HashStore()
 
     def rank_main(rank):
-        meeting = StoreRendezvous(store, rank, count, timeout_seconds)
-        transport = Transport(meeting, "127.0.0.1", torch.device("cpu"), lanes)
+        meeting = StoreRendezvous(store, rank, range(count), timedelta(seconds=timeout_seconds))
+        own = Endpoint(PeerId.new(rank), "127.0.0.1", torch.device("cpu"), channels)
+        transport = Transport(meeting, own)
         try:
+            transport.barrier("connecting")
             return function(transport)
         finally:
             transport.close()
@@ -47,12 +52,12 @@ def assorted():
     ]
 
 
-def gloo_lanes(store, side):
+def gloo_channels(store, side):
     return gloo_pair(store, side, "127.0.0.1")
 
 
-@pytest.mark.parametrize("lanes", [None, gloo_lanes], ids=["link", "lane"])
-def test_values_arrive_as_they_were_sent(lanes):
+@pytest.mark.parametrize("channels", [None, gloo_channels], ids=["link", "channel"])
+def test_values_arrive_as_they_were_sent(channels):
     def swap(transport):
         with transport.call("swap") as call:
             call.send(1 - call.rank, "first", [])
@@ -62,12 +67,12 @@ def test_values_arrive_as_they_were_sent(lanes):
             call.exchange()
         return values
 
-    for values in on_threads(2, swap, lanes=lanes):
+    for values in on_threads(2, swap, channels=channels):
         torch.testing.assert_close(values, assorted(), rtol=0, atol=0)
         assert values[0].is_contiguous(memory_format=torch.channels_last)
 
 
-def test_messages_that_threads_send_at_once_on_a_lane_keep_their_own_bodies(monkeypatch):
+def test_messages_that_threads_send_at_once_on_a_channel_keep_their_own_bodies(monkeypatch):
     send, first_head_left, second_sent = Link.send, threading.Event(), threading.Event()
 
     def pause_behind_the_first_head(link, stamp, message):
@@ -87,7 +92,7 @@ def test_messages_that_threads_send_at_once_on_a_lane_keep_their_own_bodies(monk
             return call.exchange([call.receive(0, tag)[0].sum().item() for tag in tags])[1]
 
     monkeypatch.setattr(Link, "send", pause_behind_the_first_head)
-    assert on_threads(2, run, lanes=gloo_lanes) == [[0, 8]] * 2
+    assert on_threads(2, run, channels=gloo_channels) == [[0, 8]] * 2
 
 
 def test_a_send_returns_while_the_peer_is_busy_elsewhere():
@@ -105,6 +110,45 @@ def test_a_send_returns_while_the_peer_is_busy_elsewhere():
             call.exchange()
 
     on_threads(2, run)
+
+
+@pytest.mark.parametrize("channels", [None, gloo_channels], ids=["link", "channel"])
+@pytest.mark.parametrize("size", [FRAME_BYTES // 4, 4 * FRAME_BYTES])
+def test_paced_messages_pile_up_on_neither_side_of_a_reader_that_is_busy(size, channels):
+    count, sent, stalled = 3 * WINDOW_BYTES // size, [], threading.Event()
+
+    def run(transport):
+        with transport.call("moving") as call:
+            for number in range(count):
+                if call.rank == 0:
+                    if transport.link(1).unacknowledged_bytes > WINDOW_BYTES:
+                        stalled.set()
+                    call.send(1, str(number), [torch.full((size // 4,), float(number))], paced=True)
+                    sent.append(number)
+                else:
+                    assert stalled.wait(20)
+                    assert (len(sent) - number) * size <= WINDOW_BYTES + 3 * size
+                    assert sum(tag.isdecimal() for *_, tag in list(transport.mailbox._items)) <= 1
+                    assert (call.receive(0, str(number))[0] == number).all()
+            call.exchange()
+
+    on_threads(2, run, channels=channels)
+
+
+def test_a_paced_message_that_a_failed_call_never_reads_holds_up_no_later_one():
+    def run(transport):
+        with pytest.raises((KeyError, RankFailedError)), transport.call("moving") as call:
+            if call.rank == 1:
+                call.receive(0, "first")
+                raise KeyError
+            for tag in ("first", "second", "third"):
+                call.send(1, tag, [torch.ones(5)], paced=True)
+            call.exchange()
+        with transport.call("next") as call:
+            call.send(1 - call.rank, "news", [call.rank])
+            return call.exchange(call.receive(1 - call.rank, "news"))
+
+    assert on_threads(2, run) == [[[1], [0]]] * 2
 
 
 def test_a_link_is_rebuilt_alone_and_loses_and_repeats_nothing():
@@ -127,7 +171,7 @@ def test_a_link_is_rebuilt_alone_and_loses_and_repeats_nothing():
                     if number % 6 != 1 or peer != peers[0]:
                         assert torch.equal(call.receive(peer, str(number))[0], payload)
             for peer in peers:
-                call.drain(peer)
+                transport.await_receipts(transport.calls, peer)
             call.exchange()
 
     on_threads(3, run)

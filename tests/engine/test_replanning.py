@@ -8,7 +8,7 @@ from unbroken import assert_unbroken, by_hand, new_trainer, train
 
 import loftnn
 from loftnn.engine import drift
-from loftnn.engine.pipeline import Pipeline
+from loftnn.engine.planner import Planner
 
 
 def shares(trainer):
@@ -32,14 +32,14 @@ def slowable_trainer(slowness):
 def test_a_load_that_passes_with_the_measuring_changes_no_plan():
     @on_ranks(2)
     def _(rank):
-        slowness, readings, measure = [1], [], Pipeline.measure_again
+        slowness, readings, measure = [1], [], Planner.measure_again
 
-        def first_under_load(pipeline):
+        def first_under_load(planner):
             slowness[0] = 8 if rank and not readings else 1
-            readings.append(measure(pipeline))
+            readings.append(measure(planner))
             return readings[-1]
 
-        Pipeline.measure_again, drift._LONGEST_PAUSE = first_under_load, 0
+        Planner.measure_again, drift._LONGEST_PAUSE = first_under_load, 0
         with slowable_trainer(slowness) as trainer:
             before = shares(trainer)
             while not readings and trainer.steps < 300:

@@ -14,7 +14,7 @@ from ranks import on_ranks
 from reference import assert_covered, check_training, sgd, trainer_for
 
 import loftnn
-from loftnn.engine.planner import problem_for
+from loftnn.engine.problems import problem_for
 from loftnn.graph.state import ModelState
 from loftnn.measure import survey
 from loftnn.measure.links import fill_in, probed_pairs

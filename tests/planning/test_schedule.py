@@ -40,14 +40,15 @@ def test_no_schedule_deadlocks_and_every_message_is_read_once(step):
     group = {rank: stage.ranks for stage in plan.stages for rank in stage.ranks}
 
     def advance(rank):
-        op, microbatch, rows, peer = queues[rank][-1]
+        op, _, rows, peer, stage, _ = instruction = queues[rank][-1]
+        assert rank in plan.stages[stage].ranks
         if op in WAITS_FOR:
-            if (key := (WAITS_FOR[op], microbatch, rows, peer, rank)) not in mail:
+            if (key := (instruction.tag, peer, rank, rows)) not in mail:
                 return False
             mail.remove(key)
         elif op in WAITS_FOR.values():
-            assert (op, microbatch, rows, rank, peer) not in mail
-            mail.add((op, microbatch, rows, rank, peer))
+            assert all(key[:3] != (instruction.tag, rank, peer) for key in mail)
+            mail.add((instruction.tag, rank, peer, rows))
         elif op is Op.REDUCE and any(len(queues[other]) > 1 for other in group[rank]):
             return False
         return queues[rank].pop()

@@ -13,9 +13,9 @@ from unbroken import assert_unbroken, batch, by_hand, new_trainer, pipeline, tra
 import loftnn
 from loftnn import Plan, Recovery, Stage
 from loftnn.comm.call import Call
-from loftnn.engine import training_state as storing
+from loftnn.engine import training_state
 from loftnn.net.link import Link
-from loftnn.recovery import snapshotter as protecting
+from loftnn.recovery import snapshotter
 
 pytestmark = pytest.mark.faults
 
@@ -42,7 +42,7 @@ def test_the_survivors_of_a_kill_end_with_the_same_weights(victim, moment):
             if (rank, step, moment) == (victim, 6, "frame"):
                 die_after(Link, "_take")
             elif (rank, step) == (victim, 6):
-                trainer._session.transport.on_background = die
+                trainer._engine.job.transport.on_background = die
 
         with new_trainer(pipeline(3), recovery=Recovery(4)) as trainer:
             optimizer = trainer.optimizer
@@ -57,7 +57,7 @@ def test_a_second_kill_during_the_recovery_is_survived_too(first, second):
     @on_ranks(4, dying=[first, second])
     def _(rank):
         if rank == second:
-            die_after(storing, "_write" if second else "moves_for")
+            die_after(training_state, "overwrite" if second else "moves_for")
         plan = Plan([Stage(0, [0]), Stage(3, [1, 2], shard=True), Stage(7, [3])], 2)
         with new_trainer(plan, recovery=Recovery(3)) as trainer:
             losses = train(trainer, 9, lambda step: (rank, step) == (first, 5) and die())
@@ -80,7 +80,8 @@ def test_a_rank_that_dies_after_telling_only_one_other_leaves_both_in_step(tmp_p
             if call == "step":
                 by_hand(trainer.optimizer, 4)
             if rank == 2:
-                tell, trainer._session.transport.tell = trainer._session.transport.tell, tell_one
+                transport = trainer._engine.job.transport
+                tell, transport.send_note = transport.send_note, tell_one
             result = getattr(trainer, call)(*([tmp_path / "saved"] if call == "save" else batch(4)))
             (tmp_path / "ahead").touch()
             losses = train(trainer, 6, lambda step: by_hand(trainer.optimizer, step))
@@ -155,9 +156,9 @@ def test_a_kill_between_a_rejoin_and_its_first_snapshot_is_survived(tmp_path, se
                 die((tmp_path / str(trainer.steps)).touch())
             take(self)
 
-        protecting._LONGEST_WAIT_SECONDS = 0  # as if the links were slow
+        snapshotter._LONGEST_WAIT_SECONDS = 0  # as if the links were slow
         with new_trainer(pipeline(3), recovery=Recovery()) as trainer:
-            take, protecting.Snapshotter._take = protecting.Snapshotter._take, take_or_die
+            take, snapshotter.Snapshotter._take = snapshotter.Snapshotter._take, take_or_die
             losses = train(trainer, 5, lambda step: (rank, step) == (1, 2) and die())
             while not (tmp_path / str(trainer.steps - 1)).exists():
                 time.sleep(0.05)
@@ -205,8 +206,8 @@ def test_with_local_data_a_replica_keeps_a_lost_device_s_samples_if_the_rest_are
             return trainer.follow()
         for step in range(6):
             if (rank, step, level) == (1, 2, False):
-                transport = trainer._session.transport
-                tell, transport.tell = transport.tell, tell_all_but_the_follower
+                transport = trainer._engine.job.transport
+                tell, transport.send_note = transport.send_note, tell_all_but_the_follower
             if (step, level) == (3, True):
                 trainer.state_dict()  # it returns only when all ranks have finished the last step
             if (rank, step) == (0, 3):

@@ -14,7 +14,12 @@ import loftnn
 from loftnn import Plan, Sites, Stage
 from loftnn.errors import InputError
 from loftnn.net.control import Control
+from loftnn.sites.merger import SiteMerger
 from loftnn.sites.peers import SitePeers
+
+
+def clock(trainer):
+    return trainer._engine.hook(SiteMerger).sync.outer_optimizer.clock
 
 
 def loss_of(state):
@@ -37,7 +42,7 @@ def test_a_site_that_is_a_pipeline_and_a_single_one_end_with_one_better_model():
             for step in range(40 if rank else 25):
                 trainer.step(*batch(3 * step + rank))
             state = trainer.state_dict()
-            assert rank == 2 or trainer._merging.facts()["clock"] == [25 * 12, 40 * 24]
+            assert rank == 2 or clock(trainer) == [25 * 12, 40 * 24]
             return state
 
     torch.testing.assert_close(states[1:3], states[:1] * 2, rtol=0, atol=0)
@@ -61,10 +66,10 @@ def test_a_site_that_restarts_from_a_checkpoint_repeats_no_update(tmp_path):
                 merged = trainer.state_dict()
                 if rank:
                     os.kill(os.getpid(), signal.SIGKILL)
-                relay = trainer._merging._peers
-                while not ((tmp_path / "back").exists() and relay.neighbours[1].resting):
+                peers = trainer._engine.job.peers
+                while not ((tmp_path / "back").exists() and peers.neighbours[1].waiting):
                     time.sleep(0.01)
-            assert trainer.merge(60) and trainer._merging.facts()["clock"] == [120, 120]
+            assert trainer.merge(60) and clock(trainer) == [120, 120]
             return trainer.state_dict(), None if rank else merged
 
     torch.testing.assert_close([results[0][0], results[1][0]], [results[0][1]] * 2, rtol=0, atol=0)
@@ -75,11 +80,11 @@ def test_a_site_that_restarts_from_a_checkpoint_repeats_no_update(tmp_path):
 def test_a_site_that_is_heard_before_it_can_be_reached_is_not_left_waiting(tmp_path):
     @on_ranks(2)
     def _(rank):
-        def wait_and_dial_once_heard(relay):
+        def wait_and_dial_once_heard(peers):
             (tmp_path / "waiting").touch()
-            if any(neighbour.resting for neighbour in relay.neighbours.values()):
+            if any(neighbour.waiting for neighbour in peers.neighbours.values()):
                 Control._start_dialling = dial
-            wait(relay)
+            wait(peers)
 
         if rank == 0:
             dial, Control._start_dialling = Control._start_dialling, lambda *_: None

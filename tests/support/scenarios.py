@@ -14,6 +14,7 @@ from unbroken import assert_unbroken, batch, new_trainer, pipeline, train
 import loftnn
 from loftnn import Recovery, Sites
 from loftnn.net.link import Link
+from loftnn.sites.merger import SiteMerger
 
 RANK, FOLDER = int(os.environ["RANK"]), Path(sys.argv[2])
 
@@ -33,11 +34,11 @@ def at_next_frame(action):
     Link._take = once
 
 
-def cut_until_missed(trainer, cut, peer):
+def cut_until_missed(job, cut, peer):
     """In mid-transfer, and until this rank has said that it waits."""
 
     def mend():
-        while peer not in trainer._session.transport._missed:
+        while peer not in job.transport._missed:
             time.sleep(0.05)
         inflict(f"mend {RANK} {peer}")
 
@@ -48,7 +49,9 @@ def outages():
     with new_trainer(pipeline(3)) as trainer:
         cuts = {(1, 2): ("cut 1 2", 2), (2, 4): ("cut 2 to 1", 1), (0, 6): ("cut 1 to 0", 1)}
         losses = train(
-            trainer, 9, lambda s: (RANK, s) in cuts and cut_until_missed(trainer, *cuts[RANK, s])
+            trainer,
+            9,
+            lambda s: (RANK, s) in cuts and cut_until_missed(trainer._engine.job, *cuts[RANK, s]),
         )
         assert_unbroken(trainer, losses)
 
@@ -56,7 +59,7 @@ def outages():
     config = loftnn.PipelineConfiguration([3, 5], 2, inputs[:4], torch.nn.functional.cross_entropy)
     net = loftnn.PipelineParallel(model, loftnn.ProcessConfiguration.from_env(), config)
     if RANK == 1:
-        cut_until_missed(net, "cut 0 1", 0)
+        cut_until_missed(net._model.job, "cut 0 1", 0)
     net(inputs, targets)
     twin = unbroken.new_model()
     config.loss_fn(twin(inputs), targets).backward()
@@ -98,11 +101,11 @@ def train_until(trainer, done):
 
 
 def clock(trainer):
-    return trainer._merging.facts()["clock"]
+    return trainer._engine.hook(SiteMerger).sync.outer_optimizer.clock
 
 
 def in_contact(trainer, site):
-    neighbour = trainer._merging._peers.neighbours.get(site)
+    neighbour = trainer._engine.job.peers.neighbours.get(site)
     return bool(neighbour and neighbour.peer.in_contact)
 
 

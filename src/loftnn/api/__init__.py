@@ -1,1 +1,1 @@
-"""`Trainer` and the three wrappers."""
+"""What users call. Each checks its arguments, and hands the work to the engine."""

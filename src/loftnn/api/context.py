@@ -42,18 +42,17 @@ class Axis:
 
 
 class ParallelContext:
-    """Every rank makes one, with `from_torch`, `from_slurm` or `from_openmpi`.
+    """The process groups of a grid of ranks.
 
-    Neighbouring ranks form a tensor group. Without a `data_parallel_size`, it takes the rest.
+    Every rank makes one, with `from_torch`, `from_slurm` or `from_openmpi`. Neighbouring ranks
+    form a tensor group. Without a `data_parallel_size`, it takes the rest.
     """
 
     def __init__(
         self, process: ProcessConfiguration, data: int | None, pipeline: int, tensor: int
     ) -> None:
         self.process = process
-        device = torch.device("cpu")
-        if process.backend == "nccl":
-            torch.cuda.set_device(device := resolve_device("cuda", process.local_rank))
+        device = resolve_device("cuda" if process.backend == "nccl" else "cpu", process.local_rank)
         self._job = Job(process, device)
         invariants = {"the sizes of the groups": str((data, pipeline, tensor))}
         try:
@@ -76,24 +75,24 @@ class ParallelContext:
         tensor_parallel_size: int = 1,
         backend: str = "gloo",
     ) -> "ParallelContext":
-        """Under torchrun, or with its five variables set."""
+        """Joins a job under torchrun, or with its five variables set."""
         process = dataclasses.replace(ProcessConfiguration.from_env(), backend=backend)
         return cls(process, data_parallel_size, pipeline_parallel_size, tensor_parallel_size)
 
     @classmethod
     def from_slurm(cls, *sizes: Any, **options: Any) -> "ParallelContext":
-        """Under srun, with the arguments of `from_torch`. It also sets the five variables."""
+        """Like `from_torch`, under srun. It also sets the five variables."""
         os.environ.update(slurm_variables())
         return cls.from_torch(*sizes, **options)
 
     @classmethod
     def from_openmpi(cls, *sizes: Any, **options: Any) -> "ParallelContext":
-        """Under mpirun, with the arguments of `from_torch`. It also sets the five variables."""
+        """Like `from_torch`, under mpirun. It also sets the five variables."""
         os.environ.update(open_mpi_variables())
         return cls.from_torch(*sizes, **options)
 
     def close(self) -> None:
-        """A script that ends without this leaves the job cleanly too."""
+        """Leaves the job. A script that ends without this leaves it cleanly too."""
         self._job.leave()
 
     def _axis(self, name: str) -> Axis:

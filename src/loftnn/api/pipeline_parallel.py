@@ -8,35 +8,50 @@ import torch
 from torch import Tensor, nn
 
 from loftnn.accelerator import DeviceLike
-from loftnn.api.wrapper import Wrapper
+from loftnn.api.wrapper import Wrapper, distribute
 from loftnn.configuration import (
     HybridPipelineConfiguration,
     PipelineConfiguration,
     ProcessConfiguration,
 )
-from loftnn.engine.pipeline import Pipeline
-from loftnn.engine.session import Session
+from loftnn.engine.applying import build_executor, check_plan
+from loftnn.engine.planner import Planner
+from loftnn.engine.progress import Progress
 from loftnn.errors import InputError, PlanError
-from loftnn.plan import Plan, PlanOptions, Stage, listed, shares_of, whole_number
+from loftnn.graph.capture import Captures
+from loftnn.graph.inputs import Batch
+from loftnn.plan import (
+    Plan,
+    PlanOptions,
+    Stage,
+    checked_compression,
+    listed,
+    shares_of,
+    whole_number,
+)
+from loftnn.runtime.executor import Executor
+from loftnn.runtime.loss import Objective
+from loftnn.runtime.work import Purpose, Work, Workload
+from loftnn.state.distributed_model import DistributedModel
 from loftnn.types import Device, Worker
 
 Allocation = Sequence[Mapping[Worker, int] | Mapping[int, int]]
 
 
 class _Pipelined(Wrapper):
-    def __init__(self, session: Session, config: Any, kind: type[Any]) -> None:
-        super().__init__(session)
+    """A wrapper that runs forward and backward under a plan, and leaves the rest to the script."""
+
+    def __init__(self, model: DistributedModel, config: Any, kind: type[Any]) -> None:
+        super().__init__(model)
         if not isinstance(config, kind):
             raise InputError(f"The configuration must be a loftnn.{kind.__name__}, not {config!r}.")
         self._microbatches: int = config.num_microbatches
-        self._pipeline = Pipeline(
-            session,
-            config.microbatch_sample,
-            config.loss_fn,
-            config.loss_weight,
-            config.compression,
-            self._microbatches,
-        )
+        self._size, self._progress = len(model.job.global_ranks), Progress(model.seed)
+        self._objective = Objective(config.loss_fn, config.loss_weight)
+        self._planner = Planner(model.job, checked_compression(config.compression), own_loop=True)
+        sample, captures = config.microbatch_sample, Captures(model.state, model.job.device)
+        self._planner.workload = Workload(captures, Batch.of_inputs(sample), self._microbatches)
+        self._executor: Executor | None = None
 
     def forward(self, inputs: Any, targets: Any = None) -> tuple[Any, Tensor | None]:
         """Every rank passes the same batch, and gets (outputs, the whole batch's loss).
@@ -44,19 +59,23 @@ class _Pipelined(Wrapper):
         In train mode this also runs backward, and adds to `.grad`. The outputs are this rank's
         rows on the last stage, and None elsewhere. Evaluation without targets has no loss.
         """
-        backward = self._session.state.model.training and torch.is_grad_enabled()
-        result = self._pipeline.run(
-            "a training step" if backward else "an evaluation",
-            inputs,
-            targets,
-            with_loss=backward or targets is not None,
-            backward=backward,
-            keep_outputs=True,
-        )
+        model, executor = self._model, self._executor
+        assert executor is not None
+        backward = model.state.model.training and torch.is_grad_enabled()
+        purpose = Purpose.TRAINING if backward else Purpose.EVALUATION
+        batch = executor.shared_batch(purpose, inputs, targets, backward or targets is not None)
+        seed = self._progress.next_seed(backward)
+        result = executor.run(Work(purpose, batch, seed, keep_outputs=True, loaded=model.loaded))
+        model.loaded, self._progress = None, self._progress.after_batch(backward)
         if result.loss is None:
             return result.outputs, None
-        loss = torch.tensor(result.loss, dtype=result.loss_dtype, device=self._session.device)
+        loss = torch.tensor(result.loss, dtype=result.loss_dtype, device=model.job.device)
         return result.outputs, loss
+
+    def _apply_plan(self, plan: Plan) -> None:
+        checked = check_plan(plan, self._planner)
+        self._model.place(checked.programs.holders)
+        self._executor = build_executor(checked, self._planner, self._objective)
 
 
 def _starts(split_points: Sequence[int | str] | None) -> list[int | str]:
@@ -77,13 +96,13 @@ class PipelineParallel(_Pipelined):
         pipeline_config: PipelineConfiguration,
         device: DeviceLike = Device.cpu,
     ) -> None:
-        session = Session(model, process_config, device)
-        with session.starting():
-            super().__init__(session, pipeline_config, PipelineConfiguration)
-            starts, ranks = _starts(pipeline_config.split_points), session.world_size
+        distributed = distribute(model, process_config, device)
+        with distributed.starting():
+            super().__init__(distributed, pipeline_config, PipelineConfiguration)
+            starts, ranks = _starts(pipeline_config.split_points), self._size
             if len(starts) == 1 and ranks > 1:
                 options = PlanOptions(num_microbatches=self._microbatches, parallelism="pipeline")
-                plan = self._pipeline.plan(options, own_loop=True)
+                plan = self._planner.plan(options)
             elif len(starts) == ranks:
                 plan = Plan(
                     [Stage(start, [n]) for n, start in enumerate(starts)], self._microbatches
@@ -93,7 +112,7 @@ class PipelineParallel(_Pipelined):
                     f"The split points {starts[1:]} make {len(starts)} stages, and the job has "
                     f"{ranks} ranks. Give {ranks - 1} split points, or None to have them chosen."
                 )
-            self._pipeline.follow(plan)
+            self._apply_plan(plan)
 
 
 class HybridPipelineParallel(_Pipelined):
@@ -106,14 +125,14 @@ class HybridPipelineParallel(_Pipelined):
         hybrid_pipeline_config: HybridPipelineConfiguration,
         device: DeviceLike = Device.cpu,
     ) -> None:
-        session = Session(model, process_config, device)
-        with session.starting():
-            super().__init__(session, hybrid_pipeline_config, HybridPipelineConfiguration)
-            self._planner = str(hybrid_pipeline_config.planner)
+        distributed = distribute(model, process_config, device)
+        with distributed.starting():
+            super().__init__(distributed, hybrid_pipeline_config, HybridPipelineConfiguration)
+            self._algorithm = str(hybrid_pipeline_config.planner)
             self._computed: Plan | None = None
 
     def forward(self, inputs: Any, targets: Any = None) -> tuple[Any, Tensor | None]:
-        if not self._pipeline.has_plan:
+        if self._executor is None:
             self.prepare_schedule(*self.compute_plan())
         return super().forward(inputs, targets)
 
@@ -128,16 +147,19 @@ class HybridPipelineParallel(_Pipelined):
             whole_number(limit, "A batch size limit", 1)
             for limit in listed(batch_size_limits, "batch_size_limits")
         ]
-        if limits and len(limits) != self._session.world_size:
+        if limits and len(limits) != self._size:
             raise PlanError(
                 f"batch_size_limits has {len(limits)} entries. Give one for each of the "
-                f"{self._session.world_size} ranks, or none."
+                f"{self._size} ranks, or none."
             )
-        options = PlanOptions(self._planner, self._microbatches, use_ambp=use_ambp)
-        plan = self._computed = self._pipeline.plan(options, own_loop=True, row_limits=limits)
-        cost_model, rows = self._pipeline.cost_model, self._pipeline.rows // self._microbatches
+        options = PlanOptions(self._algorithm, self._microbatches, use_ambp=use_ambp)
+        plan = self._computed = self._planner.plan(options, row_limits=limits)
+        cost_model, rows = (
+            self._planner.cost_model,
+            self._planner.workload.rows // self._microbatches,
+        )
         assert cost_model is not None
-        seconds = [cost_model.whole_seconds(rank, rows) for rank in range(self._session.world_size)]
+        seconds = [cost_model.whole_seconds(rank, rows) for rank in range(self._size)]
         workers = [
             Worker(
                 rank,
@@ -164,8 +186,8 @@ class HybridPipelineParallel(_Pipelined):
         samples_allocated: Allocation,
         budgets: Sequence[float] | None = (),
     ) -> None:
-        """Every rank calls this with the same arguments. Build the optimizer afterwards."""
-        starts, size = _starts(split_points), self._session.world_size
+        """Applies a plan. All ranks pass the same arguments, and build the optimizer afterwards."""
+        starts, size = _starts(split_points), self._size
         groups = [
             whole_number(g, "A device group", 0) for g in listed(device_groups, "device_groups")
         ]
@@ -196,7 +218,7 @@ class HybridPipelineParallel(_Pipelined):
             map(_layout, stages)
         ):
             plan = self._computed  # it also knows how many to keep in flight
-        self._pipeline.follow(plan)
+        self._apply_plan(plan)
 
 
 def _layout(stage: Stage) -> Any:

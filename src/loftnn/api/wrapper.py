@@ -7,34 +7,54 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loftnn.engine.session import Session, positive_norm
+from loftnn.accelerator import DeviceLike, resolve_device
+from loftnn.comm.job import Job, Subgroup
+from loftnn.configuration import ProcessConfiguration, checked_process
 from loftnn.errors import InputError
+from loftnn.graph.state import ModelState
+from loftnn.plan import positive_norm
 from loftnn.runtime.transaction import clip, squared_norm
+from loftnn.state import state_dicts
+from loftnn.state.distributed_model import DistributedModel
+
+
+def distribute(
+    model: nn.Module,
+    process: ProcessConfiguration | None,
+    device: DeviceLike,
+    subgroup: Subgroup | None = None,
+) -> DistributedModel:
+    """Checks the arguments that all wrappers take, and joins the job with the model."""
+    process, state = checked_process(process), ModelState(model)
+    job = Job(process, resolve_device(device, process.local_rank), subgroup)
+    return DistributedModel(job, state)
 
 
 class Wrapper(nn.Module):
-    """Its parameters and state are this rank's part of `module`, under their own names."""
+    """A module whose parameters and state are this rank's part of `module`, by their own names."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, model: DistributedModel) -> None:
         super().__init__()
-        self.module = session.model
-        self.training = session.model.training
-        self._session = session
+        self.module, self.training, self._model = (
+            model.state.given,
+            model.state.given.training,
+            model,
+        )
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
-        state, owned = self._session.state, set(self._session.owned)
+        state = self._model.state
         return (
             (f"{prefix}.{name}" if prefix else name, parameter)
             for name, parameter in state.model.named_parameters("", recurse, remove_duplicate)
-            if state.first_name.get(name) in owned
+            if state.first_name.get(name) in self._model.owned
         )
 
     def state_dict(self, *args: Any, **options: Any) -> Any:
         """This rank's part. It does not communicate."""
         options.update(zip(("destination", "prefix", "keep_vars"), args, strict=False))
-        return self._session.state_dict(**options)
+        return state_dicts.local_state_dict(self._model, **options)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -42,24 +62,26 @@ class Wrapper(nn.Module):
         """Takes this rank's part of a whole or partial state. It does not communicate."""
         if assign:
             raise InputError("assign=True would replace the parameters that train. Leave it out.")
-        return self._session.load_state_dict(state_dict, strict)
+        return state_dicts.load_state_dict(self._model, state_dict, strict)
 
     def full_state_dict(self) -> dict[str, Any]:
         """A copy of the whole model's state on the CPU, on every rank. All ranks call this."""
-        return self._session.full_state_dict()
+        return state_dicts.full_state_dict(self._model)
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clips by the norm over all stages, and returns that norm. All ranks call this."""
-        session = self._session
-        invariants = {"max_norm": str(max_norm)}
-        with session.call("clipping", invariants, "Pass the same on every rank.") as call:
-            limit = positive_norm(max_norm, "max_norm")
-            named = dict(session.named_parameters())
-            counted = [p for name, p in named.items() if min(session.holders[name]) == session.rank]
-            norm = math.sqrt(sum(call.exchange(squared_norm(counted))))
-        clip(list(named.values()), norm, limit)
-        return torch.tensor(norm, dtype=torch.float64, device=session.device)
+        norm = self._gradient_norm(max_norm)
+        clip(list(self._model.named_parameters().values()), norm, max_norm)
+        return torch.tensor(norm, dtype=torch.float64, device=self._model.job.device)
 
     def cleanup(self) -> None:
         """Leaves the job. A script that ends without this leaves it cleanly too."""
-        self._session.close()
+        self._model.close()
+
+    def _gradient_norm(self, max_norm: float) -> float:
+        model = self._model
+        with model.job.call("clipping", {"max_norm": str(max_norm)}) as call:
+            positive_norm(max_norm, "max_norm")
+            named = model.named_parameters().items()
+            counted = [p for name, p in named if min(model.holders[name]) == call.rank]
+            return math.sqrt(sum(call.exchange(squared_norm(counted))))

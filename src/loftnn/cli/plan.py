@@ -15,10 +15,11 @@ from loftnn.cluster import Cluster, as_toml
 from loftnn.comm.codecs import size_ratio
 from loftnn.comm.job import Job
 from loftnn.configuration import ProcessConfiguration
-from loftnn.engine.planner import in_job, plan_for, problem_for
+from loftnn.engine.planner import with_global_ranks
+from loftnn.engine.problems import problem_for, solve
 from loftnn.errors import InputError
 from loftnn.files import write_text
-from loftnn.graph.state import ModelState, uncompiled
+from loftnn.graph.state import ModelState
 from loftnn.measure.survey import measure_cluster
 from loftnn.plan import PlanOptions
 from loftnn.planning import windows
@@ -52,7 +53,7 @@ def plan(
         recipe = load_recipe(kind, model_name, data, batch_size or BATCH_SIZES[kind], 0, image_size)
         model, sample, loss_fn = recipe.model, next(recipe.batches()), recipe.loss_fn
         optimizer = recipe_optimizer(recipe.learning_rate)
-    state = ModelState(uncompiled(model))
+    state = ModelState(model)
     if len(sites := cluster.sites()) > 1:
         display.say(f"Some links are only up at times. Train by sites: loftnn.Sites({sites})")
         display.say("Below, each site counts its own ranks from 0.")
@@ -60,11 +61,11 @@ def plan(
         if len(sites) > 1:
             display.say(f"\nSite {number}, on {format_ranks(ranks)}:")
         problem = problem_for(state, sample, cluster.of_ranks(ranks), options, loss_fn, optimizer)
-        found = plan_for(problem, state)
+        found = solve(problem, state)
         display.say(str(found.explanation))
         if out:
             file = out.with_stem(f"{out.stem}-site-{number}") if len(sites) > 1 else out
-            in_job(found, ranks).save(file)
+            with_global_ranks(found, ranks).save(file)
             display.say(f"Wrote {file}")
     between = list(windows.bridges(cluster, sites))
     for bridge in between:

@@ -168,6 +168,8 @@ def _telling_the_others(process: ProcessConfiguration, alone: bool) -> Iterator[
         sys.stderr.write(f"loftnn (rank {process.rank}): error: {printable(str(error))}\n")
         with contextlib.suppress(LoftError):
             job = Job(process, torch.device("cpu"))
-            job.transport.report(LoftError(f"Rank {process.rank} could not start: {error}"))
+            job.transport.broadcast_error(
+                LoftError(f"Rank {process.rank} could not start: {error}")
+            )
             job.leave()
         sys.exit(1)

@@ -1,1 +1,1 @@
-"""Moving tensors and short notes between ranks."""
+"""What ranks do together: joining a job, numbered calls, sums over replicas, and codecs."""

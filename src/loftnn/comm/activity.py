@@ -17,21 +17,21 @@ class ActivityCounter:
     """A count that rises while any rank works. Heartbeats spread the highest."""
 
     def __init__(self) -> None:
-        self.count, self.moved_at = 0, time.monotonic()
+        self.count, self.advanced_at = 0, time.monotonic()
         self._clocks = time.monotonic(), time.process_time()
 
-    def move(self) -> None:
-        self.hear(self.count + 1)
+    def advance(self) -> None:
+        self.raise_to(self.count + 1)
 
-    def hear(self, count: int) -> None:
+    def raise_to(self, count: int) -> None:
         if count > self.count:
-            self.count, self.moved_at = count, time.monotonic()
+            self.count, self.advanced_at = count, time.monotonic()
 
-    def take(self, working: bool) -> int:
-        """A process that keeps a processor busy works too, whatever it does."""
+    def read(self, working: bool) -> int:
+        """The count for a heartbeat. It rises if this rank is `working`, or keeps a core busy."""
         now, used = time.monotonic(), time.process_time()
         if (seconds := now - self._clocks[0]) >= BEAT_SECONDS / 2:
             if working or used - self._clocks[1] > _BUSY * seconds:
-                self.move()
+                self.advance()
             self._clocks = now, used
         return self.count

@@ -24,7 +24,7 @@ def all_reduce(
     codec: str | None = None,
     residual: Tensor | None = None,
 ) -> None:
-    """In place. `codec` is for the ring, or for a star's links if there is no ring.
+    """Sums `flat` in place. `codec` is for the ring, or for a star's links if there is no ring.
 
     `residual` keeps what encoding lost on this rank, and the next sum makes up for it (error
     feedback; Seide et al., 1-Bit Stochastic Gradient Descent, 2014).
@@ -80,7 +80,7 @@ def _encoded(values: Tensor, codec: str | None, residual: Tensor | None) -> list
 
 
 def _final(values: Tensor, codec: str | None, residual: Tensor | None) -> list[Any]:
-    """Leaves in `values` what the other ranks will get."""
+    """Encodes a message, and leaves in `values` what the other ranks will decode from it."""
     message = _encoded(values, codec, residual)
     if codec:
         values.copy_(_decoded(message))

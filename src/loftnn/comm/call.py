@@ -1,85 +1,89 @@
-"""What a rank can do inside one call of the transport."""
+"""What a rank can do inside one call: send and receive tensors, and exchange JSON with all."""
 
 import functools
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from loftnn.net.link import Stamp
+from loftnn import accelerator
+from loftnn.comm.connections import ARRIVAL, Connections
+from loftnn.net.link import WINDOW_BYTES, Stamp
 from loftnn.net.packing import Layout, new_message
 from loftnn.net.wire import Note
 
-if TYPE_CHECKING:
-    from loftnn.comm.transport import Transport
-
 # Up to here every rank tells every other, in one hop. Beyond, the lowest rank relays.
 DIRECT_EXCHANGE_RANKS = 8
-ARRIVAL = "its arrival at this call"
 
 
 class Call:
-    """A tag names one message from one rank to another.
+    """One rank's side of a call. A tag names one message from one rank to another in it.
 
-    A note in `untold` travels with the first message to its rank, or else when this rank waits.
+    `arrivals` has the notes that tell other ranks that this one has made the call. Each travels
+    with the first message to its rank, or else as soon as this rank waits for anything.
     """
 
     def __init__(
-        self, transport: "Transport", stamp: Stamp, offer: Any, untold: dict[int, Note]
+        self, connections: Connections, stamp: Stamp, piggyback: Any, arrivals: dict[int, Note]
     ) -> None:
-        self._offer, self._untold = offer, untold
-        self.transport, self.rank, self._stamp = transport, transport.rank, stamp
-        self._mailbox = transport.mailbox
+        self.connections, self._stamp, self._mailbox = connections, stamp, connections.mailbox
+        self.rank, self.ranks, self.device = connections.rank, connections.ranks, connections.device
+        self._piggyback, self._arrivals = piggyback, arrivals
         self._exchanges = 0
 
-    def tell_the_rest(self) -> None:
-        for peer in list(self._untold):
-            if note := self._untold.pop(peer, None):  # other threads may send meanwhile
-                self.transport.tell(peer, note)
+    def send_arrivals(self) -> None:
+        for peer in list(self._arrivals):
+            if note := self._arrivals.pop(peer, None):  # other threads may send meanwhile
+                self.connections.send_note(peer, note)
 
     def check(self) -> None:
         """Raises if the call has failed on any rank."""
-        self._mailbox.check(self._stamp.step)
+        self._mailbox.check(self._stamp.call)
 
-    def send(self, peer: int, tag: str, values: Sequence[Any]) -> None:
-        """Copies tensors and JSON values into one message. Never waits for the peer."""
-        layout, device = Layout.of(values), self.transport.device
-        lane = self.transport.lane(peer) if layout.size_bytes else None
+    def send(self, peer: int, tag: str, values: Sequence[Any], paced: bool = False) -> None:
+        """Copies tensors and JSON values into one message. It never waits, unless `paced`.
+
+        A paced message waits for room in the link's window, and holds up the link until the peer
+        has received it. So neither side piles them up, but the peer must receive them in order.
+        """
+        layout, link = Layout.of(values), self.connections.link(peer)
+        channel = self.connections.channel(peer) if layout.size_bytes and not paced else None
         head: dict[str, Any] = {"tag": tag, "layout": layout.entries}
-        if note := self._untold.pop(peer, None):
+        if paced:
+            head["paced"] = True
+            self.connections.await_receipts(self._stamp.call, peer, WINDOW_BYTES)
+        if note := self._arrivals.pop(peer, None):
             head["note"] = note
-        message, body = new_message(head, 0 if lane else layout.size_bytes, device.type == "cuda")
-        if lane:
-            body = torch.empty(layout.size_bytes, dtype=torch.uint8, device=device)
+        pinned = accelerator.is_gpu(self.device)
+        message, body = new_message(head, 0 if channel else layout.size_bytes, pinned)
+        if channel:
+            body = torch.empty(layout.size_bytes, dtype=torch.uint8, device=self.device)
         layout.fill(body, values)
-        if recorder := self.transport.recorder:
-            size = len(message) + (len(body) if lane else 0)
-            recorder.sent.append((peer, self._stamp.step, tag, size, time.perf_counter()))
-        link = self.transport.link(peer)
-        if not lane:
+        if recorder := self.connections.recorder:
+            size = len(message) + (len(body) if channel else 0)
+            recorder.sent.append((peer, self._stamp.call, tag, size, time.perf_counter()))
+        if not channel:
             return link.send(self._stamp, message)
-        with lane.order:
+        with channel.order:
             link.send(self._stamp, message)
-            lane.send(body).add_done_callback(self.transport.after_lane)
+            channel.send(body).add_done_callback(self.connections.on_body_moved)
 
     def receive(self, peer: int, tag: str) -> list[Any]:
         """The values that `peer` sent under `tag`, with the tensors on this rank's device."""
-        self.tell_the_rest()
-        layout, body, arrival = self._mailbox.take(self._stamp.step, peer, tag)
-        if recorder := self.transport.recorder:
-            recorder.received.append((peer, self._stamp.step, tag, arrival))
+        self.send_arrivals()
+        layout, body, arrived_at = self._mailbox.take(self._stamp.call, peer, tag)
+        if recorder := self.connections.recorder:
+            recorder.received.append((peer, self._stamp.call, tag, arrived_at))
         if isinstance(body, Future):
-            self._mailbox.wait(self._stamp.step, peer, tag, body.done)
-            body = body.result()
-            if body.is_cuda:  # another thread allocated it, on its own stream
-                body.record_stream(torch.cuda.current_stream(body.device))
-        values: list[Any] = layout.views(body.to(self.transport.device, non_blocking=True))
+            self._mailbox.wait(self._stamp.call, peer, tag, body.done)
+            body = accelerator.use_on_this_stream(body.result())
+        values: list[Any] = layout.views(body.to(self.device, non_blocking=True))
         return values
 
     def wait_for(self, work: Any) -> None:
-        """For an operation of torch.distributed, unless the call fails first."""
+        """Waits for an operation of torch.distributed, unless the call fails first."""
         future = work.get_future()
         if not future.done():
             future.add_done_callback(lambda _: self._mailbox.wake())
@@ -87,59 +91,38 @@ class Call:
         work.wait()
 
     def wait_until(self, ready: Callable[[], bool], what: str) -> None:
-        """Whoever makes `ready` true wakes the mailbox."""
-        self.tell_the_rest()
-        self._mailbox.wait(self._stamp.step, self.rank, what, ready)
-
-    def drain(self, peer: int, most_bytes: int = 0) -> None:
-        """Waits until at most that much is still on its way to `peer`."""
-        link = self.transport.link(peer)
-        self._mailbox.wait(
-            self._stamp.step, peer, "a receipt", lambda: link.unacknowledged_bytes <= most_bytes
-        )
+        """Waits for `ready`, unless the call fails. Whoever makes it true must wake the mailbox."""
+        self.send_arrivals()
+        self._mailbox.wait(self._stamp.call, self.rank, what, ready)
 
     @functools.cached_property
-    def offers(self) -> list[Any]:
-        """What each rank offered when it made this call."""
-        self.tell_the_rest()
-        ranks, step = self.transport.ranks, self._stamp.step
-        if len(ranks) > DIRECT_EXCHANGE_RANKS:
-            return self.exchange(self._offer)
-        found = [
-            self._offer if r == self.rank else self._mailbox.take(step, r, ARRIVAL) for r in ranks
-        ]
+    def piggybacked(self) -> list[Any]:
+        """The value with which each rank made this call, by rank."""
+        if len(self.ranks) > DIRECT_EXCHANGE_RANKS:
+            return self.exchange(self._piggyback)
+        self.send_arrivals()
+        found = self._from_all(ARRIVAL, self._piggyback)
         self.check()
         return found
 
     def exchange(self, value: Any = None) -> list[Any]:
         """Every rank calls this with a JSON value, and gets those of all ranks, by rank."""
-        self.tell_the_rest()
-        step, (lowest, *others) = self._stamp.step, self.transport.ranks
+        self.send_arrivals()
+        number, (lowest, *others) = self._stamp.call, self.ranks
         if self.rank == lowest and not self._exchanges:
-            for peer in others:  # so that no rank finishes before the claims are compared
-                self._mailbox.take(step, peer, ARRIVAL)
+            self._from_all(ARRIVAL, None)  # no rank may finish before the invariants are compared
         self.check()
         self._exchanges += 1
         tag = f"summary {self._exchanges}"
-
-        def post(peer: int, item: Any) -> None:
-            self.transport.tell(peer, {"kind": "item", "step": step, "tag": tag, "item": item})
-
-        def collect() -> list[Any]:
-            return [
-                value if peer == self.rank else self._mailbox.take(step, peer, tag)
-                for peer in self.transport.ranks
-            ]
-
         if len(others) < DIRECT_EXCHANGE_RANKS:
-            for peer in self.transport.ranks:
-                if peer != self.rank:
-                    post(peer, value)
-            return collect()
+            self.connections.send_item(self.ranks, number, tag, value)
+            return self._from_all(tag, value)
         if self.rank != lowest:
-            post(lowest, value)
-            return list(self._mailbox.take(step, lowest, tag))
-        values = collect()
-        for peer in others:
-            post(peer, values)
+            self.connections.send_item([lowest], number, tag, value)
+            return list(self._mailbox.take(number, lowest, tag))
+        self.connections.send_item(others, number, tag, values := self._from_all(tag, value))
         return values
+
+    def _from_all(self, tag: str, own: Any) -> list[Any]:
+        number = self._stamp.call
+        return [own if r == self.rank else self._mailbox.take(number, r, tag) for r in self.ranks]

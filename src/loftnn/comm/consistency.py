@@ -7,13 +7,14 @@ from typing import Any
 
 from loftnn.errors import InputError, LoftError, PeerLostError
 
-Invariants = dict[str, Any]
+Invariants = dict[str, Any]  # what must be the same on all ranks, by a name for error messages
 
+SAME_EVERYWHERE = "Pass the same on every rank."
 CLOSING = "closing"  # a rank that makes this call while the others make another has left early
 
 
 class ConsistencyCheck:
-    """Compares the claims that other ranks make about a call with this rank's own."""
+    """Compares the invariants with which other ranks make a call with this rank's own."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
@@ -21,20 +22,21 @@ class ConsistencyCheck:
         self._own: tuple[int, Invariants, str] = (0, {}, "")
         self._early: dict[int, dict[int, Invariants]] = defaultdict(dict)
 
-    def begin(self, step: int, invariants: Invariants, remedy: str) -> LoftError | None:
-        """The first disagreement with the ranks that were here earlier, if there is one."""
+    def begin(self, call: int, invariants: Invariants, remedy: str) -> LoftError | None:
+        """Starts a call. Gives the first disagreement with the ranks that were there earlier."""
         with self._lock:
-            self._own = (step, invariants, remedy)
-            early = sorted(self._early.pop(step, {}).items())
-            return next(filter(None, (self._compare(*entry) for entry in early)), None)
+            self._own = (call, invariants, remedy)
+            early = sorted(self._early.pop(call, {}).items())
+            return next(filter(None, (self._difference(*entry) for entry in early)), None)
 
-    def hear(self, step: int, rank: int, invariants: Invariants) -> LoftError | None:
+    def compare(self, call: int, rank: int, invariants: Invariants) -> LoftError | None:
+        """Gives the disagreement with that rank, if any. For a later call, `begin` will."""
         with self._lock:
-            if step > self._own[0]:
-                self._early[step][rank] = invariants
-            return self._compare(rank, invariants) if step == self._own[0] else None
+            if call > self._own[0]:
+                self._early[call][rank] = invariants
+            return self._difference(rank, invariants) if call == self._own[0] else None
 
-    def _compare(self, rank: int, theirs: Invariants) -> LoftError | None:
+    def _difference(self, rank: int, theirs: Invariants) -> LoftError | None:
         _, own, remedy = self._own
         for topic in {**own, **theirs}:
             if not alike(own.get(topic), theirs.get(topic)):

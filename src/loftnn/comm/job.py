@@ -8,22 +8,25 @@ import os
 import socket
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from loftnn import accelerator
+from loftnn.comm.call import Call
+from loftnn.comm.connections import Endpoint
+from loftnn.comm.consistency import SAME_EVERYWHERE, Invariants
 from loftnn.comm.transport import Transport
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError, PlanError
 from loftnn.host import usable_cores
-from loftnn.net.nccl_channel import nccl_pair
+from loftnn.net.identity import PeerId
 from loftnn.net.rendezvous import Rendezvous, StoreRendezvous, interface_of, open_store, store_at
 from loftnn.net.wire import Address
-from loftnn.recovery.membership import Invited, Membership
 
 
-class Part(NamedTuple):
+class Subgroup(NamedTuple):
     """Some ranks of a job. With an `address` of their first, they meet there and need no others."""
 
     ranks: Sequence[int]
@@ -31,92 +34,125 @@ class Part(NamedTuple):
 
 
 class Job:
-    """This rank's transport, and torch's default process group if nobody had started it.
+    """This process in its job: its transport, and torch's default group if nobody had started it.
 
-    With a `part`, the transport joins only those ranks, and numbers them from 0. With
-    `recovering`, a rank that finds the job under way is `rejoining`, and alone until it connects.
+    With a `subgroup`, the transport joins only those ranks.
     """
+
+    recovers: ClassVar[bool] = False  # whether the ranks go on when one of them is lost
 
     def __init__(
         self,
         process: ProcessConfiguration,
         device: torch.device,
-        part: Part | None = None,
-        recovering: bool = False,
+        subgroup: Subgroup | None = None,
+        identity: PeerId | None = None,
     ) -> None:
-        self._on_nccl = process.backend == "nccl" and device.type == "cuda"
-        if self._on_nccl and not dist.is_nccl_available():
-            raise InputError("This build of torch has no NCCL. Use backend='gloo'.")
-        self.process, self._device, self.host = process, device, "127.0.0.1"
+        accelerator.make_current(device)
+        self.process, self.device, self.host = process, device, "127.0.0.1"
+        self.identity = identity or PeerId.new(process.rank)
+        self._on_nccl = accelerator.uses_nccl(process.backend, device)
         self._own_group: dist.ProcessGroup | None = None
-        self.rejoining = False
-        self.membership = Membership(process) if recovering and process.world_size > 1 else None
-        try:
-            self._start(*part or (None, None))
-        except Invited:
-            assert self.membership is not None
-            self.rejoining, self.host = True, self.membership.hosts[process.rank]
-            seconds = process.timeout.total_seconds()
-            self.connect(StoreRendezvous(dist.HashStore(), 0, 1, seconds, [process.rank]))
-        except BaseException:
-            if self.membership:
-                self.membership.close()
-            raise
+        self._join(subgroup)
         # Unlike atexit, this also runs when a multiprocessing child ends, and not in a fork.
         self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=0)
 
-    def _start(self, members: Sequence[int] | None, site: Address | None) -> None:
-        process, ranks = self.process, members or range(self.process.world_size)
-        check = self.membership.check_invitation if self.membership else lambda: None
-        if site is None:
-            store = open_store(process, check)
+    @property
+    def rank(self) -> int:
+        """This process's number in the group that trains together now."""
+        return self.transport.rank
+
+    @property
+    def global_ranks(self) -> list[int]:
+        """The numbers in the whole job of the ranks that train together now."""
+        return self.transport.global_ranks
+
+    def _join(self, subgroup: Subgroup | None) -> None:
+        process, site = self.process, subgroup and subgroup.address
+        ranks = subgroup.ranks if subgroup else range(process.world_size)
+        if not site:
+            store = open_store(process, self._check_wait)
         elif len(ranks) == 1:
             store = dist.HashStore()
         else:
-            store = store_at(*site, process.rank == ranks[0], process.timeout, check, ranks[0])
-        if members is not None:
-            store = dist.PrefixStore(f"ranks {list(members)}", store)
-        seconds = process.timeout.total_seconds()
-        meeting = StoreRendezvous(
-            store, ranks.index(process.rank), len(ranks), seconds, ranks, check
+            hosting = process.rank == ranks[0]
+            store = store_at(*site, hosting, process.timeout, self._check_wait, ranks[0])
+        if subgroup:
+            store = dist.PrefixStore(f"ranks {list(ranks)}", store)
+        rendezvous = StoreRendezvous(
+            store, ranks.index(process.rank), ranks, process.timeout, self._check_wait
         )
-        if meeting.size > 1:
-            self.host = meeting.own_address(site[0] if site else os.environ.get("MASTER_ADDR"))
-        _share_cores(meeting)
-        nccl_ranks = meeting.exchange("nccl", "yes" if self._on_nccl else "no").count("yes")
-        if process.backend == "nccl" and not nccl_ranks:
-            raise InputError(
-                "backend='nccl' joins GPUs, but no rank has one. "
-                "Pass device='cuda', or use backend='gloo'."
-            )
-        lives = meeting.exchange("life", self.membership.incarnation if self.membership else "")
-        if any(lives) and not all(lives):
+        if rendezvous.size > 1:
+            self.host = rendezvous.own_address(site[0] if site else os.environ.get("MASTER_ADDR"))
+        _share_cores(rendezvous)
+        nccl_ranks = rendezvous.exchange("nccl", "yes" if self._on_nccl else "no").count("yes")
+        backend = accelerator.group_backend(process.backend, nccl_ranks, process.world_size)
+        if len(set(rendezvous.exchange("recovers", str(self.recovers)))) > 1:
             raise InputError("Only some ranks were given recovery=. Pass it on every rank.")
         self._interface = interface_of(self.host)
         if self._interface:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={self._interface}")
-        if not dist.is_initialized() and site is None:
+        if not (dist.is_initialized() or site):
             with self.on_own_interface():
                 dist.init_process_group(
-                    "cpu:gloo,cuda:nccl" if nccl_ranks == process.world_size else "gloo",
-                    store=meeting.store,
+                    backend,
+                    store=rendezvous.store,
                     rank=process.rank,
                     world_size=process.world_size,
                     timeout=process.timeout,
                 )
             self._own_group = dist.group.WORLD
-        self.connect(meeting)
-        if self.membership:
-            self.membership.found(lives, self.transport.hosts)
+        self.connect(rendezvous)
 
-    def connect(self, gathering: Rendezvous) -> None:
-        """Every rank of the gathering calls this, and gets a new transport."""
-        lanes = functools.partial(nccl_pair, self.process.timeout) if self._on_nccl else None
-        self.transport = Transport(gathering, self.host, self._device, lanes)
+    def _check_wait(self) -> None:
+        """Runs now and then while this rank waits for the others to start. Raising ends that."""
+
+    def connect(self, rendezvous: Rendezvous) -> None:
+        """Every rank of the rendezvous calls this, and gets a new transport to the others."""
+        pair = functools.partial(accelerator.nccl_pair, self.process.timeout)
+        own = Endpoint(self.identity, self.host, self.device, pair if self._on_nccl else None)
+        transport = Transport(rendezvous, own)
+        try:
+            transport.barrier("connecting")
+        except BaseException:
+            transport.close()
+            raise
+        self.transport = transport
+
+    @contextlib.contextmanager
+    def call(
+        self, name: str, invariants: Invariants | None = None, remedy: str = SAME_EVERYWHERE
+    ) -> Iterator[Call]:
+        """A call of the transport. Tensors made in it can train, whatever mode the script is in."""
+        grad_enabled = torch.is_grad_enabled()
+        with (
+            self.transport.call(name, invariants, remedy) as call,
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad_enabled),
+        ):
+            yield call
+
+    @contextlib.contextmanager
+    def preparing(self, name: str) -> Iterator[None]:
+        """Surrounds the checks before the call `name`. If they refuse, it fails on all ranks."""
+        try:
+            yield
+        except InputError:
+            with self.call(name):
+                raise
+
+    @contextlib.contextmanager
+    def failing_for_good(self) -> Iterator[None]:
+        """Surrounds work that the ranks cannot take back. An error in it ends the job."""
+        try:
+            yield
+        except BaseException as error:
+            self.transport.broadcast_error(error)
+            raise
 
     @contextlib.contextmanager
     def on_own_interface(self) -> Iterator[None]:
-        """For making process groups, which would else advertise any address."""
+        """Process groups that are made in here advertise the address that the others can reach."""
         name, excepthook = "GLOO_SOCKET_IFNAME", sys.excepthook
         borrowed = self._interface is not None and name not in os.environ
         if borrowed:
@@ -129,10 +165,10 @@ class Job:
                 del os.environ[name]
 
     def backend_group(self, groups: Sequence[Sequence[int]]) -> dist.ProcessGroup | None:
-        """Every rank of the transport calls this, and gets the process group of its own."""
+        """Makes a process group of torch for each, and gives this rank's. All ranks call this."""
         if not dist.is_initialized():
             raise PlanError("all_reduce='backend' needs the whole job. With sites, use another.")
-        part = len(self.transport.ranks) < self.process.world_size
+        part = len(self.global_ranks) < self.process.world_size
         with self.on_own_interface():
             made: list[Any] = [
                 dist.new_group(list(ranks), self.process.timeout, use_local_synchronization=part)
@@ -143,33 +179,33 @@ class Job:
         )
         return next(own, None)
 
+    def abort(self, error: BaseException) -> None:
+        """Tells the other ranks that the script has ended with `error`."""
+        self.transport.broadcast_error(error)
+
     def leave(self) -> None:
         self._at_exit.cancel()
         self.transport.close()
-        if self.membership:
-            self.membership.close()
         if self._own_group is not None and dist.group.WORLD is self._own_group:
             dist.destroy_process_group()
         self._own_group = None
 
     def _exit(self) -> None:
         if error := uncaught_error():
-            self.transport.report(error)
+            self.transport.broadcast_error(error)
         self.leave()
 
 
 def uncaught_error() -> BaseException | None:
-    """At exit: what has ended the script."""
+    """While Python exits, the exception that has ended the script, if any."""
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
-def _share_cores(meeting: StoreRendezvous) -> None:
-    """Each rank would take a thread for every core, and all would then wait for each other."""
-    cores = usable_cores()
-    found = map(json.loads, meeting.exchange("cores", json.dumps([socket.gethostname(), cores])))
-    sharing = sum(
-        host == socket.gethostname() and not set(cores).isdisjoint(theirs) for host, theirs in found
-    )
+def _share_cores(rendezvous: Rendezvous) -> None:
+    """Lowers torch's thread count where ranks share cores, since each would take them all."""
+    cores, own_host = usable_cores(), socket.gethostname()
+    found = map(json.loads, rendezvous.exchange("cores", json.dumps([own_host, cores])))
+    sharing = sum(host == own_host and not set(cores).isdisjoint(theirs) for host, theirs in found)
     fair = max(1, len(cores) // sharing)
     if sharing > 1 and "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > fair:
         torch.set_num_threads(fair)

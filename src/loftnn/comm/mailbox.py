@@ -13,45 +13,54 @@ LEFT = "left"
 
 
 class Mailbox:
-    """Items by step, sender and tag. Those of a step that has ended are dropped."""
+    """Holds items by their call's number, their sender and a tag. An ended call's are dropped."""
 
     def __init__(self, rank: int, timeout_seconds: float, global_ranks: Sequence[int]) -> None:
         self._rank, self._global_ranks = rank, global_ranks
         self._patience_seconds = patience_seconds(timeout_seconds)
         self.activity, self.waiting = ActivityCounter(), 0
+        self._held_senders = 0
         self._changed = threading.Condition()
         self._items: dict[tuple[int, int, str], Any] = {}
-        self._ended_step = 0
+        self._ended_call = 0
         self._failures: dict[int | None, tuple[str, str]] = {}
         self._gone: dict[int, str] = {}
 
-    def put(self, step: int, sender: int, tag: str, item: Any) -> None:
+    def put(self, call: int, sender: int, tag: str, item: Any, until_taken: bool = False) -> None:
+        """Stores an item. With `until_taken`, it returns once that is gone or the call is over."""
+        key = (call, sender, tag)
         with self._changed:
-            if step > self._ended_step:
-                self._items[step, sender, tag] = item
+            if call > self._ended_call:
+                self._items[key] = item
                 self._changed.notify_all()
+            if until_taken:
+                self._held_senders += 1
+                self._changed.wait_for(lambda: key not in self._items or self._is_over(call))
+                self._held_senders -= 1
 
-    def take(self, step: int, sender: int, tag: str) -> Any:
-        key = (step, sender, tag)
+    def take(self, call: int, sender: int, tag: str) -> Any:
+        key = (call, sender, tag)
         with self._changed:
-            self.wait(step, sender, tag, lambda: key in self._items)
+            self.wait(call, sender, tag, lambda: key in self._items)
+            if self._held_senders:
+                self._changed.notify_all()
             return self._items.pop(key)
 
-    def wait(self, step: int, peer: int, what: str, ready: Callable[[], bool]) -> None:
-        """Returns once `ready()` holds. Raises if the step failed or `peer` cannot deliver."""
+    def wait(self, call: int, peer: int, what: str, ready: Callable[[], bool]) -> None:
+        """Returns once `ready()` holds. Raises if the call failed or `peer` cannot deliver."""
         with self._changed:
             start, self.waiting = time.monotonic(), self.waiting + 1
             try:
-                while not (ready() or self._is_over(step) or peer in self._gone):
-                    idle_seconds = time.monotonic() - max(start, self.activity.moved_at)
+                while not (ready() or self._is_over(call) or peer in self._gone):
+                    idle_seconds = time.monotonic() - max(start, self.activity.advanced_at)
                     if idle_seconds >= self._patience_seconds:
                         break
                     self._changed.wait(self._patience_seconds - idle_seconds)
             finally:
                 self.waiting -= 1
-            if ready() and step not in self._failures:
+            if ready() and call not in self._failures:
                 return  # a rank that is a call ahead may have ended the job, but not this call
-            self.check(step)
+            self.check(call)
             own, other = self._global_ranks[self._rank], self._global_ranks[peer]
             if peer in self._gone:
                 raise PeerLostError(
@@ -65,21 +74,21 @@ class Mailbox:
                 "If one is meant to rest for that long, raise TIMEOUT_SECONDS."
             )
 
-    def check(self, step: int) -> None:
-        """Raises if the step, or the whole job, has failed."""
+    def check(self, call: int) -> None:
+        """Raises if the call, or the whole job, has failed."""
         with self._changed:
-            if failure := self._failures.get(step) or self._failures.get(None):
+            if failure := self._failures.get(call) or self._failures.get(None):
                 kind, text = failure
                 raise getattr(errors, kind, LoftError)(text)
-            if step <= self._ended_step:
+            if call <= self._ended_call:
                 raise LoftError("The call has ended.")
 
-    def fail(self, step: int | None, kind: str, text: str) -> bool:
-        """Records the first failure of a step, or of the job for None. True if this is it."""
+    def fail(self, call: int | None, kind: str, text: str) -> bool:
+        """Records the first failure of a call, or of the job for None. True if this is it."""
         with self._changed:
-            if step in self._failures or (step is not None and step <= self._ended_step):
+            if call in self._failures or (call is not None and call <= self._ended_call):
                 return False
-            self._failures[step] = (kind, text)
+            self._failures[call] = (kind, text)
             self._changed.notify_all()
             return True
 
@@ -89,24 +98,24 @@ class Mailbox:
             self._changed.notify_all()
 
     def has_left(self, peer: int) -> bool:
-        """Without a fault."""
+        """Whether the peer has left a job that had not failed."""
         with self._changed:
             return self._gone.get(peer) == LEFT and None not in self._failures
 
     @property
-    def is_sound(self) -> bool:
-        return None not in self._failures
+    def job_failed(self) -> bool:
+        return None in self._failures
 
     def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
 
-    def end(self, step: int) -> None:
+    def end(self, call: int) -> None:
         with self._changed:
-            self._ended_step = step
-            self._failures.pop(step, None)
-            self._items = {key: item for key, item in self._items.items() if key[0] > step}
+            self._ended_call = call
+            self._failures.pop(call, None)
+            self._items = {key: item for key, item in self._items.items() if key[0] > call}
             self._changed.notify_all()
 
-    def _is_over(self, step: int) -> bool:
-        return step in self._failures or None in self._failures or step <= self._ended_step
+    def _is_over(self, call: int) -> bool:
+        return call in self._failures or None in self._failures or call <= self._ended_call

@@ -10,7 +10,7 @@ from loftnn.accelerator import wall_clock
 
 @dataclass
 class Recorder:
-    """Messages go by peer, call and tag."""
+    """Lists the instructions run, and the messages by peer, call and tag, with their times."""
 
     device: torch.device
     spans: list[tuple[Any, float, float]] = field(default_factory=list)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from loftnn import accelerator
 from loftnn.comm.all_reduce import Route, all_reduce
 from loftnn.comm.call import Call
 from loftnn.errors import LoftError
@@ -29,13 +30,16 @@ class Replicas:
 
     def __init__(
         self,
+        ranks: Sequence[int],
         route: Route,
         codec: str | None = None,
+        *,
         channels_last: bool = False,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        self.group, self._spoilt, self.used_backend = group, False, False
+        self.group, self._backend_broken, self.used_backend = group, False, False
         self.route, self.codec, self.channels_last = route, codec, channels_last
+        self.ranks = ranks
         self.workers = Workers(_CONCURRENT_CHUNKS, "loftnn-reduce")
         self._residuals: dict[tuple[int, ...], Tensor] = {}
 
@@ -51,16 +55,17 @@ class Replicas:
 
     @contextlib.contextmanager
     def forgetting_on_error(self) -> Iterator[None]:
-        """After a failed call, the residuals hold parts of gradients that do not count."""
+        """Drops the residuals after a failed call, since they hold gradients that do not count."""
         try:
             yield
         except BaseException:
-            self._residuals, self._spoilt = {}, self._spoilt or self.used_backend
+            self._residuals, self._backend_broken = {}, self._backend_broken or self.used_backend
             raise
         self.used_backend = False
 
     def check(self) -> None:
-        if self._spoilt:
+        """Raises if a failed call has left a sum of the backend unfinished."""
+        if self._backend_broken:
             raise LoftError(
                 "A step failed while the backend was summing, and it cannot take a sum back. "
                 "Start again, or use another all_reduce, with which the next step can work."
@@ -177,7 +182,7 @@ class Reduction:
             values, residual = flat[: -len(flags)], self._residuals[self._started]
             pairs = zip(values.tensor_split(count), residual.tensor_split(count), strict=True)
             chunks = [*((chunk, codec, kept) for chunk, kept in pairs), (flags,)]
-        stream = torch.cuda.current_stream(flat.device) if flat.is_cuda else None
+        stream = accelerator.current_stream(flat.device)
         for number, chunk in enumerate(chunks):
             tag = f"gradient bucket {self._started}.{number}"
             summing = functools.partial(self._sum, stream, tag, *chunk)
@@ -186,7 +191,7 @@ class Reduction:
             else:
                 bucket.sums.append(self._replicas.workers.submit(summing).result)
 
-    def _sum(self, stream: Any, tag: str, *chunk: Any) -> None:
+    def _sum(self, stream: accelerator.Stream, tag: str, *chunk: Any) -> None:
         # On the stream that filled the bucket, and not on this thread's.
-        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
+        with accelerator.on_stream(stream):
             all_reduce(self._call, self._replicas.route, tag, *chunk)

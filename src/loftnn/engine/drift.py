@@ -20,7 +20,7 @@ _LEAST_HORIZON_SECONDS, _SWITCH_SECONDS = 120.0, 1.0
 
 
 class Drift:
-    """Every rank feeds it the same numbers, so all come to the same answers."""
+    """Watches the step time. Every rank feeds it the same numbers, and gets the same answers."""
 
     def __init__(self, predicted_seconds: float) -> None:
         self.trained_seconds = self._checked_at = 0.0
@@ -28,13 +28,13 @@ class Drift:
         self.expect(predicted_seconds)
 
     def expect(self, predicted_seconds: float) -> None:
-        """For a new plan."""
+        """Starts afresh, for a new plan."""
         self._predicted, self._usual, self._pause = predicted_seconds, math.nan, 0
         self._window: list[float] = []
         self._warming = _WARMING_STEPS
 
     def is_due(self, seconds: float, scale: float) -> bool:
-        """After a step of that long, which would take `scale` times that with the sample's rows."""
+        """Whether to measure after this step. `scale` is the sample's rows over the step's."""
         self.trained_seconds += seconds
         if self._warming:
             self._warming -= 1
@@ -52,17 +52,19 @@ class Drift:
         return due
 
     def checked(self, seconds: float) -> None:
+        """Notes that the cluster has been measured, and how long that took."""
         self._checked_at, self._check_seconds = self.trained_seconds, seconds
         self._pause = min(max(_FIRST_PAUSE, 2 * self._pause), _LONGEST_PAUSE // 2)
 
     def repays(self, now_seconds: float, new_seconds: float, move_seconds: float) -> bool:
-        """A run is taken to last as long again as it has, as in the ski rental problem."""
+        """Whether the move pays, if the run lasts as long again (the ski rental problem)."""
         gain = 1 - new_seconds / now_seconds
         horizon = max(_LEAST_HORIZON_SECONDS, self.trained_seconds)
         return gain > _LEAST_GAIN and gain * horizon > move_seconds
 
 
 def move_seconds(old: Plan, new: Plan, cost_model: CostModel) -> float:
+    """The predicted time for moving the state from one plan to another."""
     sizes, count = cost_model.costs.sizes, len(cost_model.capacities)
     state = sizes.parameters + sizes.trainable * cost_model.costs.optimizer_bytes_per_byte
     traffic = np.zeros((count, count))
@@ -76,7 +78,7 @@ def move_seconds(old: Plan, new: Plan, cost_model: CostModel) -> float:
 
 
 def _ranks(plan: Plan, cost_model: CostModel) -> list[list[int]]:
-    """Of each block."""
+    """The ranks that hold each block."""
     spans = itertools.pairwise(first_blocks(plan, cost_model))
     pairs = zip(plan.stages, spans, strict=True)
     return [list(stage.ranks) for stage, span in pairs for _ in range(*span)]

@@ -1,234 +1,154 @@
-"""A `Trainer`'s calls, on the ranks that are there now."""
+"""The engine behind a `Trainer`: all that a training holds, and the commands that act on it."""
 
-import contextlib
-import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Protocol
+import abc
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
 
-from loftnn import process_memory
-from loftnn.engine.local_data import LocalData, NoSamples, Union
-from loftnn.engine.modes import conditions_of
-from loftnn.engine.optimizer import Optimization
-from loftnn.engine.param_groups import Change
-from loftnn.engine.pipeline import Pipeline
-from loftnn.engine.planner import in_job, split_sample
-from loftnn.engine.session import Loss, Session, positive_norm
-from loftnn.errors import InputError, PlanError
-from loftnn.plan import Plan, PlanOptions, Stage, one_of
-from loftnn.planning.schedule import Instruction, Op
-from loftnn.runtime.trace import Trace, Tracer, recorded
-from loftnn.runtime.transaction import clip
+from loftnn import process_memory, serialization
+from loftnn.engine.applying import CheckedPlan, build_executor, check_plan, spare_bytes
+from loftnn.engine.hooks import StepHook, StopRequest
+from loftnn.engine.local_data import LocalData
+from loftnn.engine.modes import Modes
+from loftnn.engine.optimizer import LocalOptimizer
+from loftnn.engine.planner import Planner, with_global_ranks, with_group_ranks
+from loftnn.engine.progress import Progress
+from loftnn.errors import InputError
+from loftnn.graph.capture import Captures
+from loftnn.plan import Plan, PlanOptions, Stage
+from loftnn.runtime.executor import Executor
+from loftnn.runtime.loss import Objective
+from loftnn.runtime.trace import Tracer
+from loftnn.runtime.work import Workload, split_sample
+from loftnn.state.distributed_model import DistributedModel
 from loftnn.state.store import MemoryBudget
 
-
-class StepHook(Protocol):
-    """Work between steps. Its ranks tell each other what they need to with a step's last
-    exchange, which so costs no trip of its own."""
-
-    def note(self) -> Any:
-        """JSON."""
-
-    def before_step(self, notes: Sequence[Any] | None) -> None:
-        """With each rank's note from the last step, unless the ranks have changed since."""
+_Hook = TypeVar("_Hook", bound=StepHook)
+_COMMANDS: list[type] = []
 
 
-class Training:
-    """Every rank makes the same calls. `wish` is the plan or the options that the script gave."""
+@dataclass(frozen=True)
+class Command(abc.ABC):
+    """A call that all ranks make, as a value.
+
+    Followers receive it, the journal keeps it, and recovery runs it again. Its fields must be
+    values that `loftnn.serialization` can encode.
+    """
+
+    name: ClassVar[str]  # for error messages
+    read_only: ClassVar[bool] = False  # whether a recovery may run it again after it has returned
+
+    def __init_subclass__(cls) -> None:
+        _COMMANDS.append(cls)
+
+    @abc.abstractmethod
+    def run(self, engine: "Engine") -> Any:
+        """Does this rank's part, and gives what the script gets."""
+
+    def announce(self, local_data: LocalData) -> "Command":
+        """With local data, tells the other ranks of this command. Gives the one to run."""
+        local_data.announce(self.name, self.to_json())
+        return self
+
+    def to_json(self) -> Any:
+        return serialization.to_json(self, classes=_COMMANDS)
+
+    @staticmethod
+    def from_json(data: Any) -> "Command":
+        command: Command = serialization.from_json(data, classes=_COMMANDS)
+        return command
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the script has asked for. A rank without a `sample` is a follower."""
+
+    objective: Objective
+    sample: Any
+    data: str
+    requested_plan: Plan | PlanOptions
+    compression: str | None
+
+
+class Engine:
+    """Runs commands on the ranks that are there now. Every rank has one."""
+
+    # These are set for each new plan. `plan` has the ranks' numbers in the whole job.
+    executor: Executor
+    plan: Plan
 
     def __init__(
         self,
-        session: Session,
-        optimization: Optimization,
-        loss: tuple[Loss, Any],
-        sample: Any,
-        data: str,
-        wish: Plan | PlanOptions,
-        max_grad_norm: float | None,
-        compression: str | None,
+        model: DistributedModel,
+        optimizer: LocalOptimizer,
+        settings: Settings,
         budget: MemoryBudget,
     ) -> None:
-        if not isinstance(wish, (Plan, PlanOptions)):
-            raise PlanError(
-                f"plan must be a loftnn.Plan, a loftnn.PlanOptions or None, not {wish!r}."
-            )
-        self.session, self.optimization, self.wish = session, optimization, wish
-        self._loss, self._sample, self._compression = loss, sample, compression
-        self._data = one_of(data, "data", ["shared", "local"])
-        self.follows = sample is None
-        if max_grad_norm is not None:
-            max_grad_norm = positive_norm(max_grad_norm, "max_grad_norm")
-        self._max_grad_norm = max_grad_norm
-        self.first_conditions = conditions_of(session.state, session.device)
-        self.budget = budget
-        self.on_samples: Callable[[int], None] = lambda _: None  # after each step
-        self.attendants: list[StepHook] = []
-        # The version counts the steps and loads. `result` is that of the last of them.
-        self.version = self.stepped_to = self.last_rows = 0
-        self.result: Any = None
-        self.intact = False  # whether the model and the optimizer hold that version
-        self.last_seconds: float | None = None  # of a step
-        self.heard_changes: list[Change] | None = None  # on a follower
-        self.stop_wanted = self.stop_agreed = False
-        self.local: LocalData | None = None
+        self.model, self.optimizer, self.settings, self.budget = model, optimizer, settings, budget
+        self.job, self.state, self.follows = model.job, model.state, settings.sample is None
+        self.progress = Progress(model.seed)
+        self.intact = False  # whether the model and the optimizer are at `progress.version`
+        self.planner = Planner(self.job, settings.compression)
+        self.first_modes = Modes.of(self.state, self.job.device)
+        self.hooks: list[StepHook] = []
+        self.statuses: list[Any] | None = None  # of each hook, from the last step
+        self.stop = StopRequest()
+        self.local_data: LocalData | None = None
         self.tracer: Tracer | None = None
-        self._pipeline: Pipeline | None = None
-        self._notes: list[Any] | None = None
+        self._captures = Captures(self.state, self.job.device)
 
-    @property
-    def pipeline(self) -> Pipeline:
-        assert self._pipeline is not None
-        return self._pipeline
+    def run(self, command: Command) -> Any:
+        """Every rank calls this with the same kind of command, in the same order."""
+        if self.local_data:
+            command = command.announce(self.local_data)
+        return command.run(self)
 
-    @property
-    def has_prices(self) -> bool:
-        return self._pipeline is not None and self._pipeline.has_stored_prices
+    def hook(self, kind: type[_Hook]) -> _Hook:
+        return next(hook for hook in self.hooks if isinstance(hook, kind))
 
-    def meet(self) -> None:
-        """At the start, and whenever the ranks have changed. A plan must follow."""
-        session, invariants = self.session, {"data": self._data}
-        with session.call("starting", invariants, "Pass the same on every rank.") as call:
-            if self._data == "shared":
-                if self._sample is None:
-                    raise InputError("A rank without a sample needs data='local', on every rank.")
-                split_sample(self._sample)
+    def agree_on_data(self) -> None:
+        """Agrees with the current ranks on who has data.
+
+        All call it at the start and after each change of membership, and then apply a plan.
+        """
+        sample, shared = self.settings.sample, self.settings.data == "shared"
+        with self.job.call("starting", {"data": self.settings.data}) as call:
+            if shared and sample is None:
+                raise InputError("A rank without a sample needs data='local', on every rank.")
+            if shared:
+                self.planner.workload = Workload(self._captures, split_sample(sample)[0])
             call.exchange()
-        self.local = LocalData(session, self._sample) if self._data == "local" else None
-        example = self.local.example if self.local else None
-        self._pipeline = Pipeline(
-            session,
-            example.inputs if example else split_sample(self._sample)[0],
-            *self._loss,
-            self._compression,
-            local_rows=dict(example.local.counts) if example else None,
-            earlier=self._pipeline,
-        )
-        self._notes, self.last_seconds = None, None
-        self.tracer = self.tracer and Tracer(session.transport)
+        if not shared:
+            self.local_data = LocalData(self.model, self.optimizer, sample)
+            example = self.local_data.example
+            assert example.local is not None
+            rows = dict(example.local.counts)
+            self.planner.workload = Workload(self._captures, example.inputs, local_rows=rows)
+        self.statuses = None
+        self.tracer = self.tracer and Tracer(self.job.transport)
 
-    def start(self, must_measure: bool) -> None:
-        wish, pipeline = self.wish, self.pipeline
-        if isinstance(wish, Plan):
-            if must_measure:
-                pipeline.measure(PlanOptions(), self.optimization.factory, wish.channels_last)
-            plan = self.session.from_job(wish)
-        elif self.session.world_size == 1 and not (
-            process_memory.stated_limit(wish.memory_limit) or wish.cluster
+    def start(self) -> None:
+        """Every rank calls this once. It makes or checks the first plan, and applies it."""
+        self.agree_on_data()
+        requested, factory = self.settings.requested_plan, self.optimizer.factory
+        if isinstance(requested, Plan):
+            if self.job.recovers:  # the survivors of a loss will need a plan of their own
+                self.planner.measure(PlanOptions(), factory, requested.channels_last)
+            plan = with_group_ranks(requested, self.job)
+        elif len(self.job.global_ranks) == 1 and not (
+            process_memory.stated_limit(requested.memory_limit) or requested.cluster
         ):  # there is nothing to choose
-            plan = Plan([Stage(0, [0])], wish.num_microbatches or 1, compression=wish.compression)
+            microbatches = requested.num_microbatches or 1
+            plan = Plan([Stage(0, [0])], microbatches, compression=requested.compression)
         else:
-            plan = pipeline.plan(wish, self.optimization.factory)
-        pipeline.follow(plan)
-        self.optimization.build()
-        self.took_up_plan()
-
-    def took_up_plan(self) -> None:
-        self.plan = in_job(self.pipeline.executor.plan, self.session.transport.global_ranks)
-        self.budget.resize(self.pipeline.spare_bytes())
+            plan = self.planner.plan(requested, factory)
+        checked = check_plan(plan, self.planner)
+        self.model.place(checked.programs.holders)
+        self.apply_plan(checked)
+        self.optimizer.build()
         self.intact = True
 
-    def step(self, inputs: Any, targets: Any, replay: bool = False) -> float:
-        try:
-            union = self.announce("replay" if replay else "step", (inputs, targets, True))
-        except NoSamples:
-            if not replay:
-                raise
-            self.pipeline.training_calls += 1  # they were all on a lost device
-            self.repeat_changes()
-            return self._update(None, 0.0)
-        notes, self._notes = self._notes, None
-        for place, attendant in enumerate(() if replay else self.attendants):
-            attendant.before_step(notes and [note[place] for note in notes])
-        start = time.perf_counter()
-        self.optimization.optimizer.zero_grad()
-        for _, parameter in self.session.named_parameters():  # the optimizer may leave some out
-            parameter.grad = None
-        with self.tracer.step() if self.tracer else contextlib.nullcontext():
-            result = self.pipeline.run(
-                "a training step",
-                inputs,
-                targets,
-                with_loss=True,
-                backward=True,
-                with_norm=self._max_grad_norm is not None,
-                union=union,
-                check=self.repeat_changes,
-                note=lambda: [*(found.note() for found in self.attendants), self.stop_wanted],
-            )
-            with recorded(self.session.transport.recorder, Instruction(Op.UPDATE)):
-                loss = self._update(result.loss, result.gradient_norm)
-        self._notes, self.last_rows = None if replay else result.notes, result.rows
-        self.on_samples(result.rows)
-        self.stop_agreed = self.stop_agreed or any(note[-1] for note in result.notes)
-        self.last_seconds = time.perf_counter() - start
-        return loss
-
-    def repeat_changes(self) -> None:
-        if self.heard_changes is not None:
-            self.optimization.repeat(self.heard_changes)
-
-    def _update(self, loss: float | None, gradient_norm: float) -> float:
-        self.intact = False
-        try:
-            if self._max_grad_norm is not None:
-                parameters = [parameter for _, parameter in self.session.named_parameters()]
-                clip(parameters, gradient_norm, self._max_grad_norm)
-            self.optimization.update(loss)
-        except BaseException as error:
-            self.session.transport.report(error)  # the other ranks have stepped, so this is final
-            raise
-        self.version, self.intact = self.version + 1, True
-        self.stepped_to = max(self.stepped_to, self.version)
-        self.result = float("nan") if loss is None else loss
-        return float(self.result)
-
-    def evaluate(self, inputs: Any, targets: Any) -> Any:
-        union = self.announce("evaluate", (inputs, targets, True))
-        with self._evaluating():
-            return self.pipeline.run(
-                "an evaluation", inputs, targets, with_loss=True, union=union
-            ).loss
-
-    def predict(self, inputs: Any) -> Any:
-        union = self.announce("predict", (inputs, None, False))
-        with self._evaluating():
-            return self.pipeline.run(
-                "a prediction", inputs, None, with_loss=False, gather=True, union=union
-            ).outputs
-
-    def state_dict(self, first: Callable[[], None]) -> dict[str, Any]:
-        self.announce("state_dict")
-        first()
-        return self.session.full_state_dict(self.local.holders if self.local else None)
-
-    def start_trace(self) -> None:
-        self.announce("tracing")
-        with self.session.call("starting a trace") as call:
-            call.exchange()
-        self.tracer = self.tracer or Tracer(self.session.transport)
-
-    def end_trace(self) -> Trace:
-        self.announce("the end of tracing")
-        tracer, trace = self.tracer or Tracer(self.session.transport), self.pipeline.new_trace()
-        with self.session.call("ending a trace") as call:
-            tracer.merge(call, trace, self.pipeline.executor.plan.stages[0].ranks[0])
-        self.tracer = None
-        return trace
-
-    def announce(
-        self, name: str, batch: tuple[Any, Any, bool] | None = None, argument: Any = None
-    ) -> Union | None:
-        if self.local is None:
-            return None
-        changes = [] if self.follows else self.optimization.changes()
-        return self.local.announce(name, {"changes": changes, "argument": argument}, batch)
-
-    @contextlib.contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        modes = {module: module.training for module in self.session.model.modules()}
-        self.session.model.eval()
-        try:
-            yield
-        finally:
-            for module, training in modes.items():  # parents first, since train() recurses
-                if module.training != training:
-                    module.train(training)
+    def apply_plan(self, checked: CheckedPlan) -> None:
+        """Runs batches under that plan from now on. Its state must be in place."""
+        self.executor = build_executor(checked, self.planner, self.settings.objective)
+        self.plan = with_global_ranks(self.executor.plan, self.job.global_ranks)
+        self.budget.resize(spare_bytes(self.executor.plan, self.planner))

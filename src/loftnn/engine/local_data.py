@@ -1,135 +1,155 @@
-"""`data="local"`: the ranks with data announce each call, and the others follow."""
+"""`data="local"`: the ranks with data announce each command, and the others follow."""
 
 import itertools
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import torch
+from torch import Tensor
 
 from loftnn.comm.consistency import CLOSING
-from loftnn.engine.modes import conditions_of
-from loftnn.engine.planner import split_sample
-from loftnn.engine.session import Session
+from loftnn.engine.modes import Modes
+from loftnn.engine.optimizer import LocalOptimizer
+from loftnn.engine.param_groups import Change
 from loftnn.errors import InputError, PeerLostError
 from loftnn.graph.descriptions import MadeUp, describe
 from loftnn.graph.inputs import Batch
-from loftnn.runtime.feeding import Local
+from loftnn.runtime.work import GlobalBatch, LocalSamples, split_sample
+from loftnn.serialization import from_json
+from loftnn.state.distributed_model import DistributedModel
 from loftnn.trees import flatten
 
 
 class NoSamples(InputError):
-    """Every rank raises it by itself."""
+    """No rank has a sample for this command. Every rank finds that out by itself."""
 
 
-@dataclass(frozen=True)
-class Union:
-    """The batch of all ranks together, with made-up values."""
+class Announcement(NamedTuple):
+    """What a rank with data tells all others before a command. Every field is JSON."""
 
-    inputs: Batch
-    targets: Batch | None
-    local: Local
+    name: str = ""
+    command: Any = None  # without its samples
+    modes: Sequence[Any] = ()
+    changes: Sequence[Change] = ()  # that the script has made to the optimizer's options
+    rows: int = 0
+    inputs: Any = None  # this and the next are descriptions, without values
+    targets: Any = None
+    error: str | None = None  # why this rank cannot use its samples
 
 
 class LocalData:
-    """Every rank makes one. Those with a `sample` hold data."""
+    """Joins the ranks' own samples into one batch. Every rank makes one for each new group.
 
-    def __init__(self, session: Session, sample: Any) -> None:
-        self._session, self._transport = session, session.transport
-        self._count = 0  # of the announcements so far
-        self._heard: Any = None
+    Those with a `sample` are the `data_ranks`. The rest are followers.
+    """
+
+    def __init__(self, model: DistributedModel, optimizer: LocalOptimizer, sample: Any) -> None:
+        self._model, self._optimizer, self._transport = model, optimizer, model.job.transport
+        self._follows, self._count = sample is None, 0
+        self._heard: Announcement | None = None
+        self._changes: Sequence[Change] | None = None
         self._like: Batch | None = None
-        with session.call("comparing the samples") as call:
+        with model.job.call("comparing the samples") as call:
+            own = None
             if sample is not None:
                 self._like = split_sample(sample)[0]
-            entries = call.exchange(
-                None if sample is None else self._entry(sample[0], None, False)[0]
-            )
-            self.holders = [rank for rank, entry in enumerate(entries) if entry]
-            if not self.holders:
+                own = _described(Announcement(), *self._read(sample[0], None, False))
+            entries = call.exchange(own)
+            self.data_ranks = [rank for rank, entry in enumerate(entries) if entry]
+            if not self.data_ranks:
                 raise InputError("No rank has data. Pass sample=(X, Y) on those that do.")
-            self.example = self._union([entries[rank] for rank in self.holders], None, None)
-        self.follows = sample is None
-        self.announce("the start", {})  # so that a follower hears when a holder leaves
+            self.example = self._join([Announcement(*entries[rank]) for rank in self.data_ranks])
+        self._exchange(Announcement("the start"))  # so a follower hears when a rank leaves
 
-    def announce(
-        self, name: str, settings: dict[str, Any], batch: tuple[Any, Any, bool] | None = None
-    ) -> Union | None:
-        """Every rank calls this before each call; a follower with what `listen` gave it.
+    def announce(self, name: str, command: Any) -> None:
+        """Every rank calls this before a command; a follower with the one that it has heard of."""
+        self._exchange(self._announcement(name, command))
 
-        `batch` is the inputs, the targets, and whether there is a loss.
-        """
-        if self.follows and self._heard is None and self._count:
+    def announce_batch(
+        self, name: str, command: Any, samples: tuple[Any, Any], with_loss: bool
+    ) -> GlobalBatch:
+        """Like `announce`, for a command with this rank's inputs and targets."""
+        own, batches = self._announcement(name, command), (None, None)
+        try:
+            own = _described(own, *(batches := self._read(*samples, with_loss)))
+        except InputError as error:
+            own = own._replace(error=f"Rank {self._transport.rank}: {error}")
+        return self._join(self._exchange(own), *batches)
+
+    def listen(self, may_leave: bool) -> Announcement | None:
+        """On a follower, waits for the next command. None if the ranks with data have left."""
+        found = self._transport.await_announcement(self.data_ranks[0], self._tag(), may_leave)
+        self._heard = None if found is None else Announcement(*found)
+        self._changes = self._heard and self._heard.changes
+        return self._heard
+
+    def repeat_changes(self) -> None:
+        """On a follower, sets the optimizer's options as the script with data has set its own."""
+        if self._changes is not None:
+            self._optimizer.repeat_changes(self._changes)
+
+    def _tag(self) -> str:
+        return f"announcement {self._count}"
+
+    def _announcement(self, name: str, command: Any) -> Announcement:
+        if not self._follows:
+            modes = Modes.of(self._model.state, self._model.job.device)
+            return Announcement(name, command, modes, self._optimizer.changes())
+        if self._heard is None:
             raise InputError(f"This rank has no data, so it calls follow() in the place of {name}.")
-        transport, tag = self._transport, f"announcement {self._count}"
-        self._count += 1
-        own: list[Batch | None] = [None, None]
-        entries = {} if self._heard is None else {self.holders[0]: self._heard}
-        if not self.follows:
-            try:
-                entry, *own = self._entry(*batch) if batch else ({}, None, None)
-            except InputError as error:
-                entry = {"error": f"Rank {transport.rank}: {error}"}
-            entries[transport.rank] = {
-                **entry,
-                "name": name,
-                "settings": {
-                    **settings,
-                    **conditions_of(self._session.state, self._session.device),
-                },
-            }
-            transport.announce(tag, entries[transport.rank])
-        self._heard = None
-        found = [entries.get(rank) or transport.announced(rank, tag) for rank in self.holders]
-        for rank, entry in zip(self.holders, found, strict=True):
-            if "error" in entry:
-                raise InputError(entry["error"])
-            if entry["name"] != found[0]["name"]:
-                left = CLOSING in (entry["name"], found[0]["name"])
-                raise (PeerLostError if left else InputError)(
-                    f"Rank {self.holders[0]} calls {found[0]['name']}, and rank {rank} calls "
-                    f"{entry['name']}. The ranks with data must make the same calls in the same "
-                    "order. One that has run out passes None for its batch."
+        return self._heard
+
+    def _exchange(self, own: Announcement) -> list[Announcement]:
+        """Gives the announcements of all ranks with data, once they are known to agree."""
+        transport, tag, ranks = self._transport, self._tag(), self.data_ranks
+        known = {ranks[0]: self._heard} if self._follows else {transport.rank: own}
+        self._count, self._heard = self._count + 1, None
+        if not self._follows:
+            transport.announce(tag, own)
+        found = [known.get(r) or Announcement(*transport.await_announcement(r, tag)) for r in ranks]
+        for rank, entry in zip(ranks, found, strict=True):
+            if entry.error:
+                raise InputError(entry.error)
+            if entry.name != found[0].name:
+                raise (PeerLostError if CLOSING in (entry.name, found[0].name) else InputError)(
+                    f"Rank {ranks[0]} calls {found[0].name}, and rank {rank} calls {entry.name}. "
+                    "The ranks with data must make the same calls in the same order. One that has "
+                    "run out passes None for its batch."
                 )
-        return self._union(found, *own) if batch else None
+        return found
 
-    def listen(self, may_leave: bool) -> tuple[str, dict[str, Any]] | None:
-        """On a follower: the next call and its settings, or None once the holders have left."""
-        tag = f"announcement {self._count}"
-        self._heard = self._transport.announced(self.holders[0], tag, may_leave)
-        return None if self._heard is None else (self._heard["name"], self._heard["settings"])
-
-    def _entry(
-        self, inputs: Any, targets: Any, with_loss: bool
-    ) -> tuple[dict[str, Any], Batch | None, Batch | None]:
-        sized = [x for x in flatten(inputs)[0] if isinstance(x, torch.Tensor) and x.dim()]
+    def _read(self, inputs: Any, targets: Any, with_loss: bool) -> tuple[Any, Any]:
+        """This rank's inputs and targets as batches. Both are None if it has no samples."""
+        sized = [x for x in flatten(inputs)[0] if isinstance(x, Tensor) and x.dim()]
         if inputs is None or (sized and not len(sized[0])):
-            return {"rows": 0}, None, None
+            return None, None
         batch = Batch.of_inputs(inputs, self._like)
-        wanted = Batch.of_targets(targets, batch.rows) if with_loss else None
-        entry = {
-            "rows": batch.rows,
-            "inputs": describe(batch),
-            "targets": wanted and describe(wanted),
-        }
-        return entry, batch, wanted
+        return batch, Batch.of_targets(targets, batch.rows) if with_loss else None
 
-    def _union(
-        self, entries: list[dict[str, Any]], inputs: Batch | None, targets: Batch | None
-    ) -> Union:
-        counts = tuple(zip(self.holders, (entry["rows"] for entry in entries), strict=True))
-        given = [
-            (rank, entry)
-            for rank, entry in zip(self.holders, entries, strict=True)
-            if entry["rows"]
-        ]
-        if not given:
+    def _join(
+        self, entries: list[Announcement], inputs: Batch | None = None, targets: Batch | None = None
+    ) -> GlobalBatch:
+        by_rank = dict(zip(self.data_ranks, entries, strict=True))
+        if not (given := [(rank, entry) for rank, entry in by_rank.items() if entry.rows]):
             raise NoSamples("The batch is empty on every rank. Pass at least one sample.")
-        (first, like), rows = given[0], sum(count for _, count in counts)
+        (first, like), rows = given[0], sum(entry.rows for entry in entries)
         for (rank, entry), part in itertools.product(given, ("inputs", "targets")):
-            if entry[part] != like[part]:
+            if (theirs := getattr(entry, part)) != (expected := getattr(like, part)):
                 raise InputError(
-                    f"The {part} are {like[part][1]} on rank {first}, and {entry[part][1]} on rank "
-                    f"{rank}. Only the number of samples may differ: pad the rest to one size."
+                    f"The {part} are {from_json(*expected)} on rank {first}, and "
+                    f"{from_json(*theirs)} on rank {rank}. Only the number of samples may differ: "
+                    "pad the rest to one size."
                 )
-        wanted = MadeUp.of(like["targets"], rows) if like["targets"] else None
-        return Union(MadeUp.of(like["inputs"], rows), wanted, Local(counts, inputs, targets))
+        counts = tuple((rank, entry.rows) for rank, entry in by_rank.items())
+        return GlobalBatch(
+            MadeUp.of(like.inputs, rows),
+            like.targets and MadeUp.of(like.targets, rows),
+            LocalSamples(counts, inputs, targets),
+        )
+
+
+def _described(own: Announcement, inputs: Batch | None, targets: Batch | None) -> Announcement:
+    if inputs is None:
+        return own
+    return own._replace(
+        rows=inputs.rows, inputs=describe(inputs), targets=targets and describe(targets)
+    )

@@ -8,22 +8,29 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from loftnn import serialization as portable
 from loftnn.engine import param_groups as groups
 from loftnn.engine.param_groups import Change, Record
-from loftnn.engine.session import Session
 from loftnn.errors import CheckpointError, InputError
 from loftnn.measure.optimizers import OptimizerFactory, fused_where_free
-from loftnn.state.store import Entry
+from loftnn.plan import positive_norm
+from loftnn.runtime.ownership import Rows
+from loftnn.runtime.transaction import clip
+from loftnn.serialization import from_json, to_json
+from loftnn.state.distributed_model import DistributedModel
+from loftnn.state.transfer import Entry
 
 SchedulerFactory = Callable[[Optimizer], LRScheduler]
 
 
-class Optimization:
-    """`optimizer` stays one object, whatever parameters this rank gets."""
+class LocalOptimizer:
+    """Builds, steps and restores this rank's optimizer, which stays one object under every plan."""
 
     def __init__(
-        self, session: Session, optimizer: OptimizerFactory, scheduler: SchedulerFactory | None
+        self,
+        model: DistributedModel,
+        optimizer: OptimizerFactory,
+        scheduler: SchedulerFactory | None,
+        max_grad_norm: float | None,
     ) -> None:
         if not callable(optimizer) or not (scheduler is None or callable(scheduler)):
             raise InputError(
@@ -31,11 +38,13 @@ class Optimization:
                 "parameters are known only after planning: "
                 "lambda named: torch.optim.AdamW(named, lr=3e-4)."
             )
-        self._session, self.factory, self._scheduler_factory = session, optimizer, scheduler
+        self._model, self.factory, self._scheduler_factory = model, optimizer, scheduler
+        self.clips = max_grad_norm is not None
+        self._max_norm = positive_norm(max_grad_norm, "max_grad_norm") if self.clips else 0.0
         self._optimizer: Optimizer | None = None
         self._scheduler: LRScheduler | None = None
-        self._placeholder = nn.Parameter(torch.empty(0, 0, device=session.device))
-        self._settled: list[groups.Options] = []  # as the last step left them
+        self._placeholder = nn.Parameter(torch.empty(0, 0, device=model.job.device))
+        self._stepped_options: list[groups.Options] = []  # as the last step left them
 
     @property
     def optimizer(self) -> Optimizer:
@@ -47,6 +56,7 @@ class Optimization:
             self._optimizer.state.clear()
 
     def build(self) -> None:
+        """Builds the optimizer and the scheduler for the parameters that this rank holds now."""
         fresh = self._fresh()
         if self._optimizer is None:
             self._optimizer = fresh
@@ -58,7 +68,7 @@ class Optimization:
         if self._scheduler_factory:
             self._scheduler = self._scheduler_factory(self._optimizer)
         self._built_groups = len(self._optimizer.param_groups)
-        self._settle()
+        self._remember_options()
 
     def check_rebuildable(self) -> None:
         if len(self.optimizer.param_groups) != self._built_groups:
@@ -68,7 +78,7 @@ class Optimization:
             )
 
     def _fresh(self) -> Optimizer:
-        named = list(self._session.named_parameters())
+        named = list(self._model.named_parameters().items())
         if not any(parameter.requires_grad for _, parameter in named):
             # torch's optimizers refuse an empty list, and scripts read the rate on every rank.
             named.append(("placeholder", self._placeholder))
@@ -76,7 +86,7 @@ class Optimization:
         if not isinstance(optimizer, Optimizer):
             raise InputError(f"optimizer returned {optimizer!r}, not an optimizer.")
         stepped = {p for group in optimizer.param_groups for p in group["params"]}
-        known = [*self._session.model.parameters(), *(p for _, p in named)]
+        known = [*self._model.state.model.parameters(), *(p for _, p in named)]
         if stepped and stepped.isdisjoint(known):
             raise InputError(
                 "The optimizer has none of the model's parameters. Build it from the "
@@ -84,9 +94,16 @@ class Optimization:
             )
         return fused_where_free(optimizer)
 
-    def update(self, loss: float | None) -> None:
-        """None is a step without samples, which only the schedule counts."""
+    def zero_grad(self) -> None:
+        self.optimizer.zero_grad()
+        for parameter in self._model.named_parameters().values():  # it may leave some out
+            parameter.grad = None
+
+    def step(self, loss: float | None, gradient_norm: float) -> None:
+        """Clips and steps. Without a loss the step had no samples, and only the schedule moves."""
         if loss is not None:
+            if self.clips:
+                clip(list(self._model.named_parameters().values()), gradient_norm, self._max_norm)
             self.optimizer.step()
             torch.clear_autocast_cache()  # it would hold the old weights until autocast ends
         if isinstance(self._scheduler, ReduceLROnPlateau):
@@ -94,25 +111,32 @@ class Optimization:
                 self._scheduler.step(loss)
         elif self._scheduler is not None:
             self._scheduler.step()
-        self._settle()
+        self._remember_options()
 
     def changes(self) -> list[Change]:
         """What the script has set by hand since the last step."""
-        return groups.changes_between(self._settled, groups.options_of(self.optimizer.param_groups))
+        return groups.changes_between(
+            self._stepped_options, groups.options_of(self.optimizer.param_groups)
+        )
 
-    def repeat(self, changes: Sequence[Change]) -> None:
-        """Those of another rank, or of another plan. They take the place of this rank's own."""
-        self._set(self._settled)
-        self._set(groups.changed(self._settled, changes))
+    def repeat_changes(self, changes: Sequence[Change]) -> None:
+        """Makes the changes of another rank or another plan, in the place of this rank's own."""
+        self._set(self._stepped_options)
+        self._set(groups.changed(self._stepped_options, changes))
 
     def records(self, with_changes: bool) -> list[Record]:
-        options = groups.options_of(self.optimizer.param_groups) if with_changes else self._settled
+        """Each group's options and schedule, with or without what the script has just set."""
+        options = (
+            groups.options_of(self.optimizer.param_groups)
+            if with_changes
+            else self._stepped_options
+        )
         schedule = self._scheduler.state_dict() if self._scheduler else None
         return [{**found, "kinds": self._kinds()} for found in groups.records_of(options, schedule)]
 
-    def reader(self, with_changes: bool) -> Callable[[str], Entry]:
-        """Gives this rank's part of a tensor, with all that the optimizer has for it."""
-        state, records = self._session.state, self.records(with_changes)
+    def reader(self, with_changes: bool) -> Callable[[str, Rows], Entry]:
+        """A function that gives this rank's part of a tensor, with the optimizer's state for it."""
+        state, records = self._model.state, self.records(with_changes)
         by_parameter = {
             parameter: record
             for group, record in zip(self.optimizer.param_groups, records, strict=False)
@@ -125,17 +149,17 @@ class Optimization:
                 "be stored under. Make them part of the model."
             )
 
-        def read(name: str) -> Entry:
+        def read(name: str, _: Rows) -> Entry:
             tensor = state.local(name)
             tensors, own = [tensor.detach()], self.optimizer.state.get(tensor) or None
-            stored = portable.to_json(own, f"The optimizer's state for {name!r}", tensors)
+            stored = to_json(own, f"The optimizer's state for {name!r}", tensors)
             return [{"state": stored, "group": by_parameter.get(tensor)}, *tensors]
 
         return read
 
     def checked(self, found: Mapping[str, Record | None], others: Sequence[Record]) -> list[Record]:
         """A record for each group, from those of this rank's parameters, or else from `others`."""
-        names = {parameter: name for name, parameter in self._session.named_parameters()}
+        names = {parameter: name for name, parameter in self._model.named_parameters().items()}
         records = []
         for place, group in enumerate(self.optimizer.param_groups):
             members = (names.get(parameter, "") for parameter in group["params"])
@@ -160,14 +184,14 @@ class Optimization:
             self._scheduler.load_state_dict(
                 groups.schedule_for(self._scheduler.state_dict(), records)
             )
-        self._set([portable.from_json(record["options"]) for record in records])
-        self._settle()
+        self._set([from_json(record["options"]) for record in records])
+        self._remember_options()
 
     def restore_state(self, parameter: Tensor, entry: Entry) -> None:
         facts, *tensors = entry
         for group in self.optimizer.param_groups if facts["state"] else ():
             if any(member is parameter for member in group["params"]):
-                stored = portable.from_json(facts["state"], [t.clone() for t in tensors])
+                stored = from_json(facts["state"], [t.clone() for t in tensors])
                 self.optimizer.state[parameter] = placed_state(stored, parameter, group)
 
     def _kinds(self) -> list[str]:
@@ -179,12 +203,8 @@ class Optimization:
             for key, value in own.items():
                 set_option(group, key, value)
 
-    def _settle(self) -> None:
-        self._settled = groups.options_of(self.optimizer.param_groups)
-
-
-def learning_rates(optimizer: Optimizer) -> list[float]:
-    return [float(group.get("lr") or 0) for group in optimizer.param_groups]
+    def _remember_options(self) -> None:
+        self._stepped_options = groups.options_of(self.optimizer.param_groups)
 
 
 def set_option(group: dict[str, Any], key: str, value: Any) -> None:
@@ -192,7 +212,10 @@ def set_option(group: dict[str, Any], key: str, value: Any) -> None:
 
 
 def placed_state(state: Mapping[str, Any], parameter: Tensor, group: Any) -> dict[str, Any]:
-    """Fused kernels pair values by their place in memory. Others keep counts on the CPU."""
+    """An optimizer's state for a parameter, on the device and in the layout that it needs.
+
+    Fused kernels pair values by their place in memory. Others keep counts on the CPU.
+    """
     placed = dict(state)
     for key, value in state.items():
         if not isinstance(value, Tensor):
@@ -208,7 +231,7 @@ def placed_state(state: Mapping[str, Any], parameter: Tensor, group: Any) -> dic
 
 
 def _lay_out_state(optimizer: Optimizer, *_: Any) -> None:
-    """State that the script has loaded may lie otherwise than a channels-last parameter."""
+    """Gives state that the script has loaded the layout of its channels-last parameter."""
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if parameter.dim() == 4 and (state := optimizer.state.get(parameter)):

@@ -22,6 +22,7 @@ _LOCAL_KEYS = {"params", "param_names", "fused", "foreach", "capturable", "diffe
 
 
 def options_of(groups: Sequence[Mapping[str, Any]]) -> list[Options]:
+    """A copy of each group's options, less those that only say how it runs on one rank."""
     return [
         {
             key: value.clone() if isinstance(value, Tensor) else value
@@ -33,6 +34,7 @@ def options_of(groups: Sequence[Mapping[str, Any]]) -> list[Options]:
 
 
 def records_of(options: Sequence[Options], schedule: Mapping[str, Any] | None) -> list[Record]:
+    """For each group, its options, its place and the scheduler's state, as JSON."""
     stored = to_json(_without_functions(schedule), "The scheduler's state")
     return [
         {
@@ -46,14 +48,14 @@ def records_of(options: Sequence[Options], schedule: Mapping[str, Any] | None) -
 
 
 def _without_functions(value: Any) -> Any:
-    """The scheduler's own constructor supplies them."""
+    """A scheduler's state without its functions, which its own constructor supplies."""
     if type(value) is dict:
         return {key: _without_functions(v) for key, v in value.items() if not callable(v)}
     return list(map(_without_functions, value)) if type(value) is list else value
 
 
 def common_record(records: Mapping[str, Record], stand_ins: Sequence[Record], place: int) -> Record:
-    """For the group at `place`, from the records of its parameters, if it has any."""
+    """The record for the group at `place`: that of its parameters, or else a stand-in."""
     by_options = {json.dumps(record["options"]): name for name, record in records.items()}
     if len(by_options) > 1:
         first, second, *_ = by_options.values()

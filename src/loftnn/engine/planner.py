@@ -1,199 +1,153 @@
-"""Planning for a model: on the ranks of a job, or in one process for a cluster file."""
+"""Measuring and planning on the ranks of a running job."""
 
 import dataclasses
-import warnings
+import logging
 from collections.abc import Sequence
-from typing import Any
 
-import torch
-from torch import nn
-
-from loftnn import process_memory
-from loftnn.cluster import Cluster
-from loftnn.engine.session import Loss, Session
-from loftnn.errors import CaptureError, InputError, PlanError
-from loftnn.graph.capture import Captures
-from loftnn.graph.inputs import Batch
-from loftnn.graph.layout import allows_channels_last, gains_from_channels_last
-from loftnn.graph.state import ModelState, uncompiled
+from loftnn.comm.job import Job
+from loftnn.engine.problems import check_size, solve, subject_for, wants_channels_last
+from loftnn.errors import PlanError
 from loftnn.measure.blocks import Blocks
-from loftnn.measure.optimizers import OptimizerFactory, takes_any_layout
-from loftnn.measure.survey import Subject, survey, survey_here
-from loftnn.plan import Plan, PlanOptions, from_json, renumbered, to_json
-from loftnn.planning import exact
+from loftnn.measure.optimizers import OptimizerFactory
+from loftnn.measure.survey import survey, survey_again
+from loftnn.plan import Plan, PlanOptions, from_json, ranks_of, renumbered, to_json
 from loftnn.planning.cost_model import CostModel, Problem
-from loftnn.planning.explain import explained_plan
-from loftnn.planning.search import seconds_of
+from loftnn.planning.measurements import Measurements
+from loftnn.planning.simulator import Simulator
 from loftnn.runtime import checksums
+from loftnn.runtime.trace import Trace
+from loftnn.runtime.work import Workload
 from loftnn.units import format_ranks
 
-_CPU = torch.device("cpu")
+log = logging.getLogger("loftnn")
 
 
-def make_plan(
-    model: nn.Module,
-    sample: tuple[Any, Any],
-    cluster: Cluster,
-    options: PlanOptions | None = None,
-    loss_fn: Loss | None = None,
-    optimizer: OptimizerFactory | None = None,
-) -> Plan:
-    """Plans for `cluster` in this process, for batches like `sample`. The model may be on meta.
+class Planner:
+    """Keeps a job's measurements, and plans from them. All ranks make each call, and get the same.
 
-    It assumes AdamW, and a softmax over the outputs as the loss, unless told. A plan never spans a
-    link that is only up at times: it is for the fastest site that has data.
+    With `own_loop`, the script builds and steps the optimizer itself.
     """
-    options = options or PlanOptions()
-    if not isinstance(cluster, Cluster) or not isinstance(options, PlanOptions):
-        raise PlanError("make_plan takes (model, (X, Y), loftnn.Cluster, loftnn.PlanOptions).")
-    if options.cluster not in (None, cluster):
-        raise PlanError("The options name another cluster than make_plan was given. Drop theirs.")
-    state, sites, plans = ModelState(uncompiled(model)), cluster.sites(), []
-    with_data = [site for site in sites if any(cluster.members[rank].data for rank in site)]
-    for ranks in (sites := with_data or sites):
-        try:
-            problem = problem_for(
-                state, sample, cluster.of_ranks(ranks), options, loss_fn, optimizer
+
+    workload: Workload  # its owner sets it, and does so again when the ranks with data change
+
+    def __init__(self, job: Job, compression: str | None, own_loop: bool = False) -> None:
+        self.job, self.compression, self._own_loop = job, compression, own_loop
+        self.measurements: Measurements | None = None
+
+    @property
+    def cost_model(self) -> CostModel | None:
+        """The costs on the ranks that are there now, if anything has been measured."""
+        ranks = tuple(self.job.global_ranks)
+        return self.measurements.for_ranks(ranks) if self.measurements else None
+
+    def plan(
+        self,
+        options: PlanOptions,
+        optimizer: OptimizerFactory | None = None,
+        row_limits: Sequence[int] = (),
+    ) -> Plan:
+        """Measures, searches, and logs the plan's explanation."""
+        # A script's own code may count on its parameters' layout.
+        self.measure(options, optimizer, False if self._own_loop else None)
+        plan = self.search(self.problem(options, row_limits))
+        if self.job.rank == 0:
+            log.info("%s", plan.explanation)
+        return plan
+
+    def measure(
+        self, options: PlanOptions, optimizer: OptimizerFactory | None, channels_last: bool | None
+    ) -> None:
+        """Measures the model, the devices and the links. Without `channels_last`, it chooses."""
+        job, workload, options = self.job, self.workload, self._with_compression(options)
+        invariants = {
+            "the planning options": str(dataclasses.replace(options, memory_limit=None)),
+            "the sample's shape": checksums.shapes(workload.example),
+        }
+        with job.call("measuring", invariants) as call:
+            if (cluster := options.cluster) and len(cluster.members) != job.process.world_size:
+                raise PlanError(
+                    f"The cluster has {len(cluster.members)} devices, and the job has "
+                    f"{job.process.world_size} ranks. Start one rank for each device, in file "
+                    "order."
+                )
+            if cluster and cluster.of_ranks(job.global_ranks).contacts:
+                raise PlanError(
+                    "A plan cannot span a link that is only up at times. Give Trainer "
+                    f"sites=loftnn.Sites({cluster.sites()})."
+                )
+            check_size(options, len(call.ranks))
+            if channels_last is None:
+                channels_last = all(call.exchange(wants_channels_last(workload, optimizer)))
+            workload.state.channels_last = channels_last
+            subject = subject_for(workload, options, optimizer, own_loop=self._own_loop)
+            found = survey(call, subject, cluster and cluster.of_ranks(job.global_ranks))
+        self.measurements = Measurements(job.global_ranks, found)
+
+    def measure_again(self) -> bool:
+        """Measures speeds and links alone. Tells whether any has changed beside the others."""
+        workload, before = self.workload, self.cost_model
+        assert before is not None and self.measurements is not None
+        with self.job.call("measuring again") as call:
+            graph = workload.graph() if before.blocks > 1 else None
+            blocks = Blocks(workload.state, graph, workload.example, workload.device)
+            now = survey_again(call, blocks, before)
+        self.measurements = self.measurements.updated(self.job.global_ranks, now)
+        return now.differs_from(before)
+
+    def problem(self, options: PlanOptions, row_limits: Sequence[int] = ()) -> Problem:
+        """What to plan for on the ranks that are there now, by the last measurements."""
+        assert self.cost_model is not None
+        options, rows, local = self._with_compression(options), self.workload.rows, self.workload
+        return Problem(self.cost_model, rows, options, self._own_loop, row_limits, local.local_rows)
+
+    def search(self, problem: Problem) -> Plan:
+        """Has one rank solve the problem, and tell the others."""
+        with self.job.call("planning", {"batch_size_limits": str([*problem.row_limits])}) as call:
+            rank = planning_rank(problem)
+            found = to_json(solve(problem, self.workload.state)) if call.rank == rank else None
+            return from_json(call.exchange(found)[rank], "The planner's plan")
+
+    def agreed_compression(self, asked: str | None) -> str | None:
+        """The script's compression. A saved plan must not turn on one that it did not ask for."""
+        if asked not in (None, self.compression):
+            raise PlanError(
+                f"The plan is for compression={asked!r}, and training was given "
+                f"{self.compression!r}. Pass the same to both, or plan again."
             )
-            plans.append(in_job(plan_for(problem, state), ranks))
-        except PlanError:
-            if ranks is sites[-1] and not plans:
-                raise
-    return min(plans, key=seconds_of)
+        return self.compression
+
+    def new_trace(self, plan: Plan) -> Trace:
+        """An empty trace, with the predicted step if a planner made the plan."""
+        if not ((costs := self.cost_model) and plan.predicted_step_seconds):
+            return Trace([f"rank-{rank}" for rank in self.job.global_ranks], None)
+        names = [member.name for member in costs.cluster.members]
+        return Trace(names, Simulator(plan, costs, self.workload.rows).run())
+
+    def _with_compression(self, options: PlanOptions) -> PlanOptions:
+        compression = self.agreed_compression(options.compression)
+        return dataclasses.replace(options, compression=compression)
 
 
-def in_job(plan: Plan, global_ranks: Sequence[int]) -> Plan:
-    """A plan for those ranks, with the numbers that they have in the job."""
+def planning_rank(problem: Problem) -> int:
+    """The rank that searches. It is the fastest, since all others wait."""
+    return min(problem.ranks, key=lambda rank: problem.cost_model.whole_seconds(rank, 1))
+
+
+def with_global_ranks(plan: Plan, global_ranks: Sequence[int]) -> Plan:
+    """Renumbers a plan for a group of ranks, to the numbers that they have in the whole job."""
     if plan.explanation and list(global_ranks) != list(range(len(global_ranks))):
-        note = f"This text counts from 0 among {format_ranks(global_ranks)} of the job."
-        plan = dataclasses.replace(plan, explanation=f"{plan.explanation}\n{note}")
+        remark = f"This text counts from 0 among {format_ranks(global_ranks)} of the job."
+        plan = dataclasses.replace(plan, explanation=f"{plan.explanation}\n{remark}")
     return renumbered(plan, dict(enumerate(global_ranks)))
 
 
-def plan_for(problem: Problem, state: ModelState) -> Plan:
-    return dataclasses.replace(explained_plan(problem), model=state.fingerprint())
-
-
-def problem_for(
-    state: ModelState,
-    sample: tuple[Any, Any],
-    cluster: Cluster,
-    options: PlanOptions,
-    loss_fn: Loss | None = None,
-    optimizer: OptimizerFactory | None = None,
-) -> Problem:
-    _check_size(options, len(cluster.members))
-    inputs, targets = split_sample(sample)
-    loss = loss_fn and (loss_fn, targets)
-    example = inputs.resized(max(inputs.rows, 2), _CPU)
-    captures = Captures(state, _CPU)
-    state.channels_last = wants_channels_last(captures, example, optimizer)
-    subject = _subject(captures, example, inputs.rows, options, optimizer, loss or None, False)
-    return Problem(survey_here(subject, cluster), inputs.rows, options)
-
-
-def split_sample(sample: Any) -> tuple[Batch, Batch]:
-    if not isinstance(sample, (tuple, list)) or len(sample) != 2:
-        raise InputError("sample must be one batch as a pair: (inputs, targets).")
-    inputs = Batch.of_inputs(sample[0])
-    return inputs, Batch.of_targets(sample[1], inputs.rows)
-
-
-def measure_on_ranks(
-    session: Session,
-    captures: Captures,
-    example: Batch,
-    rows: int,
-    options: PlanOptions,
-    optimizer: OptimizerFactory | None,
-    own_loop: bool,
-    channels_last: bool | None,
-) -> CostModel:
-    """Every rank calls this, and gets the same. Without `channels_last`, it chooses."""
-    cluster, global_ranks = options.cluster, session.transport.global_ranks
-    invariants = {
-        "the planning options": str(dataclasses.replace(options, memory_limit=None)),
-        "the sample's shape": checksums.shapes(example),
-    }
-    with session.call("measuring", invariants, "Pass the same on every rank.") as call:
-        if cluster and len(cluster.members) != session.job.process.world_size:
-            raise PlanError(
-                f"The cluster has {len(cluster.members)} devices, and the job has "
-                f"{session.job.process.world_size} ranks. Start one rank for each device, in file "
-                "order."
-            )
-        if cluster and (cluster := cluster.of_ranks(global_ranks)).contacts:
-            assert options.cluster is not None
-            raise PlanError(
-                "A plan cannot span a link that is only up at times. Give Trainer "
-                f"sites=loftnn.Sites({options.cluster.sites()})."
-            )
-        _check_size(options, session.world_size)
-        if channels_last is None:
-            channels_last = all(call.exchange(wants_channels_last(captures, example, optimizer)))
-        session.state.channels_last = channels_last
-        subject = _subject(captures, example, rows, options, optimizer, None, own_loop)
-        return survey(call, subject, cluster)
-
-
-def plan_on_ranks(session: Session, problem: Problem) -> Plan:
-    """Every rank calls this, and gets the same plan."""
-    invariants = {"batch_size_limits": str(list(problem.row_limits))}
-    with session.call("planning", invariants, "Pass the same on every rank.") as call:
-        rank = planning_rank(problem.cost_model)
-        found = to_json(plan_for(problem, session.state)) if session.rank == rank else None
-        return from_json(call.exchange(found)[rank], "The planner's plan")
-
-
-def planning_rank(cost_model: CostModel) -> int:
-    """The fastest, since all others wait."""
-    return min(
-        range(len(cost_model.capacities)), key=lambda rank: cost_model.whole_seconds(rank, 1)
-    )
-
-
-def wants_channels_last(
-    captures: Captures, example: Batch, optimizer: OptimizerFactory | None
-) -> bool:
-    state, device = captures.state, captures.device
-    return (
-        gains_from_channels_last(state, device)
-        and takes_any_layout(optimizer, state)
-        and allows_channels_last(state, example, device)
-    )
-
-
-def _check_size(options: PlanOptions, devices: int, blocks: int = 0) -> None:
-    if options.planner == "exact" and options.parallelism == "hybrid":
-        exact.check_size(devices, blocks)
-
-
-def _subject(
-    captures: Captures,
-    example: Batch,
-    rows: int,
-    options: PlanOptions,
-    optimizer: OptimizerFactory | None,
-    loss: tuple[Loss, Batch] | None,
-    own_loop: bool,
-) -> Subject:
-    if (options.num_microbatches or 1) > rows:
+def with_group_ranks(plan: Plan, job: Job) -> Plan:
+    """Renumbers a script's plan, to the numbers that its ranks have in the present group."""
+    if (global_ranks := job.global_ranks) == list(range(job.process.world_size)):
+        return plan
+    if others := ranks_of(plan) - set(global_ranks):
         raise PlanError(
-            f"num_microbatches is {options.num_microbatches}. Give at most the batch's {rows} rows."
+            f"The plan uses {format_ranks(others)}, but this site has "
+            f"{format_ranks(global_ranks)}. Give each rank the plan of its own site."
         )
-    try:
-        capture = captures.for_batch(example)
-        graph, outline = capture.graph, capture.outline
-    except CaptureError as error:
-        if options.parallelism == "pipeline":
-            raise
-        graph, outline = None, captures.outline(example)
-        if options.parallelism == "hybrid":
-            warnings.warn(f"Only plans with one stage are considered. {error}", stacklevel=2)
-    blocks = Blocks(captures.state, graph, example, captures.device, loss)
-    _check_size(options, 0, len(blocks))
-    most_rows = -(-rows // (options.num_microbatches or 1))
-    limit = process_memory.stated_limit(options.memory_limit)
-    return Subject(
-        blocks, outline.norm_values, most_rows, optimizer, limit, options.compression, own_loop
-    )
+    return renumbered(plan, {found: rank for rank, found in enumerate(global_ranks)})

@@ -8,7 +8,7 @@ from torch import nn
 
 from loftnn.graph.inputs import Batch
 from loftnn.graph.sandbox import StandIns
-from loftnn.graph.state import ModelState, uncompiled
+from loftnn.graph.state import ModelState
 from loftnn.graph.trial import Seen, run_trial
 
 
@@ -25,7 +25,7 @@ class Layer:
 
 def layers(model: nn.Module, inputs: Any) -> list[Layer]:
     """The model's layers in the order in which they run. The model stays as it was."""
-    state, batch = ModelState(uncompiled(model)), Batch.of_inputs(inputs)
+    state, batch = ModelState(model), Batch.of_inputs(inputs)
     found = []
     trial = run_trial(StandIns(state, batch.tensors[0].device), batch, batch.rows)
     for number, visit in enumerate(trial.layers):

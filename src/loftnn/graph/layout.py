@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from loftnn.accelerator import is_gpu
 from loftnn.graph.capture import is_close
 from loftnn.graph.inputs import Batch
 from loftnn.graph.sandbox import StandIns
@@ -22,7 +23,7 @@ def gains_from_channels_last(state: ModelState, device: torch.device) -> bool:
     return (
         bool(weights)
         and all(weight.dtype != torch.float64 for weight in weights)
-        and (device.type == "cuda" or torch.backends.mkldnn.is_available())
+        and (is_gpu(device) or torch.backends.mkldnn.is_available())
     )
 
 

@@ -8,10 +8,13 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
+from loftnn import accelerator
+
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 def seed_from(*parts: object) -> int:
+    """A number of 56 bits that follows from `parts`, and is the same in every process."""
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "little")
 
 
@@ -24,10 +27,7 @@ def callers_seed() -> int:
 def protected(device: torch.device) -> Iterator[None]:
     """Puts the generators of torch, Python and NumPy back afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    generators = [torch.default_generator]
-    if device.type == "cuda":
-        torch.cuda.init()
-        generators.append(torch.cuda.default_generators[device.index])
+    generators = accelerator.generators(device)
     states = [generator.get_state() for generator in generators]
     try:
         yield
@@ -40,8 +40,7 @@ def protected(device: torch.device) -> Iterator[None]:
 
 def reseed(seed: int, device: torch.device) -> None:
     """Starts a stream. Call it only where the generators are `protected`."""
-    torch.default_generator.manual_seed(seed)
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+    for generator in accelerator.generators(device):
+        generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)

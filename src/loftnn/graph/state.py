@@ -10,18 +10,17 @@ from loftnn.errors import InputError
 from loftnn.units import dtype_name
 
 
-def uncompiled(model: nn.Module) -> nn.Module:
-    """The model inside a `torch.compile` wrapper, or the model itself."""
-    if not isinstance(model, nn.Module):
-        raise InputError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    return dict(model.named_children()).get("_orig_mod", model)
-
-
 class ModelState:
-    """Parameters and buffers go by their first name. Values are looked up when asked for."""
+    """Looks up a model's parameters and buffers, each by the first name that it has.
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    `given` is the script's model. `model` is the same, without a `torch.compile` wrapper.
+    """
+
+    def __init__(self, given: nn.Module) -> None:
+        if not isinstance(given, nn.Module):
+            raise InputError(f"model must be a torch.nn.Module, not {type(given).__name__}.")
+        self.given = given
+        self.model = model = dict(given.named_children()).get("_orig_mod", given)
         self.channels_last = False  # how parameters with four dimensions are to be stored
         self.slices: dict[str, nn.Parameter] = {}  # this rank's rows of sharded parameters
         self.modules: dict[str, nn.Module] = dict(model.named_modules())
@@ -45,7 +44,7 @@ class ModelState:
         return list(firsts.values())
 
     def __getitem__(self, name: str) -> Tensor:
-        """Also takes the name of a tensor that is a plain attribute of a module."""
+        """The parameter, buffer or plain tensor attribute that has this name now."""
         path, _, attribute = name.rpartition(".")
         tensor: Tensor = getattr(self.modules[path], attribute)
         return tensor
@@ -61,7 +60,7 @@ class ModelState:
         return {name: tensor for name, tensor in found if isinstance(tensor, nn.Parameter)}
 
     def write(self, name: str, value: Tensor) -> None:
-        """Into this rank's part. A graph that has saved it may still run backward."""
+        """Overwrites this rank's part of a tensor. A graph that saved it can still run backward."""
         if self.local(name).shape == value.shape:
             self.local(name).data.copy_(value)
         else:  # a buffer can grow
@@ -105,8 +104,23 @@ class ModelState:
         for module, attribute in self._slots[name]:
             setattr(module, attribute, data)
 
+    def materialise(self, name: str, device: torch.device) -> None:
+        """Puts a tensor on `device`, in the layout for storing it. One on meta becomes zeros."""
+        tensor = self[name]
+        if tensor.is_meta:
+            self.replace(name, torch.zeros_like(tensor, device=device))
+        elif tensor.device != device:
+            tensor.grad = None
+            self.replace(name, tensor.detach().to(device))
+        if (
+            isinstance(tensor, nn.Parameter)
+            and (data := self.laid_out(self[name].data)).stride() != self[name].stride()
+        ):
+            self[name].grad = None
+            self.replace(name, data)
+
     def fingerprint(self) -> str:
-        """Of the modules and the shapes, which is what a plan is made for."""
+        """A short text that names the modules and the shapes, which a plan is made for."""
         shapes = [(name, list(self[first].shape)) for name, first in self.first_name.items()]
         classes = [(name, type(module).__name__) for name, module in self.modules.items()]
         digest = hashlib.sha256(repr((shapes, classes)).encode()).hexdigest()[:12]

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
-from loftnn.accelerator import wall_clock
+from loftnn.accelerator import gpu_name, is_gpu, wall_clock
 
 
 def kind_of(device: torch.device) -> str:
     """Devices of one kind need the same time for a layer, up to a factor."""
-    if device.type == "cuda":
-        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    if is_gpu(device):
+        return f"{gpu_name(device)}, torch {torch.__version__}"
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     names = [
@@ -31,14 +31,14 @@ def kind_of(device: torch.device) -> str:
 
 def work_clock(device: torch.device) -> float:
     """It stands still while others have the processor, so what it measures is worth caching."""
-    return wall_clock(device) if device.type == "cuda" else time.thread_time()
+    return wall_clock(device) if is_gpu(device) else time.thread_time()
 
 
 def gflops(
     device: torch.device, clock: Callable[[torch.device], float], seconds: float = 0.06
 ) -> float:
     """In float32 matrix products."""
-    side = 2048 if device.type == "cuda" else 256
+    side = 2048 if is_gpu(device) else 256
     matrix = torch.ones(side, side, dtype=torch.float32, device=device)
     result = torch.mm(matrix, matrix, out=torch.empty_like(matrix))
     start, count = clock(device), 0

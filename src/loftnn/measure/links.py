@@ -18,7 +18,7 @@ _SMALLEST_BYTES, _LARGEST_BYTES = 8 << 10, 8 << 20
 
 def probe_links(call: Call) -> tuple[Array, Array]:
     """Every rank calls this, and gets bytes a second and delays, indexed [sender, receiver]."""
-    count = len(call.transport.ranks)
+    count = len(call.ranks)
     found = []
     for pair in probed_pairs(count):
         for sender, receiver in (pair, pair[::-1]):
@@ -31,7 +31,7 @@ def probe_links(call: Call) -> tuple[Array, Array]:
 
 def network_for(call: Call, groups: Sequence[Sequence[int]], algorithm: str) -> Network:
     """Every rank calls this. It probes only if a group has a choice of routes between hosts."""
-    hosts = call.transport.hosts
+    hosts = call.connections.hosts
     rates, delays = np.full((len(hosts),) * 2, _LOCAL_BYTES_PER_SECOND), np.zeros((len(hosts),) * 2)
     spread = (len(group) > 2 and len({hosts[rank] for rank in group}) > 1 for group in groups)
     if algorithm != "backend" and any(spread):
@@ -74,7 +74,7 @@ def _measure(call: Call, peer: int) -> tuple[float, float]:
 
     def seconds_for(size_bytes: int, last: bool = False) -> float:
         nonlocal sent
-        payload = torch.zeros(size_bytes, dtype=torch.uint8, device=call.transport.device)
+        payload = torch.zeros(size_bytes, dtype=torch.uint8, device=call.device)
         start = time.perf_counter()
         call.send(peer, f"probe {sent}", [last, payload])
         call.receive(peer, f"echo {sent}")

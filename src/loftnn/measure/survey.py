@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from loftnn import process_memory
-from loftnn.accelerator import wall_clock
+from loftnn.accelerator import is_gpu, wall_clock
 from loftnn.cluster import Array, Cluster, Member, unshared
 from loftnn.comm.call import Call
 from loftnn.comm.codecs import size_ratio
@@ -73,7 +73,7 @@ class Subject:
 
 def measure_members(call: Call, seconds: float = _SPEED_SECONDS) -> list[Member]:
     """Every rank calls this at once, so that ranks which share a processor see that."""
-    device = call.transport.device
+    device = call.device
     kinds = call.exchange(kind_of(device))
     place = (socket.gethostname(), str(device))
     rate = gflops(device, wall_clock, seconds)
@@ -96,7 +96,7 @@ def measure_members(call: Call, seconds: float = _SPEED_SECONDS) -> list[Member]
 
 def survey(call: Call, subject: Subject, given: Cluster | None) -> CostModel:
     """Every rank calls this. One rank of each kind times the model, unless one has it cached."""
-    device, blocks = call.transport.device, subject.blocks
+    device, blocks = call.device, subject.blocks
     if subject.limit_bytes or given:
         gc.collect()  # a capture leaves stand-in weights in reference cycles
     sizes = measure_footprints(blocks)
@@ -131,7 +131,7 @@ def survey(call: Call, subject: Subject, given: Cluster | None) -> CostModel:
     else:
         speed, links = _speed_and_links(call, blocks, mine, sizes, limit)
         cluster = unshared(members, *links)
-    memory = [limit, _base_bytes(blocks), process_memory.peak_bytes(device), device.type == "cuda"]
+    memory = [limit, _base_bytes(blocks), process_memory.peak_bytes(device), is_gpu(device)]
     speeds, memories = zip(*call.exchange([speed, memory]), strict=True)
     capacities = [
         Capacity(kind, speed, *memory)

@@ -1,4 +1,4 @@
-"""Large parcels that cross a link in the background, in pieces that make way for training."""
+"""Large blobs that cross a link in the background, in pieces that make way for training."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -6,12 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loftnn.net.link import BACKGROUND, FRAME_BYTES, Link
+from loftnn.net.link import BACKGROUND, FRAME_BYTES, WINDOW_BYTES, Link
 from loftnn.net.packing import new_message, open_message
 
 _PIECE_SECONDS = 0.03  # a longer one delays training's messages, a shorter one costs its processor
 _SMALLEST_PIECE_BYTES, _LARGEST_PIECE_BYTES = 16 << 10, FRAME_BYTES - (4 << 10)
-_MOST_BYTES_UNDER_WAY = 8 << 20
 _SECONDS_PER_BYTE, _SECONDS_PER_PIECE = 3e-9, 6e-4
 
 
@@ -21,42 +20,40 @@ def _piece_bytes(bytes_per_second: float) -> int:
 
 
 def processor_seconds(size_bytes: float, bytes_per_second: float) -> float:
-    """About what it takes to send that much, or to receive it."""
+    """About how long a processor works to send that much, or to receive it."""
     return size_bytes * (_SECONDS_PER_BYTE + _SECONDS_PER_PIECE / _piece_bytes(bytes_per_second))
 
 
 def send_in_background(
     link: Link,
-    parcels: Iterable[tuple[Any, Tensor]],
-    bytes_per_second: float = 1e12,
-    delay_seconds: float = 1.0,
+    blobs: Iterable[tuple[Any, Tensor]],
+    bytes_per_second: float,
+    delay_seconds: float,
 ) -> None:
     """Sends (JSON label, bytes) pairs, until they or the link end. It blocks, so give it a thread.
 
     It keeps no more under way than fills the link, and other messages count towards that.
     """
     size = _piece_bytes(bytes_per_second)
-    window = int(
-        min(_MOST_BYTES_UNDER_WAY, 1.5 * size + 2 * bytes_per_second * (delay_seconds + 1e-3))
-    )
-    for label, parcel in parcels:
-        for offset in range(0, len(parcel), size):
-            piece = parcel[offset : offset + size]
-            head = {"offset": offset, "total": len(parcel)}
-            if offset + size >= len(parcel):
+    window = int(min(WINDOW_BYTES, 1.5 * size + 2 * bytes_per_second * (delay_seconds + 1e-3)))
+    for label, blob in blobs:
+        for offset in range(0, len(blob), size):
+            piece = blob[offset : offset + size]
+            head = {"offset": offset, "total": len(blob)}
+            if offset + size >= len(blob):
                 head["label"] = label
             message, body = new_message(head, len(piece), False)
             body.numpy()[:] = piece.numpy()
-            if not link.wait_until_calm(window):
+            if not link.await_receipts(window):
                 return
             link.send(BACKGROUND, message)
 
 
 class Reassembler:
-    """Puts pieces together. `on_parcel` gets the sender, the label and the bytes."""
+    """Joins the pieces of blobs. `on_blob` gets the sender, the label and the bytes."""
 
-    def __init__(self, on_parcel: Callable[[Any, Any, Tensor], None]) -> None:
-        self._on_parcel = on_parcel
+    def __init__(self, on_blob: Callable[[Any, Any, Tensor], None]) -> None:
+        self._on_blob = on_blob
         self._arriving: dict[Hashable, Tensor] = {}
 
     def take(self, sender: Hashable, message: Tensor) -> None:
@@ -65,4 +62,4 @@ class Reassembler:
             self._arriving[sender] = torch.empty(head["total"], dtype=torch.uint8)
         self._arriving[sender].numpy()[offset : offset + len(body)] = body.numpy()
         if "label" in head:
-            self._on_parcel(sender, head["label"], self._arriving.pop(sender))
+            self._on_blob(sender, head["label"], self._arriving.pop(sender))

@@ -8,7 +8,6 @@ they stop, the rank keeps dialling anew, since TCP would wait up to two minutes 
 import asyncio
 import contextlib
 import enum
-import secrets
 import socket
 import threading
 from collections import deque
@@ -17,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from loftnn.net import wire
+from loftnn.net.identity import PeerId
 from loftnn.net.wire import Address, Note
 
 BEAT_SECONDS = 0.5
@@ -42,7 +42,7 @@ class Event(enum.Enum):
 
 @dataclass
 class Peer:
-    """One process of another rank. Its `incarnation` tells it from that rank's other ones."""
+    """The state of the connections to one other process. `rank` is its number in the whole job."""
 
     rank: int
     address: Address
@@ -60,6 +60,10 @@ class Peer:
     incoming: "asyncio.Task[Any] | None" = None
 
     @property
+    def identity(self) -> PeerId:
+        return PeerId(self.rank, self.incarnation or "")
+
+    @property
     def stalled(self) -> bool:
         return self.quiet_seconds >= STALL_SECONDS
 
@@ -73,12 +77,15 @@ class Peer:
 
 
 class Control:
-    """The callbacks run on this object's thread, and must not block. `status` gives what a
-    heartbeat carries. With `lasting`, a peer's process may start late, and again after its end."""
+    """Sends notes and heartbeats to other ranks, and reports who arrives, stalls or ends.
+
+    The callbacks run on this object's thread, and must not block. `status` gives what a
+    heartbeat carries. With `lasting`, a peer's process may start late, and again after its end.
+    """
 
     def __init__(
         self,
-        rank: int,
+        identity: PeerId,
         listener: socket.socket,
         token: str,
         timeout_seconds: float,
@@ -90,10 +97,12 @@ class Control:
         lasting: bool = False,
     ) -> None:
         """`address_of` gets a rank that has dialled this one, and the host that it came from."""
-        self.incarnation = secrets.token_hex(8)
+        rank, self.incarnation = identity
         self.peers: dict[int, Peer] = {}
         self._listener, self._token, self._timeout_seconds = listener, token, timeout_seconds
-        self._greeting = wire.encode({"rank": rank, "token": token, "life": self.incarnation})
+        self._greeting = wire.encode(
+            {"rank": rank, "token": token, "incarnation": self.incarnation}
+        )
         self._address_of, self._status, self._lasting = address_of, status, lasting
         self._on_note, self._on_event = on_note, on_event
         self._former_incarnations: set[str | None] = set()
@@ -111,7 +120,7 @@ class Control:
         self._soon(self._meet, rank, host, incarnation)
 
     def send(self, rank: int, note: Note, incarnation: str | None = None) -> None:
-        """Never blocks. With `incarnation`, no other process of that rank gets the note."""
+        """Queues a note. With `incarnation`, no other process of that rank gets the note."""
         self._soon(self._post, rank, wire.encode(note), incarnation)
 
     def flood(self, note: Note) -> None:
@@ -232,9 +241,9 @@ class Control:
                 if peer.hung_up or not (peer.answered or (self._lasting and not peer.incarnation)):
                     self._end(peer, Event.DIED)
                 return
-            found = self._living(peer.rank, str(beat["life"]))
+            found = self._living(peer.rank, str(beat["incarnation"]))
             first = found.outgoing is (replaced if found is peer else None)
-            if first and found.incarnation == beat["life"] and not found.ended:
+            if first and found.incarnation == beat["incarnation"] and not found.ended:
                 await self._talk(found, connection, beat)
 
     async def _talk(self, peer: Peer, connection: socket.socket, beat: Note) -> None:
@@ -310,7 +319,7 @@ class Control:
 
     async def _answer(self, connection: socket.socket) -> Peer:
         _, greeting = await wire.read(connection, _LONGEST_GREETING_BYTES)
-        rank, incarnation = greeting["rank"], greeting["life"]
+        rank, incarnation = greeting["rank"], greeting["incarnation"]
         if greeting["token"] != self._token or (type(rank), type(incarnation)) != (int, str):
             raise ValueError("it is no rank of this job")
         peer = self._meet(rank, connection.getpeername()[0], incarnation)
@@ -329,5 +338,9 @@ class Control:
                 await self._beat(peer, connection)
 
     async def _beat(self, peer: Peer, connection: socket.socket) -> None:
-        beat = {"life": self.incarnation, "received": peer.received, "status": self._status()}
+        beat = {
+            "incarnation": self.incarnation,
+            "received": peer.received,
+            "status": self._status(),
+        }
         await wire.write(connection, wire.encode(beat))

@@ -28,6 +28,7 @@ from torch import Tensor
 from loftnn.net.wire import Note
 
 FRAME_BYTES = 512 << 10
+WINDOW_BYTES = 16 << 20  # the most that a large transfer leaves unacknowledged
 _SLOTS = 16
 _BYTES_TAG, _HEADER_TAG, _UNUSED_TAG = range(3)
 _HEADER = struct.Struct("<7Q")
@@ -43,7 +44,7 @@ class Stamp(NamedTuple):
     """Which plan and which call a message belongs to."""
 
     generation: int
-    step: int
+    call: int
 
 
 BACKGROUND = Stamp(0, 0)
@@ -151,7 +152,7 @@ class Link:
         self._connect(0)
 
     def send(self, stamp: Stamp, message: Tensor) -> None:
-        """Never blocks. `message` must stay unchanged."""
+        """Queues a message without blocking. The caller must leave it unchanged."""
         total = message.numel()
         with self._lock:
             frames = []
@@ -185,13 +186,13 @@ class Link:
             self._next_epoch()
 
     def acknowledge(self) -> None:
-        """All that has arrived. Call it now and then: a receipt for each message costs too much."""
+        """Sends a receipt for all that has arrived. One for each message would cost too much."""
         if (count := self._frames_received) > self._frames_confirmed:
             self._frames_confirmed = count
             self._tell({"acknowledged": count - 1})
 
-    def wait_until_calm(self, most_bytes: int) -> bool:
-        """Until at most that much is under way. False once the link is closed."""
+    def await_receipts(self, most_bytes: int) -> bool:
+        """Waits until at most that much is under way. False once the link is closed."""
         with self._lock:
             self._lock.wait_for(
                 lambda: self.unacknowledged_bytes <= most_bytes or self._closed.is_set()
@@ -311,7 +312,7 @@ class Link:
         return slot, header, bytes_work, group.recv([header], peer, _HEADER_TAG)
 
     def _take(self, slot: Tensor, header: Tensor) -> None:
-        generation, step, sequence, length, codec, offset, total = _HEADER.unpack(
+        generation, call, sequence, length, codec, offset, total = _HEADER.unpack(
             header.numpy().data
         )
         if sequence < self._frames_received:
@@ -324,8 +325,8 @@ class Link:
         self._arriving.numpy()[offset : offset + length] = slot.numpy()[:length]
         if offset + length == total:
             message, self._arriving = self._arriving, torch.empty(0, dtype=torch.uint8)
-            self._on_message(Stamp(generation, step), message)
-        awaited = total > FRAME_BYTES or (generation, step) == BACKGROUND
+            self._on_message(Stamp(generation, call), message)
+        awaited = total > FRAME_BYTES or (generation, call) == BACKGROUND
         if (awaited and offset + length == total) or time.monotonic() > self._receipt_at:
             self._receipt_at = time.monotonic() + _RECEIPT_SECONDS
             self.acknowledge()

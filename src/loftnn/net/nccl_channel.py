@@ -1,29 +1,22 @@
-"""A way for message bodies between two GPUs that bypasses the host: NCCL."""
+"""A way for the bodies of messages between two GPUs that bypasses the host."""
 
-import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from loftnn import accelerator
 from loftnn.net.workers import Workers
 
-GroupBuilder = Callable[[dist.Store, int], Any]
-
-
-def nccl_pair(timeout: timedelta, store: dist.Store, side: int) -> Any:
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    return dist.ProcessGroupNCCL(store, side, 2, options)
+GroupBuilder = Callable[[dist.Store, int], Any]  # from a store and a side, to a group of two
 
 
 class NcclChannel:
-    """One end, `side` 0 or 1, of a pair of ranks.
+    """One end, `side` 0 or 1, of the channel between two ranks.
 
     NCCL matches transfers by order and needs their size. So a message's head travels on the
     link, the receiver posts the receive when it sees the head, and each direction has a group,
@@ -37,8 +30,8 @@ class NcclChannel:
         self.order = threading.Lock()  # a sender holds it from a message's head to its body
         self._groups: list[Any] = []
         self._stores = [dist.PrefixStore(str(way), store) for way in range(2)]
-        self._streams = [torch.cuda.Stream(device) for _ in range(2) if device.type == "cuda"]
-        self._workers = [Workers(1, "loftnn-lane") for _ in range(2)]
+        self._streams = [accelerator.new_stream(device) for _ in range(2)]
+        self._workers = [Workers(1, "loftnn-nccl") for _ in range(2)]
         self._connected = self._workers[0].submit(self._connect, build)
 
     def send(self, body: Tensor) -> "Future[Tensor]":
@@ -56,8 +49,9 @@ class NcclChannel:
             group.abort()
 
     def _start(self, way: int, body: Tensor) -> "Future[Tensor]":
-        if self._streams:  # queued kernels may still use the body's memory
-            self._streams[way].wait_stream(torch.cuda.current_stream(self._device))
+        stream, current = self._streams[way], accelerator.current_stream(self._device)
+        if stream and current:  # queued kernels may still use the body's memory
+            stream.wait_stream(current)
         return self._workers[way].submit(
             lambda: (self._connected.result(), self._move(way, body))[1]
         )
@@ -69,11 +63,10 @@ class NcclChannel:
             self._move(way, torch.empty(1, dtype=torch.uint8, device=self._device))
 
     def _move(self, way: int, body: Tensor) -> Tensor:
-        with contextlib.ExitStack() as stack:
-            if self._streams:
-                torch.cuda.set_device(self._device)
-                stack.enter_context(torch.cuda.stream(self._streams[way]))
-                stack.callback(self._streams[way].synchronize)
+        accelerator.make_current(self._device)
+        with accelerator.on_stream(stream := self._streams[way]):
             start = self._groups[way].send if way == self._side else self._groups[way].recv
             start([body], 1 - self._side, 0).wait()
+            if stream:
+                stream.synchronize()
         return body

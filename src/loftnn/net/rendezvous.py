@@ -42,13 +42,16 @@ class StoreRendezvous:
         self,
         store: dist.Store,
         rank: int,
-        size: int,
-        timeout_seconds: float,
-        global_ranks: Sequence[int] = (),
+        global_ranks: Sequence[int],
+        timeout: timedelta,
         check: Check = lambda: None,
     ) -> None:
-        self.global_ranks, self._check = global_ranks or range(size), check
-        self.rank, self.size, self.timeout_seconds = rank, size, timeout_seconds
+        self.global_ranks, self._check = global_ranks, check
+        self.rank, self.size, self.timeout_seconds = (
+            rank,
+            len(global_ranks),
+            timeout.total_seconds(),
+        )
         number = store.add(f"loftnn/meetings/{rank}", 1)
         self.store = dist.PrefixStore(f"loftnn/{number}", store)
 

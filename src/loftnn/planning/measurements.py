@@ -1,74 +1,50 @@
-"""What was measured for a job: for any group of its ranks, and as JSON for one that rejoins."""
+"""What was measured for a job, from which any group of its ranks gets its cost model."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from loftnn import serialization
 from loftnn.cluster import Cluster, Member
 from loftnn.planning.cost_model import Capacity, CostModel
 from loftnn.planning.costs import BlockCosts, Crossing, Footprints, Timings
 
-_KINDS = (Capacity, Cluster, Crossing, Footprints, Member, BlockCosts, Timings)
+_CLASSES = (BlockCosts, Capacity, Cluster, Crossing, Footprints, Member, Timings, np.ndarray)
 
 
-@dataclasses.dataclass(frozen=True)
 class Measurements:
-    """`global_ranks` are the ranks of the job that the prices are for, in their order."""
+    """`whole` is the cost model of `global_ranks`: those that were there when it was measured."""
 
-    global_ranks: Sequence[int]
-    cost_model: CostModel
+    def __init__(self, global_ranks: Sequence[int], whole: CostModel) -> None:
+        self._global_ranks, self._whole = list(global_ranks), whole
+        self.for_ranks = functools.lru_cache(1)(self._for_ranks)
 
-    def for_ranks(self, global_ranks: Sequence[int]) -> CostModel:
-        if list(global_ranks) == list(self.global_ranks):
-            return self.cost_model
-        return self.cost_model.of_ranks([self.global_ranks.index(label) for label in global_ranks])
+    def _for_ranks(self, global_ranks: tuple[int, ...]) -> CostModel:
+        if list(global_ranks) == self._global_ranks:
+            return self._whole
+        return self._whole.of_ranks([self._global_ranks.index(rank) for rank in global_ranks])
 
     def updated(self, global_ranks: Sequence[int], newer: CostModel) -> "Measurements":
-        places, cluster = (
-            [self.global_ranks.index(label) for label in global_ranks],
-            self.cost_model.cluster,
-        )
-        capacities, tables = list(self.cost_model.capacities), {}
+        """A copy in which those ranks have the speeds and the links of `newer`."""
+        places = [self._global_ranks.index(rank) for rank in global_ranks]
+        cluster, capacities, tables = self._whole.cluster, list(self._whole.capacities), {}
         for place, capacity in zip(places, newer.capacities, strict=True):
             capacities[place] = capacity
         for name in ("bytes_per_second", "delay_seconds"):
             tables[name] = getattr(cluster, name).copy()
             tables[name][np.ix_(places, places)] = getattr(newer.cluster, name)
-        cost_model = CostModel(newer.costs, dataclasses.replace(cluster, **tables), capacities)
-        return Measurements(self.global_ranks, cost_model)
+        whole = CostModel(newer.costs, dataclasses.replace(cluster, **tables), capacities)
+        return Measurements(self._global_ranks, whole)
 
-    def as_json(self) -> Any:
-        cost_model = self.cost_model
-        return _plain(
-            [list(self.global_ranks), cost_model.costs, cost_model.cluster, cost_model.capacities]
-        )
+    def to_json(self) -> Any:
+        """The form in which a rank that rejoins gets them."""
+        parts = [self._global_ranks, self._whole.costs, self._whole.cluster, self._whole.capacities]
+        return serialization.to_json(parts, classes=_CLASSES)
 
     @classmethod
     def from_json(cls, data: Any) -> "Measurements":
-        global_ranks, *parts = _rebuilt(data)
+        global_ranks, *parts = serialization.from_json(data, classes=_CLASSES)
         return cls(global_ranks, CostModel(*parts))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, _KINDS):
-        names = getattr(value, "_fields", None) or value.__match_args__
-        return {type(value).__name__: [_plain(getattr(value, name)) for name in names]}
-    if isinstance(value, np.ndarray):
-        return {"array": [value.tolist(), value.dtype.name]}
-    if isinstance(value, dict):
-        return {"dict": _plain(list(value.items()))}
-    if isinstance(value, (list, tuple, range)):
-        return list(map(_plain, value))
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _rebuilt(data: Any) -> Any:
-    if not isinstance(data, dict):
-        return tuple(map(_rebuilt, data)) if isinstance(data, list) else data
-    ((name, content),) = data.items()
-    if name == "array":
-        return np.array(*content)
-    kinds = {kind.__name__: kind for kind in _KINDS}
-    return dict(_rebuilt(content)) if name == "dict" else kinds[name](*_rebuilt(content))

@@ -17,6 +17,8 @@ from loftnn.planning.pieces import Pieces, overlaps
 
 
 class Op(Enum):
+    """What an instruction does."""
+
     SEND_TIED = auto()  # send the tied tensors that the peer's stage uses
     RECEIVE_TIED = auto()
     RECEIVE = auto()
@@ -27,7 +29,7 @@ class Op(Enum):
     BACKWARD_INPUTS = auto()
     BACKWARD_WEIGHTS = auto()  # for all microbatches that left theirs
     SEND_GRADIENT = auto()
-    SEND_TIED_GRADIENT = auto()  # send the gradients of borrowed tensors to their owner
+    SEND_TIED_GRADIENT = auto()  # send the gradients of another stage's tensors
     RECEIVE_TIED_GRADIENT = auto()
     SERVE = auto()  # compute slices for the first rank of a sharded stage
     RELEASE = auto()  # end that
@@ -47,19 +49,39 @@ WAITS_FOR = {
 }
 
 
+_CONTENTS = {
+    Op.SEND_TIED: "tied weights",
+    Op.SEND: "microbatch {}",
+    Op.SEND_GRADIENT: "gradient {}",
+    Op.SEND_TIED_GRADIENT: "tied gradients",
+}
+
+
 class Instruction(NamedTuple):
+    """One thing that a rank does for `stage`. A transfer also names the other end."""
+
     op: Op
     microbatch: int = -1
     rows: range = range(0)
     peer: int = -1
+    stage: int = -1
+    peer_stage: int = -1
+
+    @property
+    def tag(self) -> str:
+        """The name of a transfer's message, which is the same at both of its ends."""
+        ends = (self.stage, self.peer_stage)
+        source, sink = ends[::-1] if self.op in WAITS_FOR else ends
+        contents = _CONTENTS[WAITS_FOR.get(self.op, self.op)].format(self.microbatch)
+        return f"{contents} from stage {source} to {sink}"
 
 
 @dataclass(frozen=True)
 class Wiring:
-    """Pairs of stages: (from, to) where values cross, and (owner, borrower) of tied tensors."""
+    """Pairs of stages: (from, to) where values cross, and (owner, user) of tied tensors."""
 
     crossings: tuple[tuple[int, int], ...] = ()
-    loans: tuple[tuple[int, int], ...] = ()
+    ties: tuple[tuple[int, int], ...] = ()
 
 
 Schedule = dict[int, list[Instruction]]
@@ -82,61 +104,68 @@ def in_flight_for(
 def make_schedule(
     plan: Plan, wiring: Wiring, pieces: Pieces, in_flight: Sequence[int], backward: bool = True
 ) -> Schedule:
-    """`in_flight` is for the stages that do not state theirs."""
+    """The instructions of each rank. `in_flight` is for the stages that do not state theirs."""
     wanted = (s.in_flight or default for s, default in zip(plan.stages, in_flight, strict=True))
     # A stage that waited for more microbatches than the one before it lets out would deadlock.
     limits = list(itertools.accumulate(wanted, min))
-    sources: dict[tuple[int, int], list[tuple[range, int]]] = defaultdict(list)
-    sinks: dict[tuple[int, int], list[tuple[range, int]]] = defaultdict(list)
+    # The transfers of each (stage, rank, microbatch), in forward. Tied tensors have no microbatch.
+    receives: dict[tuple[int, int, int], list[Instruction]] = defaultdict(list)
+    sends: dict[tuple[int, int, int], list[Instruction]] = defaultdict(list)
+
+    def connect(send: Instruction, sender: int) -> None:
+        op, microbatch, rows, receiver, source, sink = send
+        sends[source, sender, microbatch].append(send)
+        receive = Instruction(op, microbatch, rows, sender, sink, source)
+        receives[sink, receiver, microbatch].append(receive)
+
     for microbatch, stages in enumerate(pieces):
         for source, sink in sorted(wiring.crossings):
             for sender, receiver, rows in overlaps(stages[source], stages[sink]):
-                sinks[sender, microbatch].append((rows, receiver))
-                sources[receiver, microbatch].append((rows, sender))
+                connect(Instruction(Op.SEND, microbatch, rows, receiver, source, sink), sender)
     replicas = [list(row_shares(stage)) for stage in plan.stages]
-    loans = [
-        (replicas[owner][place % len(replicas[owner])], rank)
-        for owner, borrower in wiring.loans
-        for place, rank in enumerate(replicas[borrower])
-    ]
+    for owner, user in wiring.ties:
+        for sender, receiver in zip(itertools.cycle(replicas[owner]), replicas[user]):
+            connect(Instruction(Op.SEND_TIED, peer=receiver, stage=owner, peer_stage=user), sender)
 
     def instructions(stage: int, rank: int) -> Iterator[Instruction]:
         if rank not in replicas[stage]:
-            yield Instruction(Op.SERVE)
+            yield Instruction(Op.SERVE, stage=stage)
             return
         deferred = deferred_microbatches(plan.stages[stage], stage)
-        borrowers = [borrower for owner, borrower in loans if owner == rank]
-        owners = [owner for owner, borrower in loans if borrower == rank]
-        yield from (Instruction(Op.SEND_TIED, peer=peer) for peer in borrowers)
-        yield from (Instruction(Op.RECEIVE_TIED, peer=peer) for peer in owners)
+        yield from sends[stage, rank, -1]
+        yield from _with_op(Op.RECEIVE_TIED, receives[stage, rank, -1])
         weights_wait = False
         for op, microbatch in _passes(len(pieces), limits[stage], deferred, backward):
             if rows := pieces[microbatch][stage].get(rank):
-                before, after = sources[rank, microbatch], sinks[rank, microbatch]
+                before, after = receives[stage, rank, microbatch], sends[stage, rank, microbatch]
                 if op is Op.FORWARD:
-                    yield from (Instruction(Op.RECEIVE, microbatch, *part) for part in before)
-                    yield Instruction(op, microbatch, rows)
-                    yield from (Instruction(Op.SEND, microbatch, *part) for part in after)
+                    yield from _with_op(Op.RECEIVE, before)
+                    yield Instruction(op, microbatch, rows, stage=stage)
+                    yield from after
                 else:
                     weights_wait |= op is Op.BACKWARD_INPUTS
-                    yield from (Instruction(Op.RECEIVE_GRADIENT, microbatch, *p) for p in after)
-                    yield Instruction(op, microbatch, rows)
-                    yield from (Instruction(Op.SEND_GRADIENT, microbatch, *p) for p in before)
+                    yield from _with_op(Op.RECEIVE_GRADIENT, after)
+                    yield Instruction(op, microbatch, rows, stage=stage)
+                    yield from _with_op(Op.SEND_GRADIENT, before)
         if plan.stages[stage].shard:
-            yield Instruction(Op.RELEASE)
+            yield Instruction(Op.RELEASE, stage=stage)
         if weights_wait:
-            yield Instruction(Op.BACKWARD_WEIGHTS)
+            yield Instruction(Op.BACKWARD_WEIGHTS, stage=stage)
         if backward:
-            yield from (Instruction(Op.SEND_TIED_GRADIENT, peer=peer) for peer in owners)
-            yield from (Instruction(Op.RECEIVE_TIED_GRADIENT, peer=peer) for peer in borrowers)
+            yield from _with_op(Op.SEND_TIED_GRADIENT, receives[stage, rank, -1])
+            yield from _with_op(Op.RECEIVE_TIED_GRADIENT, sends[stage, rank, -1])
             if len(replicas[stage]) > 1:
-                yield Instruction(Op.REDUCE)
+                yield Instruction(Op.REDUCE, stage=stage)
 
     return {
         rank: list(instructions(number, rank))
         for number, stage in enumerate(plan.stages)
         for rank in stage.ranks
     }
+
+
+def _with_op(op: Op, transfers: Sequence[Instruction]) -> list[Instruction]:
+    return [Instruction(op, *transfer[1:]) for transfer in transfers]
 
 
 def deferred_microbatches(stage: Stage, number: int) -> int:

@@ -1,4 +1,4 @@
-"""Pricing a plan by walking through its schedule."""
+"""Predicting the time of a step by walking through its schedule."""
 
 import bisect
 import heapq
@@ -40,6 +40,8 @@ _PASSES = {
 
 
 class Span(NamedTuple):
+    """The time in which a rank carries out an instruction."""
+
     rank: int
     instruction: Instruction
     start_seconds: float
@@ -47,7 +49,7 @@ class Span(NamedTuple):
 
 
 class _Transfer(NamedTuple):
-    """Seconds."""
+    """The seconds that one message takes at each point of its way."""
 
     sending: float
     on_link: float
@@ -57,13 +59,15 @@ class _Transfer(NamedTuple):
 
 @dataclass(frozen=True)
 class Simulation:
+    """The predicted course of one step."""
+
     step_seconds: float
     spans: list[Span]  # of computing and reducing
     transfers: list[Span]  # by sender, while the link is busy
 
 
 def first_blocks(plan: Plan, cost_model: CostModel) -> list[int]:
-    """Of each stage, and then the number of blocks."""
+    """The first block of each stage, followed by the number of blocks."""
     starts = [
         bisect.bisect_left(cost_model.costs.starts, int(stage.start)) for stage in plan.stages
     ]
@@ -100,6 +104,7 @@ class Simulator:
         self._transfer: dict[tuple[int, int, int, Op], _Transfer | None] = {}
 
     def in_flight(self, slack: float = 1.0) -> list[int]:
+        """The microbatches that each stage needs in flight to keep working."""
         pieces = self._pieces[0]
         busy = [
             max(
@@ -142,7 +147,7 @@ class Simulator:
         while queue:
             now, rank = heapq.heappop(queue)
             for instruction in schedule[rank][places[rank] :]:
-                op, microbatch, rows, peer = instruction
+                op, microbatch, rows, peer, _, _ = instruction
                 if op in _PASSES:
                     start, now = now, now + self._compute_seconds(rank, len(rows), op)
                     spans.append(Span(rank, instruction, start, now))
@@ -205,7 +210,7 @@ class Simulator:
         return self._prices.seconds(rank, rows)
 
     def _weights_seconds(self, rank: int, instructions: Sequence[Instruction]) -> float:
-        """A layer takes its waiting pieces as one, where that is quicker."""
+        """The time for the deferred weight gradients. Pieces are joined where that is quicker."""
         rows = [len(i.rows) for i in instructions if i.op is Op.BACKWARD_INPUTS]
         blocks = slice(*self._first[self._stage[rank] : self._stage[rank] + 2])
         one, together = (
@@ -226,7 +231,7 @@ class Simulator:
         return self._compute[rank, rows, op]
 
     def _transfer_seconds(self, sender: int, receiver: int, rows: int, op: Op) -> _Transfer | None:
-        """None if nothing is sent."""
+        """The times of the message that a sending instruction makes, or None if it makes none."""
         key = (sender, receiver, rows, op)
         if key not in self._transfer:
             back = op in (Op.SEND_GRADIENT, Op.SEND_TIED_GRADIENT)

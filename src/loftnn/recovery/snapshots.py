@@ -2,48 +2,25 @@
 
 import functools
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from loftnn.cluster import Cluster
-from loftnn.comm.call import Call
 from loftnn.comm.transport import Transport
+from loftnn.engine.training_state import Snapshot
 from loftnn.errors import LoftError
-from loftnn.graph.state import ModelState
 from loftnn.net.background import Reassembler, send_in_background
-from loftnn.state.store import MemoryBudget, StateStore
-from loftnn.state.transfer import Holders, Move, Parts, Rows, is_whole
-
-
-@dataclass
-class Snapshot:
-    """This rank's parts of the state at one version. `progress` is the rest of that state."""
-
-    store: StateStore
-    progress: dict[str, Any] | None = None
-
-    def inventory(self) -> dict[str, Any]:
-        store = self.store
-        parts = {name: list(map(_as_json, store.parts(name))) for name in store.names()}
-        return {"parts": parts, "progress": self.progress}
-
-
-def gathered(inventories: Sequence[dict[str, Any] | None], state: ModelState) -> Parts | None:
-    """Who has what, from each rank's inventory. None unless they add up to the whole state."""
-    parts: dict[str, list[tuple[int, Rows]]] = defaultdict(list)
-    for rank, inventory in enumerate(inventories):
-        for name, found in inventory["parts"].items() if inventory else ():
-            parts[name] += [(rank, _as_rows(rows)) for rows in found]
-    names = (*state.parameters, *state.buffers)
-    return parts if all(is_whole(parts[name], state[name]) for name in names) else None
+from loftnn.runtime.ownership import Holders
+from loftnn.serialization import from_json, to_json
+from loftnn.state.store import MemoryBudget
+from loftnn.state.transfer import Move
 
 
 def copies_for(holders: Holders, count: int, copies: int) -> list[Move]:
-    """Each part gets to `copies` more ranks than its first. Replicas count as copies.
+    """The moves that get each part to `copies` more of `count` ranks. Replicas count as copies.
 
     One goes to the next rank and one half-way round, so that neighbours can be lost together.
     """
@@ -60,22 +37,21 @@ def copies_for(holders: Holders, count: int, copies: int) -> list[Move]:
     return moves
 
 
-@dataclass
 class Snapshots:
-    """By version. `pending` is the one whose copies may still be under way."""
+    """This rank's snapshots by version. The copies of the `pending` one may still be under way."""
 
-    budget: MemoryBudget
-    kept: dict[int, Snapshot] = field(default_factory=dict)
-    pending: int | None = None
-    # Parcels, by the number of their spread.
-    _arrived: Counter[int] = field(default_factory=Counter)
-    _spreads = _expected = 0
-    _lock: threading.Lock = field(default_factory=threading.Lock)
+    def __init__(self, budget: MemoryBudget) -> None:
+        self._budget, self._lock = budget, threading.Lock()
+        self.kept: dict[int, Snapshot] = {}
+        self.pending: int | None = None
+        self._arrived: Counter[int] = Counter()  # entries, by the number of their spread
+        self._spreads = self._expected = 0
 
     def at(self, version: int) -> Snapshot:
+        """The snapshot of that version, which is empty if it is new."""
         with self._lock:
             if version not in self.kept:
-                self.kept[version] = Snapshot(self.budget.store())
+                self.kept[version] = Snapshot(self._budget.store())
             return self.kept[version]
 
     def keep_only(self, versions: range) -> None:
@@ -83,50 +59,45 @@ class Snapshots:
             self.kept = {number: found for number, found in self.kept.items() if number in versions}
 
     def listen(self, transport: Transport) -> None:
-        def shelve(_sender: int, label: list[Any], packed: Tensor) -> None:
-            number, version, name, rows = label
+        """Stores the copies that arrive on that transport from now on."""
+
+        def store(_sender: int, label: list[Any], packed: Tensor) -> None:
+            number, version, name, rows = from_json(label, classes=[range])
             try:
-                self.at(version).store.put_packed(name, _as_rows(rows), packed)
+                self.at(version).store.put_packed(name, rows, packed)
                 with self._lock:
                     arrived[number] += 1
             except LoftError as error:
-                transport.report(error)
+                transport.broadcast_error(error)
             transport.mailbox.wake()
 
         arrived = self._arrived = Counter()
-        transport.on_background, self.pending, self._spreads = Reassembler(shelve).take, None, 0
+        transport.on_background, self.pending, self._spreads = Reassembler(store).take, None, 0
 
     def spread(self, version: int, moves: Sequence[Move], over: Transport, links: Cluster) -> None:
-        """Every rank calls this, once its own parts are on the shelf and the last spread has
-        arrived on all ranks. It does not wait."""
+        """Starts to send this rank's copies, and does not wait.
+
+        Every rank calls this, once its own parts are stored and the last spread has arrived on all.
+        """
         self.pending, store = version, self.at(version).store
         self._arrived.pop(self._spreads, None)
         self._expected = sum(move.sink == over.rank for move in moves)
         number = self._spreads = self._spreads + 1
 
-        def parcels(sink: int) -> Iterator[tuple[Any, Tensor]]:
+        def blobs(sink: int) -> Iterator[tuple[Any, Tensor]]:
             for name, rows, *ends in moves:
                 if ends == [over.rank, sink]:
-                    yield [number, version, name, _as_json(rows)], store.packed(name, rows)
+                    label = to_json([number, version, name, rows], classes=[range])
+                    yield label, store.packed(name, rows)
 
         for sink in {move.sink for move in moves if move.source == over.rank}:
-            link = [
-                table[over.rank, sink] for table in (links.bytes_per_second, links.delay_seconds)
-            ]
-            work = functools.partial(send_in_background, over.link(sink), parcels(sink), *link)
+            rate, delay = (
+                links.bytes_per_second[over.rank, sink],
+                links.delay_seconds[over.rank, sink],
+            )
+            work = functools.partial(send_in_background, over.link(sink), blobs(sink), rate, delay)
             threading.Thread(target=work, name="loftnn-snapshot", daemon=True).start()
 
     def has_arrived(self) -> bool:
-        """All of the pending one that this rank is to get."""
+        """Whether this rank has all the copies of the pending snapshot that it is to get."""
         return self.pending is not None and self._arrived[self._spreads] == self._expected
-
-    def await_arrival(self, call: Call) -> None:
-        call.wait_until(self.has_arrived, "a snapshot")
-
-
-def _as_json(rows: Rows) -> list[int] | None:
-    return None if rows is None else [rows.start, rows.stop]
-
-
-def _as_rows(data: list[int] | None) -> Rows:
-    return None if data is None else range(*data)

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from loftnn.configuration import Recovery
-from loftnn.engine import training_state as storing
-from loftnn.engine.engine import Training
+from loftnn.engine import training_state
+from loftnn.engine.engine import Command, Engine
+from loftnn.engine.hooks import StepHook
+from loftnn.engine.local_data import LocalData
 from loftnn.net.background import processor_seconds
+from loftnn.net.identity import PeerId
 from loftnn.recovery.journal import Journal
 from loftnn.recovery.membership import Membership
 from loftnn.recovery.snapshots import Snapshots, copies_for
@@ -18,107 +21,104 @@ _LONGEST_WAIT_SECONDS = 2.0
 _TRAINING_PER_SNAPSHOT = 40  # seconds, for each that a snapshot takes from a processor
 
 
-class Snapshotter:
-    """An attendant. The journal reaches back to the last snapshot that all ranks know is whole."""
+class Snapshotter(StepHook):
+    """Keeps snapshots, and a journal back to the last one that all ranks know to be whole."""
 
-    def __init__(self, training: Training, membership: Membership, recovery: Recovery) -> None:
-        self._training, self._membership, self._recovery = training, membership, recovery
-        self.snapshots, self.journal = Snapshots(training.budget), Journal(training.budget)
+    def __init__(self, engine: Engine, membership: Membership, recovery: Recovery) -> None:
+        self._engine, self._membership, self._recovery = engine, membership, recovery
+        self.snapshots, self.journal = Snapshots(engine.budget), Journal(engine.budget)
+        self.stepped_to = 0  # the highest version that a step has made on this rank
         self.listen()
 
     def listen(self) -> None:
-        """To a new transport."""
-        self.snapshots.listen(self._training.session.transport)
-        self._taken: int | None = None  # the version
-        self._rested_at = 0.0
+        """Starts afresh on the job's present transport."""
+        self.snapshots.listen(self._engine.job.transport)
+        self._taken_version: int | None = None
+        self._due_at = 0.0
 
-    def note(self) -> dict[str, Any]:
+    def status(self) -> dict[str, Any]:
         return {
             "arrived": self.snapshots.has_arrived(),
-            "rested": time.monotonic() > self._rested_at,
-            "knocking": {} if self._training.tracer else self._membership.knocking(),
+            "due": time.monotonic() > self._due_at,
+            "join requests": [] if self._engine.tracer else self._membership.join_requests(),
         }
 
-    def before_step(self, notes: Sequence[Any] | None) -> None:
-        training, every = self._training, self._recovery.snapshot_every
-        if notes and all(note["arrived"] for note in notes):
-            self._is_whole()
-        heard = [note["knocking"] for note in notes or [{"knocking": {}}]]
-        if knocking := {
-            incarnation: r
-            for incarnation, r in heard[0].items()
-            if all(incarnation in h for h in heard)
-        }:
+    def before_step(self, statuses: Sequence[Any] | None) -> None:
+        engine, every = self._engine, self._recovery.snapshot_every
+        if statuses and all(status["arrived"] for status in statuses):
+            self._mark_whole()
+        heard = [{PeerId(*p) for p in status["join requests"]} for status in statuses or ()]
+        if heard and (newcomers := set.intersection(*heard)):
             self.secure()  # so that no replay needs a batch which the newcomer has not seen
-            self._membership.admit(knocking)
-            training.session.transport.check()
-        rested = notes and all(note["rested"] for note in notes)
-        if training.session.world_size == 1:
-            self._forget_before(training.version)
-        elif self._taken is None or (every and training.version >= self._taken + every):
+            self._membership.admit(newcomers)
+            engine.job.transport.check()
+        due, version = statuses and all(s["due"] for s in statuses), engine.progress.version
+        if len(engine.job.global_ranks) == 1:
+            self._forget_before(version)
+        elif self._taken_version is None or (every and version >= self._taken_version + every):
             self._finish()
             self._take()
-        elif not every and self.snapshots.pending is None and rested:
+        elif not every and self.snapshots.pending is None and due:
             self._take()
+
+    def after_step(self, rows: int, seconds: float) -> None:
+        self.stepped_to = max(self.stepped_to, self._engine.progress.version)
+
+    def after_load(self, facts: dict[str, Any]) -> None:
+        self.secure()
 
     def secure(self) -> None:
         """Every rank calls this. Afterwards the present state outlives a loss."""
-        if self._taken != self._training.version:
+        if self._taken_version != self._engine.progress.version:
             self._finish()
             self._take()
         self._finish()
 
-    def begin_again(self) -> None:
-        """Every rank calls this after a rejoin. The others' last snapshot still holds, so
-        training waits for the newcomers' copies only if they are quick."""
-        with self._training.session.call("weighing a snapshot") as call:
-            seconds = sum(size / rate for _, size, rate in self._copies())
-            seconds = call.exchange(seconds)[0]
+    def secure_if_quick(self) -> None:
+        """Every rank calls this after a rejoin.
+
+        The others' last snapshot still holds, so training waits only for copies that are quick.
+        """
+        with self._engine.job.call("weighing a snapshot") as call:
+            seconds = call.exchange(sum(size / rate for _, size, rate in self._copies()))[0]
         if seconds < _LONGEST_WAIT_SECONDS:
             self.secure()
 
     def _copies(self) -> list[tuple[Move, float, float]]:
-        """Each with its bytes, and the bytes a second of its link."""
-        session, cost_model = self._training.session, self._training.pipeline.cost_model
-        assert cost_model is not None
-        growth, rates = (
-            1 + cost_model.costs.optimizer_bytes_per_byte,
-            cost_model.cluster.bytes_per_second,
-        )
+        """The moves of one snapshot, each with its bytes and the bytes a second of its link."""
+        engine, costs = self._engine, self._engine.planner.cost_model
+        assert costs is not None
+        growth, rates = 1 + costs.costs.optimizer_bytes_per_byte, costs.cluster.bytes_per_second
+        count, copies = len(engine.job.global_ranks), self._recovery.copies
         return [
-            (move, session.state[move.name].nbytes * growth, float(rates[move.source, move.sink]))
-            for move in copies_for(session.holders, session.world_size, self._recovery.copies)
+            (move, engine.state[move.name].nbytes * growth, float(rates[move.source, move.sink]))
+            for move in copies_for(engine.model.holders, count, copies)
         ]
 
     def _take(self) -> None:
-        training, session, start = self._training, self._training.session, time.monotonic()
-        version, cost_model = training.version, training.pipeline.cost_model
-        assert cost_model is not None
-        try:
-            storing.shelve(training, self.snapshots.at(version))
-        except Exception as error:
-            session.transport.report(error)
-            raise
+        engine, job, start = self._engine, self._engine.job, time.monotonic()
+        version, costs = engine.progress.version, engine.planner.cost_model
+        assert costs is not None
+        with job.failing_for_good():
+            training_state.copy_into(self.snapshots.at(version), engine)
         copies = self._copies()
-        self.snapshots.spread(
-            version, [c[0] for c in copies], session.transport, cost_model.cluster
-        )
+        self.snapshots.spread(version, [copy[0] for copy in copies], job.transport, costs.cluster)
         seconds = sum(
             processor_seconds(size, rate)
             for move, size, rate in copies
-            if session.rank in (move.source, move.sink)
-        ) / min(1, cost_model.capacities[session.rank].speed)
+            if job.rank in (move.source, move.sink)
+        ) / min(1, costs.capacities[job.rank].speed)
         seconds += _FIXED_SECONDS + time.monotonic() - start
-        self._taken, self._rested_at = version, start + _TRAINING_PER_SNAPSHOT * seconds
+        self._taken_version, self._due_at = version, start + _TRAINING_PER_SNAPSHOT * seconds
 
     def _finish(self) -> None:
         if self.snapshots.pending is not None:
-            with self._training.session.call("finishing a snapshot") as call:
-                self.snapshots.await_arrival(call)
+            with self._engine.job.call("finishing a snapshot") as call:
+                call.wait_until(self.snapshots.has_arrived, "a snapshot")
                 call.exchange()
-            self._is_whole()
+            self._mark_whole()
 
-    def _is_whole(self) -> None:
+    def _mark_whole(self) -> None:
         if self.snapshots.pending is not None:
             self._forget_before(self.snapshots.pending)
             self.snapshots.pending = None
@@ -126,3 +126,13 @@ class Snapshotter:
     def _forget_before(self, version: int) -> None:
         self.snapshots.keep_only(range(version, 2**62))
         self.journal.forget_before(version)
+
+
+class Secure(Command):
+    """Takes the first snapshot. Followers run it by themselves, so it is not announced."""
+
+    def announce(self, local_data: LocalData) -> Command:
+        return self
+
+    def run(self, engine: Engine) -> None:
+        engine.hook(Snapshotter).secure()

@@ -1,1 +1,1 @@
-"""Running a plan."""
+"""Running a batch under a plan: the executor, losses, tied weights, shards and traces."""

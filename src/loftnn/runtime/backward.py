@@ -8,12 +8,16 @@ from torch import nn
 
 
 def after_this_backward(action: Callable[[], object]) -> None:
-    """From a hook. torch has no public way; its own DDP and FSDP use this one."""
+    """Called from a hook, this runs `action` when the backward pass that is under way ends.
+
+    torch has no public way; its own DDP and FSDP use this one.
+    """
     engine: Any = torch.autograd.Variable._execution_engine
     engine.queue_callback(action)
 
 
 def after_each_backward(model: nn.Module, action: Callable[[], object]) -> None:
+    """Runs `action` once after every backward pass that reaches a parameter of `model`."""
     queued = False
 
     def finish() -> None:

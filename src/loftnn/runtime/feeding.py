@@ -1,7 +1,6 @@
 """Getting each piece its inputs and targets, from one shared batch or from the ranks' own."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,71 +9,58 @@ from loftnn.comm.call import Call
 from loftnn.errors import InputError
 from loftnn.graph.inputs import Batch
 from loftnn.planning.pieces import Pieces, Sources, overlaps, shared_rows
-
-
-@dataclass(frozen=True)
-class Local:
-    """How many rows each rank with data has, and this rank's own."""
-
-    counts: tuple[tuple[int, int], ...]
-    inputs: Batch | None
-    targets: Batch | None
+from loftnn.runtime.programs import Program
+from loftnn.runtime.work import GlobalBatch
 
 
 class Feed:
-    """Of inputs or of targets. Every rank has the `whole` batch."""
+    """Gives the pieces of inputs or of targets, where every rank has the `whole` batch."""
 
     def __init__(self, call: Call, whole: Batch) -> None:
         self._call, self._whole = call, whole
 
     def piece(self, microbatch: int, rows: range, only: Collection[int] | None = None) -> Batch:
-        return self._whole.piece(rows, self._call.transport.device, only)
+        return self._whole.piece(rows, self._call.device, only)
 
 
 class LocalFeed(Feed):
-    """Of `whole`, only the shapes count. Making one sends this rank's rows to where they are read:
-    for each stage, `read` has the places of the tensors that it needs."""
+    """Gives pieces from the ranks' `own` samples. Of `whole`, only the shapes count."""
 
     def __init__(
-        self,
-        call: Call,
-        whole: Batch,
-        own: Batch | None,
-        name: str,
-        sources: Sources,
-        pieces: Pieces,
-        read: Sequence[Collection[int]],
+        self, call: Call, name: str, whole: Batch, own: Batch | None, sources: Sources
     ) -> None:
         super().__init__(call, whole)
         self._own, self._name, self._sources = own, name, sources
         self._offsets, taken = [], 0
-        for holders in sources:
-            rows = holders.get(call.rank, range(0))
+        for by_rank in sources:
+            rows = by_rank.get(call.rank, range(0))
             self._offsets.append(taken - rows.start)
             taken += len(rows)
-        for microbatch, stages in enumerate(pieces if own else ()):
+
+    def send(self, pieces: Pieces, read: Sequence[Collection[int]]) -> None:
+        """Sends this rank's rows to their readers. `read` has the tensors that each stage needs."""
+        for microbatch, stages in enumerate(pieces if self._own else ()):
             for readers, places in zip(stages, read, strict=True):
-                for holder, reader, rows in (
-                    overlaps(sources[microbatch], readers) if places else ()
-                ):
-                    if holder == call.rank != reader:
+                routes = overlaps(self._sources[microbatch], readers) if places else ()
+                for source, reader, rows in routes:
+                    if source == self._call.rank != reader:
                         tensors = self._own_rows(microbatch, rows, places)
-                        call.send(reader, f"{name} from row {rows.start}", tensors)
+                        self._call.send(reader, f"{self._name} from row {rows.start}", tensors)
 
     def piece(self, microbatch: int, rows: range, only: Collection[int] | None = None) -> Batch:
         call, batched = self._call, self._whole.batched_tensors
         places = range(len(batched)) if only is None else only
         parts = [
             self._own_rows(microbatch, common, places)
-            if holder == call.rank
-            else call.receive(holder, f"{self._name} from row {common.start}")
-            for holder, own in self._sources[microbatch].items()
+            if source == call.rank
+            else call.receive(source, f"{self._name} from row {common.start}")
+            for source, own in self._sources[microbatch].items()
             if places and (common := shared_rows(own, rows))
         ]
-        piece = self._whole.piece(rows, call.transport.device, ())
+        piece = self._whole.piece(rows, call.device, ())
         tensors = piece.tensors
         for place, found in zip(sorted(places), zip(*parts, strict=True), strict=True):
-            moved = [tensor.to(call.transport.device) for tensor in found]
+            moved = [tensor.to(call.device) for tensor in found]
             if not batched[place] and not all(torch.equal(moved[0], other) for other in moved[1:]):
                 raise InputError(
                     f"The {self._name} hold a tensor of shape {list(moved[0].shape)} that has no "
@@ -91,3 +77,19 @@ class LocalFeed(Feed):
             tensors[n][start : start + len(rows)] if batched[n] else tensors[n]
             for n in sorted(places)
         ]
+
+
+def feeds_for(
+    call: Call, program: Program, batch: GlobalBatch, sources: Sources, pieces: Pieces
+) -> Sequence[Feed]:
+    """The feed of the inputs, and that of the targets if there are any. Every rank calls this."""
+    if not batch.local:
+        return [Feed(call, whole) for whole in (batch.inputs, batch.targets) if whole]
+    stages, cutting = range(len(program.plan.stages)), program.cutting
+    feeds = [LocalFeed(call, "inputs", batch.inputs, batch.local.inputs, sources)]
+    everything = range(len(batch.inputs.tensors))
+    feeds[0].send(pieces, [cutting.code(n).inputs_read if cutting else everything for n in stages])
+    if batch.targets:
+        feeds.append(LocalFeed(call, "targets", batch.targets, batch.local.targets, sources))
+        feeds[1].send(pieces, [*([()] * stages[-1]), range(len(batch.targets.tensors))])
+    return feeds

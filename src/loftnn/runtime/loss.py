@@ -13,11 +13,16 @@ from loftnn.errors import InputError
 from loftnn.graph.inputs import Batch
 from loftnn.runtime.reductions import Watcher
 
+Loss = Callable[[Any, Any], Any]  # from outputs and targets
+
 
 @dataclass(frozen=True)
 class PieceLoss:
-    """Backward runs on `value * scale`. The batch's loss is the sum of those, over the sum of
-    `weight / expected_weight`. A sum over samples has no weight, and is not divided."""
+    """The loss of one piece, and how much it counts in the batch's.
+
+    Backward runs on `value * scale`. The batch's loss is the sum of those, over the sum of
+    `weight / expected_weight`. A sum over samples has no weight, and is not divided.
+    """
 
     value: Tensor
     weight: float | None
@@ -29,9 +34,9 @@ class PieceLoss:
 
 
 class Objective:
-    def __init__(
-        self, loss_fn: Callable[[Any, Any], Any], loss_weight: Callable[[Any], Any] | None
-    ) -> None:
+    """The script's `loss_fn` and `loss_weight`, applied to one piece of a batch at a time."""
+
+    def __init__(self, loss_fn: Loss, loss_weight: Callable[[Any], Any] | None) -> None:
         if not callable(loss_fn) or isinstance(loss_fn, type):
             raise InputError(
                 f"loss_fn must be a function of (outputs, targets), "
@@ -83,6 +88,7 @@ class Objective:
 
 
 def summarise(losses: Sequence[PieceLoss]) -> list[list[Any]]:
+    """The losses as JSON, for `combine`."""
     return [
         [p.value.item() * p.scale if p.scale else 0.0, p.weight, p.expected_weight] for p in losses
     ]

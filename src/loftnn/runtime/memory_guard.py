@@ -11,7 +11,10 @@ _TIGHT = 0.4  # of the room between what the process holds and its limit
 
 
 class MemoryGuard:
-    """Without `predicted_bytes`, any limit counts as tight."""
+    """Warns if the rank passes its limit. Under a tight one, it has freed memory returned at once.
+
+    Without `predicted_bytes`, any limit counts as tight.
+    """
 
     def __init__(
         self, device: torch.device, limit_bytes: float | None, predicted_bytes: int | None
@@ -26,7 +29,7 @@ class MemoryGuard:
     def check(
         self, remedy: str = "in a step. Use a lower limit for planning, or more microbatches"
     ) -> None:
-        """Warns once."""
+        """Warns the first time that the peak so far is found to be over the limit."""
         if (
             self._limit_bytes
             and (peak := process_memory.peak_bytes(self._device)) > self._limit_bytes

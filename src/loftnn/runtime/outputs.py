@@ -16,7 +16,7 @@ Outputs = Sequence[tuple[range, Any]]
 
 
 def join(outputs: Outputs, outline: Outline) -> Any:
-    """In row order. A tensor without rows, such as a loss, is averaged over the rows."""
+    """Joins them in row order. A tensor without rows, such as a loss, is averaged over them."""
     ordered = sorted(outputs, key=lambda output: output[0].start)
     counts = [len(rows) for rows, _ in ordered]
     leaves, structures = zip(*(flatten(nest) for _, nest in ordered), strict=True)
@@ -55,7 +55,7 @@ def gather(call: Call, own: Outputs, pieces: Pieces, outline: Outline) -> Output
     """Every rank calls this, and gets the outputs of all pieces."""
     for rows, nest in own:
         values = _sendable(nest)
-        for peer in call.transport.ranks:
+        for peer in call.ranks:
             if peer != call.rank:
                 call.send(peer, f"outputs from row {rows.start}", values)
     return [
@@ -80,22 +80,22 @@ def hand_back(
     """Every rank calls this, and gets the outputs for the rows that it brought."""
     routes = [
         route
-        for holders, stages in zip(sources, pieces, strict=True)
-        for route in overlaps(stages[-1], holders)
+        for by_rank, stages in zip(sources, pieces, strict=True)
+        for route in overlaps(stages[-1], by_rank)
     ]
     kept = {}
     for rows, nest in own:
-        for _, holder, common in (r for r in routes if r[0] == call.rank and r[2].start in rows):
+        for _, origin, common in (r for r in routes if r[0] == call.rank and r[2].start in rows):
             values = _sendable(nest)
             for place, dim in enumerate(_row_dims(nest, outline)):
                 if dim is not None:
                     each = values[place].shape[dim] // len(rows)
                     first = (common.start - rows.start) * each
                     values[place] = values[place].narrow(dim, first, len(common) * each)
-            if holder == call.rank:
+            if origin == call.rank:
                 kept[common] = values
             else:
-                call.send(holder, f"outputs from row {common.start}", values)
+                call.send(origin, f"outputs from row {common.start}", values)
     return [
         (
             rows,
@@ -103,6 +103,6 @@ def hand_back(
                 kept.get(rows) or call.receive(rank, f"outputs from row {rows.start}")
             ),
         )
-        for rank, holder, rows in routes
-        if holder == call.rank
+        for rank, origin, rows in routes
+        if origin == call.rank
     ]

@@ -1,106 +1,101 @@
 """Laying a plan onto the model: which stage owns what, and each rank's code for a batch."""
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+
+from torch import Tensor
 
 from loftnn.errors import PlanError
-from loftnn.graph.capture import Capture, Captures, Outline
+from loftnn.graph.capture import Capture, Outline
 from loftnn.graph.cutting import Cutting, StageCode, check_cuts, resolve_starts, starts_in
 from loftnn.graph.graph import Graph
 from loftnn.graph.inputs import Batch
 from loftnn.graph.linears import find_linears
 from loftnn.graph.privacy import last_raw_layer
+from loftnn.graph.state import ModelState
 from loftnn.plan import Plan, row_shares, shares_of, stage_of
 from loftnn.planning.pieces import spans, split, stays_in_place
+from loftnn.planning.schedule import Wiring
+from loftnn.runtime.ownership import Rows, find_owners
 from loftnn.runtime.recompute import RecomputingCode
-from loftnn.runtime.shards import Sharded
-from loftnn.runtime.stage_runner import Program
-from loftnn.runtime.tied_weights import find_loans
-from loftnn.state.placement import find_owners
-from loftnn.state.transfer import Holders
+from loftnn.runtime.tied_weights import Ties, find_ties
+from loftnn.runtime.work import Workload
 from loftnn.units import format_ranks
 
-# From a graph, a stage's layers and its budget, to the runs of layers that it recomputes.
-SegmentChoice = Callable[[Graph, range, float], Sequence[range]]
+# From the name of a weight, to that of its bias and to each rank's output features.
+Sharded = Mapping[str, tuple[str | None, Mapping[int, range]]]
+
+
+@dataclass(frozen=True)
+class Program:
+    """A plan laid onto one capture of the model. Without a cutting, the model runs as it is."""
+
+    plan: Plan
+    state: ModelState
+    cutting: Cutting | None = None
+    code: StageCode | RecomputingCode | None = None  # of this rank's stage
+    ties: Ties = field(default_factory=dict)
+    sharded: Sharded = field(default_factory=dict)  # of this rank's stage
+
+    @functools.cached_property
+    def wiring(self) -> Wiring:
+        return Wiring(tuple(self.cutting.crossings if self.cutting else ()), tuple(self.ties))
+
+    @functools.cached_property
+    def parameters(self) -> set[Tensor]:
+        return {self.state[name] for name in self.state.parameters}
 
 
 class Programs:
-    """Checks `plan` against the model when it is made, without talking to any rank."""
+    """Gives this rank's `Program` for each batch. Making one checks the plan against the model.
+
+    `recomputed` has the runs of layers that this rank's stage computes again in backward.
+    """
 
     def __init__(
-        self,
-        plan: Plan,
-        captures: Captures,
-        model: Callable[..., Any],
-        sample: Batch,
-        rank: int,
-        choose_segments: SegmentChoice,
-        data_ranks: Sequence[int] = (),
+        self, plan: Plan, workload: Workload, rank: int, recomputed: Sequence[range]
     ) -> None:
+        self.plan, self.workload, self.stage = plan, workload, stage_of(plan, rank)
+        self._state, self._recomputed = workload.state, recomputed
+        data_ranks, first = list(workload.local_rows), plan.stages[0]
         self._shares = [list(row_shares(stage).values()) for stage in plan.stages]
         if len(data_ranks) > 1 and stays_in_place(plan, data_ranks):
             self._shares[0] = []  # like no other stage's, since they change with each batch
         self._private = bool(data_ranks) and plan.predicted_step_seconds is not None
-        if self._private and (plan.stages[0].shard or not stays_in_place(plan, data_ranks)):
+        if self._private and (first.shard or not stays_in_place(plan, data_ranks)):
             raise _leak(f"its first stage is not on exactly {format_ranks(data_ranks)}")
-        self.sharded: list[Sharded] = [{} for _ in plan.stages]
-        self.plan, self.state, self.stage = plan, captures.state, stage_of(plan, rank)
-        self._captures, self._model = captures, model
+        self._sharded: list[Sharded] = [{} for _ in plan.stages]
         self._programs = weakref.WeakKeyDictionary[Capture, Program]()
-        self._segments: Sequence[range] = ()
-        first, used = plan.stages[0], [set(self.state.first_name.values())]
-        self._whole = (
-            len(plan.stages) == 1 and first.budget == 1 and not (first.shard or first.deferred)
-        )
+        self._whole, used = None, [set(self._state.first_name.values())]
+        if len(plan.stages) == 1 and first.budget == 1 and not (first.shard or first.deferred):
+            self._whole = Program(plan, self._state)
         if not self._whole or first.start != 0:
-            self._base = captures.for_batch(sample).graph
+            self._base = workload.graph()
             self._starts = resolve_starts(self._base, [stage.start for stage in plan.stages])
             used = Cutting(self._base, self._starts).state_used
-            if self.stage is not None and (budget := plan.stages[self.stage].budget) < 1:
-                layers = range(
-                    *[*self._starts, len(self._base.layers)][self.stage : self.stage + 2]
-                )
-                self._segments = choose_segments(self._base, layers, budget)
-                if not self._segments:
-                    warnings.warn(
-                        f"Stage {self.stage} has a budget of {budget:g}, but recomputes nothing: "
-                        "its layers keep no activations, or have hooks or Python state.",
-                        stacklevel=2,
-                    )
-            self.sharded = [
+            self._sharded = [
                 self._find_sharded(n, used) if s.shard else {} for n, s in enumerate(plan.stages)
             ]
-        self.owners = find_owners(self.state, used)
-        self.for_batch(sample)
-
-    def holders(self) -> Holders:
-        found: dict[str, Mapping[int, range | None]] = {
-            name: dict.fromkeys(row_shares(self.plan.stages[stage]))
-            for name, stage in self.owners.items()
+        self._owners = find_owners(self._state, used)
+        self.holders: dict[str, Mapping[int, Rows]] = {
+            name: dict.fromkeys(row_shares(plan.stages[n])) for name, n in self._owners.items()
         }
-        for sharded in self.sharded:
+        for sharded in self._sharded:
             for weight, (bias, parts) in sharded.items():
-                found.update(dict.fromkeys(filter(None, (weight, bias)), parts))
-        return found
+                self.holders.update(dict.fromkeys(filter(None, (weight, bias)), parts))
+        self.owned = [name for name, ranks in self.holders.items() if rank in ranks]
+        self.for_batch(workload.example)
 
     def _find_sharded(self, number: int, used: Sequence[set[str]]) -> Sharded:
         stage, others = self.plan.stages[number], set().union(*used[:number], *used[number + 1 :])
-        found = {
-            weight: (
-                bias,
-                dict(
-                    zip(
-                        stage.ranks,
-                        spans(split(len(self.state[weight]), shares_of(stage))),
-                        strict=True,
-                    )
-                ),
-            )
-            for weight, (bias, _) in find_linears(self._base).items()
-            if weight in used[number] and others.isdisjoint((weight, bias))
-        }
+        found = {}
+        for weight, (bias, _) in find_linears(self._base).items():
+            if weight in used[number] and others.isdisjoint((weight, bias)):
+                features = spans(split(len(self._state[weight]), shares_of(stage)))
+                found[weight] = bias, dict(zip(stage.ranks, features, strict=True))
         if not found:
             raise PlanError(
                 f"Stage {number} has shard=True, but no Linear that can be split: none, or only "
@@ -110,10 +105,10 @@ class Programs:
         return found
 
     def for_batch(self, inputs: Batch) -> tuple[Program, Callable[[], Outline]]:
+        """The program, and a function for the outline, which may cost a run of the model."""
         if self._whole:
-            whole = Program(self.plan, self._model, None, None, {}, {})
-            return whole, lambda: self._captures.outline(inputs)
-        capture = self._captures.for_batch(inputs)
+            return self._whole, lambda: self.workload.captures.outline(inputs)
+        capture = self.workload.captures.for_batch(inputs)
         if capture not in self._programs:
             self._programs[capture] = self._lay_out(capture.graph, inputs.rows)
         return self._programs[capture], lambda: capture.outline
@@ -128,8 +123,8 @@ class Programs:
             and (last := last_raw_layer(graph)) >= cutting.starts[1]
         ):
             raise _leak(f"with these inputs, layer {last} ({graph.layer_name(last)}) reads them")
-        linears = find_linears(graph) if any(self.sharded) else {}
-        for number, sharded in enumerate(self.sharded):
+        linears = find_linears(graph) if any(self._sharded) else {}
+        for number, sharded in enumerate(self._sharded):
             for weight in sharded:
                 users = [n for n, used in enumerate(cutting.state_used) if weight in used]
                 if users and (users != [number] or weight not in linears):
@@ -137,8 +132,8 @@ class Programs:
                         f"In this mode the model uses {weight!r} otherwise than in its sharded "
                         "Linear. Keep that layer out of the sharded stage."
                     )
-        loans = find_loans(self.owners, cutting.state_used)
-        if written := graph.written_state & {name for names in loans.values() for name in names}:
+        ties = find_ties(self._owners, cutting.state_used)
+        if written := graph.written_state & {name for names in ties.values() for name in names}:
             raise PlanError(
                 f"In this mode a stage that does not own {min(written)!r} writes to it. Put "
                 "the model in the mode that it trains in before you give it to LoftNN."
@@ -150,22 +145,13 @@ class Programs:
                 "one piece of the batch at a time.",
                 stacklevel=2,
             )
-        code: StageCode | RecomputingCode | None = None
-        if self.stage is not None:
-            code = cutting.code(self.stage)
-            if self._segments:
-                runs = (
-                    starts_in(graph, self._base, [0, run.start, run.stop]) for run in self._segments
-                )
-                code = RecomputingCode(cutting, self.stage, [range(*run[1:]) for run in runs])
-        return Program(
-            self.plan,
-            self._model,
-            cutting,
-            code,
-            loans,
-            {} if self.stage is None else self.sharded[self.stage],
-        )
+        if self.stage is None:
+            return Program(self.plan, self._state, cutting, None, ties)
+        code: StageCode | RecomputingCode = cutting.code(self.stage)
+        if self._recomputed:
+            runs = (starts_in(graph, self._base, [0, r.start, r.stop]) for r in self._recomputed)
+            code = RecomputingCode(cutting, self.stage, [range(*run[1:]) for run in runs])
+        return Program(self.plan, self._state, cutting, code, ties, self._sharded[self.stage])
 
 
 def _leak(reason: str) -> PlanError:

@@ -70,12 +70,12 @@ class RecomputingCode:
 
 
 def _buffer_contexts(state: ModelState, code: StageCode) -> tuple[Any, Any]:
-    """The second pass gets copies of the buffers as they were before the first."""
+    """Contexts for a checkpoint, by which its second pass gets the buffers that the first had."""
     before = {name: state[name].clone() for name in code.written_state}
-    return contextlib.nullcontext(), _Again(state, before)
+    return contextlib.nullcontext(), _EarlierBuffers(state, before)
 
 
-class _Again:
+class _EarlierBuffers:
     def __init__(self, state: ModelState, before: dict[str, Tensor]) -> None:
         self._state, self._before = state, before
         self._real: dict[str, Tensor] = {}

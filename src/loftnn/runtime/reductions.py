@@ -28,7 +28,10 @@ class Reduced:
 
 
 class Watcher(TorchFunctionMode):
-    """For a piece of `rows` out of `whole_rows`. `on_leaf` hears of each trainable leaf in use."""
+    """Follows the reductions in the loss of a piece, which has `rows` out of `whole_rows`.
+
+    `on_leaf` hears of each trainable parameter that the loss uses.
+    """
 
     def __init__(self, rows: int, whole_rows: int, on_leaf: Callable[[Tensor], None]) -> None:
         super().__init__()
@@ -117,7 +120,7 @@ class Watcher(TorchFunctionMode):
         return Reduced(doubt=f"applies {name} to a value that is already reduced over samples")
 
     def _operand(self, value: Any) -> Reduced | None:
-        """None for a constant."""
+        """How an operand is reduced over the samples, or None for a constant."""
         if not isinstance(value, Tensor) or isinstance(value, nn.Parameter):
             return None
         if value in self._reduced:
@@ -146,7 +149,7 @@ def _added(first: Reduced, second: Reduced) -> Reduced:
 
 @functools.cache
 def _parameters(func: Any) -> dict[str, Any]:
-    """Names and defaults."""
+    """The names of a torch function's parameters, with their defaults."""
     if schema := getattr(func, "_schema", None):
         return {argument.name: argument.default_value for argument in schema.arguments}
     try:

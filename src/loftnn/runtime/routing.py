@@ -22,7 +22,7 @@ def _row_dim(node: Node) -> int:
 
 @dataclass
 class Piece:
-    """Gradients go back to a peer exactly if something that it sent needs one."""
+    """One rank's rows of a microbatch. A peer gets gradients if something it sent needs one."""
 
     rows: range
     produced: dict[Node, Any] = field(default_factory=dict)

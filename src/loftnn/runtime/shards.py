@@ -3,7 +3,7 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -14,36 +14,27 @@ from loftnn.accelerator import autocast_dtype
 from loftnn.comm.call import Call
 from loftnn.comm.codecs import decode, encode
 from loftnn.errors import InputError
-from loftnn.graph.state import ModelState
-from loftnn.plan import Plan, codec_between
+from loftnn.plan import codec_between
+from loftnn.runtime.programs import Program
 
 Swap = Callable[..., Any]
-# From the name of a weight, to that of its bias and to each rank's output features.
-Sharded = Mapping[str, tuple[str | None, Mapping[int, range]]]
 
 
-class _Ticket:
-    """One call of a layer. It lives as long as autograd may come back to that call."""
+class _LayerCall:
+    """One call of a sharded layer. It lives as long as autograd may come back to that call."""
 
     def __init__(self, number: int, widths: Mapping[int, int]) -> None:
         self.number, self.widths, self.backward_number = number, widths, -1
 
 
 class Shards:
-    """One rank's part in one step."""
+    """One rank's part in a sharded stage, for one batch. With `lossy`, links may compress."""
 
-    def __init__(
-        self,
-        call: Call,
-        plan: Plan,
-        ranks: Sequence[int],
-        state: ModelState,
-        sharded: Sharded,
-        lossy: bool,
-    ) -> None:
-        self._call, self._plan, self._state, self._sharded = call, plan, state, sharded
-        self._leader, *self._servers = ranks
-        self._names = {state[name]: name for name in sharded}
+    def __init__(self, call: Call, program: Program, stage: int, lossy: bool) -> None:
+        state, self._sharded = program.state, program.sharded
+        self._call, self._plan, self._state = call, program.plan, state
+        self._leader, *self._servers = program.plan.stages[stage].ranks
+        self._names = {state[name]: name for name in self._sharded}
         self._numbers, self._lossy = itertools.count(), lossy
         self._unneeded: list[int] = []
         for name in state.slices:
@@ -54,7 +45,7 @@ class Shards:
                 )
 
     def around(self, other: Swap) -> Swap:
-        """For a stage's code. What is no sharded layer goes to `other`."""
+        """A swap for the stage's code, which runs sharded layers and leaves the rest to `other`."""
 
         def swap(operation: Any, *args: Any, **kwargs: Any) -> Any:
             if operation is torch.ops.aten.linear.default and args[1] in self._names:
@@ -64,9 +55,11 @@ class Shards:
         return swap
 
     def release(self) -> None:
+        """On the first rank: lets the others return from `serve`."""
         self.ask("done", {server: [] for server in self._servers})
 
     def serve(self) -> None:
+        """On the other ranks: answers the first rank's requests until it releases them."""
         kept: dict[int, tuple[Tensor, Tensor]] = {}
         for number in itertools.count():
             kind, unneeded, *message = decode(self._call.receive(self._leader, f"request {number}"))
@@ -105,16 +98,16 @@ class Shards:
         servers = [server for server in self._servers if parts[server]]
         request = [name, x, recording, recording and x.requires_grad]
         number = self.ask("forward", dict.fromkeys(servers, request))
-        ticket = _Ticket(number, {server: len(parts[server]) for server in servers})
-        weakref.finalize(ticket, self._unneeded.append, number)
+        layer_call = _LayerCall(number, {server: len(parts[server]) for server in servers})
+        weakref.finalize(layer_call, self._unneeded.append, number)
         # Backward takes these three in reverse, so the servers work while this rank does.
         trainable = (self._state.local(n) for n in (name, bias) if n)
-        token = _Scattered.apply(self, ticket, x, *trainable)
-        output: Tensor = _Gathered.apply(self, ticket, token, self._own_part(name, x))
+        token = _Scattered.apply(self, layer_call, x, *trainable)
+        output: Tensor = _Gathered.apply(self, layer_call, token, self._own_part(name, x))
         return output
 
     def ask(self, kind: str, requests: Mapping[int, list[Any]]) -> int:
-        """A server that is not asked still hears of it, since all count the requests."""
+        """Sends a request, and gives its number. All servers hear of it, since all count them."""
         number, unneeded = next(self._numbers), [self._unneeded.pop() for _ in self._unneeded[:]]
         for server in self._servers:
             message = (
@@ -133,31 +126,36 @@ class Shards:
 
 class _Scattered(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shards: Shards, ticket: _Ticket, x: Tensor, *own: Tensor) -> Tensor:
-        ctx.shards, ctx.ticket, ctx.count = shards, ticket, len(own)
+    def forward(
+        ctx: Any, shards: Shards, layer_call: _LayerCall, x: Tensor, *own: Tensor
+    ) -> Tensor:
+        ctx.shards, ctx.layer_call, ctx.count = shards, layer_call, len(own)
         return x.new_zeros(())
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> Any:
         total = None
         if ctx.needs_input_grad[2]:
-            for part in ctx.shards.answers(ctx.ticket.backward_number, ctx.ticket.widths):
+            for part in ctx.shards.answers(ctx.layer_call.backward_number, ctx.layer_call.widths):
                 total = part if total is None else total + part
         return None, None, total, *[None] * ctx.count
 
 
 class _Gathered(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, shards: Shards, ticket: _Ticket, token: Tensor, own: Tensor) -> Tensor:
-        ctx.shards, ctx.ticket, ctx.width = shards, ticket, own.shape[-1]
-        return torch.cat([own, *shards.answers(ticket.number, ticket.widths)], -1)
+    def forward(
+        ctx: Any, shards: Shards, layer_call: _LayerCall, token: Tensor, own: Tensor
+    ) -> Tensor:
+        ctx.shards, ctx.layer_call, ctx.width = shards, layer_call, own.shape[-1]
+        return torch.cat([own, *shards.answers(layer_call.number, layer_call.widths)], -1)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        ticket = ctx.ticket
-        own, *parts = gradient.split([ctx.width, *ticket.widths.values()], -1)
+        layer_call = ctx.layer_call
+        own, *parts = gradient.split([ctx.width, *layer_call.widths.values()], -1)
         requests = {
-            server: [ticket.number, part] for server, part in zip(ticket.widths, parts, strict=True)
+            server: [layer_call.number, part]
+            for server, part in zip(layer_call.widths, parts, strict=True)
         }
-        ticket.backward_number = ctx.shards.ask("backward", requests)
+        layer_call.backward_number = ctx.shards.ask("backward", requests)
         return None, None, gradient.new_zeros(()), own

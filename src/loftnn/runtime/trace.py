@@ -1,4 +1,4 @@
-"""Real steps on all ranks, on one clock."""
+"""Recording real steps on all ranks, and merging the records onto one clock."""
 
 import contextlib
 import json
@@ -26,7 +26,7 @@ _PINGS = 5
 
 
 class Transfer(NamedTuple):
-    """From when the link had delivered the messages before it, until it arrived."""
+    """A message, from when its link had delivered the ones before it until it arrived."""
 
     sender: int
     receiver: int
@@ -38,7 +38,7 @@ class Transfer(NamedTuple):
 
 @dataclass
 class Trace:
-    """It is filled when its `with` block ends, on every rank."""
+    """The recorded steps of all ranks. Every rank's is filled when its `with` block ends."""
 
     names: Sequence[str]
     predicted: Simulation | None
@@ -48,7 +48,7 @@ class Trace:
 
     @property
     def summary(self) -> str:
-        """For each rank, the means over the steps."""
+        """A table of where each rank's time and bytes went, as means over the steps."""
         count = len(self.checked_steps())
         rows = []
         for rank, name in enumerate(self.names):
@@ -68,7 +68,7 @@ class Trace:
         return f"{format_table(headings, rows)}\n{line}"
 
     def save(self, path: PathLike) -> None:
-        """In Chrome's trace format, which Perfetto opens."""
+        """Writes a file in Chrome's trace format, which Perfetto opens."""
         self.checked_steps()
 
         def named(kind: str, rank: int, track: int, name: str) -> dict[str, Any]:
@@ -90,7 +90,7 @@ class Trace:
             events += [named("process_name", rank, 0, name), named("thread_name", rank, 0, "steps")]
         for sender, receiver in {transfer[:2] for transfer in self.transfers}:
             events.append(named("thread_name", sender, 1 + receiver, f"to {self.names[receiver]}"))
-        for rank, (op, microbatch, rows, peer), start, end in self.spans:
+        for rank, (op, microbatch, rows, peer, _, _), start, end in self.spans:
             name = op.name.lower().replace("_", " ") + (f" {microbatch}" if microbatch >= 0 else "")
             details = {"rows": len(rows), **({"peer": peer} if peer >= 0 else {})}
             events.append({**lasting(name, rank, 0, start, end), "args": details})
@@ -111,6 +111,7 @@ class Trace:
 
 @contextlib.contextmanager
 def recorded(recorder: Recorder | None, instruction: Instruction) -> Iterator[None]:
+    """Notes the time that the block takes, if a trace is under way."""
     start = recorder.now() if recorder else 0.0
     yield
     if recorder:
@@ -138,11 +139,11 @@ class Tracer:
             self._transport.recorder = None
 
     def merge(self, call: Call, into: Trace, lead: int) -> None:
-        """Every rank calls this. The steps are those that rank `lead` saw."""
+        """Every rank calls this to fill `into`. A step lasts as long as rank `lead` saw it."""
         recorder, steps = self._recorder, self._steps
         spans = [
-            (op.name, number, rows.start, rows.stop, peer, start, end)
-            for (op, number, rows, peer), start, end in recorder.spans
+            (op.name, number, rows.start, rows.stop, ends, start, end)
+            for (op, number, rows, *ends), start, end in recorder.spans
         ]
         own = [_clock_offset(call), spans, recorder.sent, recorder.received, steps]
         offsets, all_spans, all_sent, all_received, all_steps = zip(
@@ -158,8 +159,8 @@ class Tracer:
             for sender, number, tag, seconds in entries
         }
         for rank, shift in enumerate(shifts):
-            for name, number, first, stop, peer, start, end in all_spans[rank]:
-                instruction = Instruction(Op[name], number, range(first, stop), peer)
+            for name, number, first, stop, ends, start, end in all_spans[rank]:
+                instruction = Instruction(Op[name], number, range(first, stop), *ends)
                 into.spans.append(Span(rank, instruction, start + shift, end + shift))
             free: dict[int, float] = defaultdict(lambda: -float("inf"))
             for peer, number, tag, size, seconds in all_sent[rank]:
@@ -169,8 +170,8 @@ class Tracer:
 
 
 def _clock_offset(call: Call) -> float:
-    """From this rank's clock to the lowest rank's, by the quickest round trip (Cristian, 1989)."""
-    lowest, *others = call.transport.ranks
+    """The lowest rank's time minus this one's, by the quickest round trip (Cristian, 1989)."""
+    lowest, *others = call.ranks
     if call.rank == lowest:
         for peer in others:
             for ping in range(_PINGS):

@@ -9,7 +9,7 @@ from loftnn.graph.state import ModelState
 
 
 class BufferWatch:
-    """Remembers the values of buffers."""
+    """Remembers the values of buffers, to tell which have changed and to put them back."""
 
     def __init__(self, state: ModelState, names: Sequence[str]) -> None:
         self._state = state
@@ -28,23 +28,42 @@ class BufferWatch:
 
 
 class Transaction:
-    """Sets the earlier gradients aside, so that `.grad` holds this step's alone."""
+    """Lets a batch be undone. An error inside `with` restores the gradients and the buffers.
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+    For a batch with `backward` it sets the earlier gradients of the `owned` tensors aside, so
+    that `.grad` holds this batch's alone until `commit`.
+    """
+
+    def __init__(self, state: ModelState, owned: Sequence[str], backward: bool) -> None:
+        parameters = state.local_parameters(owned)
+        # In the order in which backward reaches them.
+        self.trainable = {n: p for n, p in reversed(parameters.items()) if p.requires_grad}
+        self.buffers = BufferWatch(state, [name for name in owned if name not in parameters])
+        self._versions = {parameter: parameter._version for parameter in parameters.values()}
         self._earlier: dict[Tensor, Tensor | None] = {}
-        for parameter in parameters:
+        for parameter in parameters.values() if backward else ():
             self.include(parameter)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is not None:
+            self.buffers.restore()
+            for parameter, earlier in self._earlier.items():
+                parameter.grad = earlier
 
     def include(self, parameter: Tensor) -> None:
         if parameter not in self._earlier:
             self._earlier[parameter], parameter.grad = parameter.grad, None
 
-    def abandon(self) -> None:
-        for parameter, earlier in self._earlier.items():
-            parameter.grad = earlier
+    def written(self) -> list[Tensor]:
+        """The parameters that have been written to since the transaction began."""
+        return [p for p, version in self._versions.items() if p._version != version]
 
     @torch.no_grad()
     def commit(self, factor: float) -> None:
+        """Scales this batch's gradients by `factor`, and adds them to the earlier ones."""
         for parameter, earlier in self._earlier.items():
             new = parameter.grad
             if new is not None and factor != 1.0:
@@ -56,7 +75,7 @@ class Transaction:
 
 
 def squared_norm(parameters: Sequence[Tensor]) -> float:
-    """Of the gradients."""
+    """The sum of the squares of all entries of the parameters' gradients."""
     found = [p.grad for p in parameters if p.grad is not None]
     dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in found]
     norms = [
@@ -68,7 +87,7 @@ def squared_norm(parameters: Sequence[Tensor]) -> float:
 
 @torch.no_grad()
 def clip(parameters: Sequence[Tensor], norm: float, max_norm: float) -> None:
-    """As `torch.nn.utils.clip_grad_norm_` does, given the norm over all stages."""
+    """Clips as `torch.nn.utils.clip_grad_norm_` does, given the norm over all stages."""
     factor = max_norm / (norm + 1e-6)
     if not factor >= 1:
         for parameter in parameters:

@@ -32,7 +32,7 @@ _ORIGIN_TENSORS = 16
 
 @dataclass
 class Push:
-    """One that has no reply yet. `point` is the model as the other site will see it."""
+    """A push that has no reply yet. `point` is the model as the other site will see it."""
 
     head: Head
     point: StateStore
@@ -54,13 +54,17 @@ def fingerprint(model: StateStore) -> str:
     return str(seed_from(*(digest(_value(model, name)) for name in sorted(model.names()))))
 
 
-def novelty(clock: Sequence[int], other: Sequence[int]) -> int:
+def new_samples(clock: Sequence[int], other: Sequence[int]) -> int:
+    """The samples that a model with `clock` has seen, and one with `other` has not."""
     return sum(max(0, own - theirs) for own, theirs in zip(clock, other, strict=True))
 
 
 class OuterOptimizer:
-    """A `model` is a shelf of whole tensors, which the methods change in place. `weights` names
-    the parameters among them. Buffers are only ever averaged, so that a variance stays positive."""
+    """Makes a site's messages to the others, and merges theirs into its model.
+
+    A `model` is a store of whole tensors, which the methods change in place. `weights` names the
+    parameters among them. Buffers are only ever averaged, so that a variance stays positive.
+    """
 
     def __init__(
         self, sites: Sites, site: int, weights: Collection[str], budget: MemoryBudget
@@ -71,7 +75,7 @@ class OuterOptimizer:
         self.pairs: dict[int, Pair] = {}
 
     def begin(self, model: StateStore) -> None:
-        """With weights that no site has trained yet."""
+        """Starts from weights that no site has trained yet."""
         names = sorted(self._weights)[:_ORIGIN_TENSORS]
         self.origin = [self.site, [_value(model, n).abs().double().sum().item() for n in names]]
         self.clock, name = [0] * len(self.clock), fingerprint(model)
@@ -82,6 +86,7 @@ class OuterOptimizer:
         self.pairs = {site: Pair() for site in range(len(clock))}
 
     def push(self, site: int, model: StateStore, exact: bool) -> tuple[Head, StateStore]:
+        """The message that starts a merge with `site`. An `exact` one has the whole model."""
         pair = self.pairs[site]
         base = None if exact else pair.base
         head = {**self._head(model, exact), "kind": "push", "name": secrets.token_hex(8)}
@@ -93,11 +98,12 @@ class OuterOptimizer:
     def answer(
         self, site: int, model: StateStore, head: Head, message: StateStore
     ) -> tuple[Head, StateStore | None]:
+        """Merges a push into the model, and gives the reply."""
         pair, reply = self.pairs[site], {"kind": "reply", "name": head["name"]}
         if head["base"] not in (None, pair.base_name):  # one of the two has restarted
             return {**reply, "refused": True}, None
         base = pair.base if head["base"] else None
-        pushed, own = novelty(head["clock"], self.clock), novelty(self.clock, head["clock"])
+        pushed, own = new_samples(head["clock"], self.clock), new_samples(self.clock, head["clock"])
         share = self._share(model, self.clock, head)
         momentum = self._budget.store() if base and 0 < share < 1 else None
         for name in model.names() if share else ():
@@ -113,6 +119,7 @@ class OuterOptimizer:
         return {**self._head(model, "digest" in head), **reply, "pushed": pushed}, message
 
     def accept(self, site: int, model: StateStore, head: Head, message: StateStore) -> None:
+        """Merges the reply to this site's push into the model, which may have trained on."""
         pair = self.pairs[site]
         if not (push := pair.push) or push.head["name"] != head["name"]:
             return  # a checkpoint was loaded in the meantime
@@ -126,7 +133,7 @@ class OuterOptimizer:
         # Work during a transfer is kept in full. But a push that waited for a window is older
         # than the model that it met: the work in between ran beside the other site's, and adding
         # both up would overshoot. So that part is averaged, as if it had been pushed.
-        new, pushed = novelty(head["clock"], self.clock), head["pushed"]
+        new, pushed = new_samples(head["clock"], self.clock), head["pushed"]
         stale = max(0, min(later, head["since"]) - pushed)
         pull = share * ((pushed + new) / (pushed + new + stale) if stale else 1)
         kept = 1 - stale / later * new / (pushed + new + stale) if stale else 1
@@ -151,12 +158,12 @@ class OuterOptimizer:
         return alike(self.origin[1], origin[1])
 
     def _share(self, model: StateStore, clock: Clock, head: Head) -> float:
-        """Of the other model, in the merge."""
+        """The weight of the other site's model in the merge, from 0 to 1."""
         if not self.is_related(head["origin"]):  # the average of unrelated networks is of no use
             claims = [(head["origin"], head["clock"]), (self.origin, clock)]
             first, second = ((origin[0], -sum(counts), origin[1]) for origin, counts in claims)
             return float(first < second)
-        theirs, own = novelty(head["clock"], clock), novelty(clock, head["clock"])
+        theirs, own = new_samples(head["clock"], clock), new_samples(clock, head["clock"])
         if theirs + own:
             return theirs / (theirs + own)
         return float("digest" in head and head["digest"] < fingerprint(model))
@@ -201,7 +208,7 @@ class OuterOptimizer:
                 pair.push.point.put(name, None, [point + (_wide(value) - old)])
 
     def _encode(self, model: StateStore, base: StateStore | None) -> tuple[StateStore, StateStore]:
-        """A message, and the model that it gives."""
+        """The model as a message against `base`, and the model that the receiver makes of it."""
         message, result = self._budget.store(), self._budget.store()
         for name in model.names():
             value = _value(model, name)

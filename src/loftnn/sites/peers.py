@@ -11,15 +11,15 @@ from typing import Any
 
 from torch import Tensor
 
-from loftnn.comm.job import Part
 from loftnn.configuration import ProcessConfiguration, Sites
 from loftnn.errors import InputError, LoftError, PeerLostError
 from loftnn.net.background import Reassembler, send_in_background
 from loftnn.net.control import BEAT_SECONDS, Event, Peer
 from loftnn.net.fixed_ports import control_on_fixed_port
+from loftnn.net.identity import PeerId
 from loftnn.net.link import Link
 from loftnn.net.packing import pack, unpack
-from loftnn.net.rendezvous import address_towards, fixed_port, is_local, master_address
+from loftnn.net.rendezvous import address_towards, is_local, master_address
 from loftnn.net.wire import Note
 from loftnn.net.workers import Workers
 from loftnn.state.store import MemoryBudget, StateStore
@@ -40,16 +40,17 @@ class Neighbour:
     arriving: StateStore
     sender: Workers = field(default_factory=lambda: Workers(1, "loftnn-sites"))
     messages: deque[Message] = field(default_factory=deque)
-    rest: Note | None = None  # what it said when it last rested
-    resting: bool = False
-    moved_on: bool = False  # it has trained since
+    last_wait: Note | None = None  # what it said when it last waited to converge
+    waiting: bool = False
+    trained_since: bool = False
 
     @property
     def status(self) -> dict[str, Any]:
         return dict((self.peer.status or {}).get("own") or {})
 
 
-def _known_hosts(process: ProcessConfiguration) -> dict[int, str]:
+def known_hosts(process: ProcessConfiguration) -> dict[int, str]:
+    """The addresses of ranks that the environment gives."""
     master, _ = master_address(process.world_size)
     hosts = [master] * (process.world_size if is_local(master) else 1)
     if listed := os.environ.get("LOFTNN_ADDRESSES"):
@@ -66,38 +67,44 @@ def _known_hosts(process: ProcessConfiguration) -> dict[int, str]:
 
 
 class SitePeers:
-    """Rank 0 passes on the addresses that it learns. `status` goes out with each heartbeat."""
+    """Keeps in touch with the other sites, and collects their messages in `neighbours`.
 
-    def __init__(self, sites: Sites, process: ProcessConfiguration, budget: MemoryBudget) -> None:
-        self._process, self._budget, self._hosts = process, budget, _known_hosts(process)
+    Rank 0 passes on the addresses that it learns. `status` goes out with each heartbeat.
+    """
+
+    def __init__(
+        self, sites: Sites, process: ProcessConfiguration, identity: PeerId, budget: MemoryBudget
+    ) -> None:
+        self._process, self.budget, self._hosts = process, budget, known_hosts(process)
         self._leaders = {ranks[0]: site for site, ranks in enumerate(sites.ranks)}
         self.neighbours: dict[int, Neighbour] = {}  # by site
         self.status: dict[str, Any] = {}
         self.failure: LoftError | None = None
         self.changed = threading.Condition()
-        self.started_at = self.moved_at = time.monotonic()
+        self.started_at = self.active_at = time.monotonic()
         self._control = control_on_fixed_port(
             "sites",
             process,
+            identity,
             self._hosts,
-            self._hear,
-            self._notice,
+            self._on_note,
+            self._on_event,
             lambda: {"hosts": self._hosts, "own": self.status},
         )
         self._control.start()
         self._learn({})
 
     def send(self, to: Neighbour, head: dict[str, Any], store: StateStore | None = None) -> None:
-        """Never blocks. Nothing may be put on the shelf afterwards."""
+        """Sends a head and the entries of a store, which must stay as it is. It never blocks."""
 
-        def parcels() -> Any:
+        def blobs() -> Any:
             yield from ((name, store.packed(name, None)) for name in store.names()) if store else ()
             yield None, pack([head])
 
         to.sender.submit(
             send_in_background,
             to.link,
-            parcels(),
+            blobs(),
             _ASSUMED_BYTES_PER_SECOND,
             _ASSUMED_DELAY_SECONDS,
         )
@@ -106,7 +113,7 @@ class SitePeers:
         self._control.send(to.peer.rank, note, to.peer.incarnation)
 
     def host_of(self, rank: int) -> str:
-        """Waits until rank 0 has heard from it."""
+        """That rank's address. It waits until rank 0 has heard from it."""
         seconds = self._process.timeout.total_seconds()
         with self.changed:
             if not self.changed.wait_for(lambda: rank in self._hosts, seconds):
@@ -138,7 +145,7 @@ class SitePeers:
         if site is None or self._process.rank not in self._leaders or peer.ended:
             return None
         if site not in self.neighbours or self.neighbours[site].peer is not peer:
-            inbox = Reassembler(self._shelve)
+            inbox = Reassembler(self._store)
             link = Link(
                 side=int(self._process.rank > peer.rank),
                 host=address_towards(peer.address[0]),
@@ -148,41 +155,42 @@ class SitePeers:
                     peer.rank, {"kind": "link", **note}, peer.incarnation
                 ),
                 on_message=lambda _, message: inbox.take(neighbour, message),
-                on_progress=self._move,
+                on_progress=self._note_activity,
                 on_broken=lambda _: None,  # the next contact builds it anew
             )
-            neighbour = Neighbour(site, peer, link, self._budget.store())
+            neighbour = Neighbour(site, peer, link, self.budget.store())
             neighbour.sender.submit(int)  # a thread cannot start once Python is exiting
             self.neighbours = {**self.neighbours, site: neighbour}
         return self.neighbours[site]
 
-    def _shelve(self, sender: Neighbour, name: str | None, packed: Tensor) -> None:
+    def _store(self, sender: Neighbour, name: str | None, packed: Tensor) -> None:
         if name is None:
             sender.messages.append((unpack(packed)[0], sender.arriving))
-            sender.arriving = self._budget.store()
+            sender.arriving = self.budget.store()
         else:
             try:
                 sender.arriving.put_packed(name, None, packed)
             except LoftError as error:
                 self.failure = error
-        self._move()
+        self._note_activity()
 
-    def _move(self) -> None:
-        self.moved_at = time.monotonic()
+    def _note_activity(self) -> None:
+        self.active_at = time.monotonic()
         with self.changed:
             self.changed.notify_all()
 
-    def _hear(self, peer: Peer, note: Note) -> None:
+    def _on_note(self, peer: Peer, note: Note) -> None:
         if neighbour := self._neighbour(peer):
             if note["kind"] == "link":
                 return neighbour.link.hear(note)
-            if note["kind"] == "objection":
+            if note["kind"] == "mismatch":
                 self.failure = InputError(note["text"])
-            neighbour.resting, neighbour.moved_on = note["kind"] == "rest", note["kind"] == "step"
-            neighbour.rest = note if neighbour.resting else neighbour.rest
-            self._move()
+            neighbour.waiting = note["kind"] == "waiting"
+            neighbour.trained_since = note["kind"] == "step"
+            neighbour.last_wait = note if neighbour.waiting else neighbour.last_wait
+            self._note_activity()
 
-    def _notice(self, peer: Peer, event: Event) -> None:
+    def _on_event(self, peer: Peer, event: Event) -> None:
         if event in (Event.ARRIVED, Event.BEAT):
             self._learn({str(peer.rank): peer.address[0], **peer.status["hosts"]})
             self._neighbour(peer)
@@ -194,28 +202,3 @@ class SitePeers:
                 neighbour.sender.close()
         with self.changed:
             self.changed.notify_all()
-
-
-def join_site(
-    sites: Sites, process: ProcessConfiguration, budget: MemoryBudget
-) -> tuple[Part, SitePeers | None]:
-    """This rank's site and where it meets, and on its lowest rank a relay."""
-    if (count := sum(map(len, sites.ranks))) != process.world_size:
-        raise InputError(
-            f"The sites have {count} ranks, and the job has {process.world_size}. Put each rank "
-            "of the job into one site."
-        )
-    site, ranks = next((n, ranks) for n, ranks in enumerate(sites.ranks) if process.rank in ranks)
-    if len(sites.ranks) == 1:
-        return Part(ranks), None
-    master, master_port = master_address(process.world_size)
-    port, hosts = fixed_port(master_port, process.world_size + site), _known_hosts(process)
-    if process.rank == ranks[0]:
-        host = hosts.get(ranks[0]) or address_towards(master)
-        if is_local(host) and not is_local(master):
-            host = master  # a name that only this machine resolves to loopback
-        return Part(ranks, (host, port)), SitePeers(sites, process, budget)
-    if ranks[0] not in hosts:
-        with contextlib.closing(SitePeers(sites, process, budget)) as asking:
-            hosts[ranks[0]] = asking.host_of(ranks[0])
-    return Part(ranks, (hosts[ranks[0]], port)), None

@@ -1,18 +1,18 @@
-"""When a site pushes, answers and rests. Of two sites, the one with the higher number pushes."""
+"""When a site pushes, answers and waits. Of two sites, the one with the higher number pushes."""
 
 import logging
 import math
 import time
-from collections.abc import Collection
 from typing import Any
 
 from loftnn.comm.activity import patience_seconds
 from loftnn.configuration import Sites
 from loftnn.errors import InputError
+from loftnn.graph.state import ModelState
 from loftnn.net.control import STALL_SECONDS
-from loftnn.sites.outer_optimizer import OuterOptimizer, Pair, fingerprint, novelty
+from loftnn.sites.outer_optimizer import OuterOptimizer, Pair, fingerprint, new_samples
 from loftnn.sites.peers import Neighbour, SitePeers
-from loftnn.state.store import MemoryBudget, StateStore
+from loftnn.state.store import StateStore
 
 log = logging.getLogger("loftnn")
 
@@ -20,47 +20,41 @@ _NOTICE_SECONDS = 10.0
 
 
 class SiteSync:
-    """On the lowest rank of a site. Only `settle` waits."""
+    """Runs a site's merges, on its lowest rank. Only `converge` waits for other sites."""
 
-    def __init__(
-        self,
-        sites: Sites,
-        site: int,
-        peers: SitePeers,
-        budget: MemoryBudget,
-        model: str,
-        weights: Collection[str],
-    ) -> None:
-        self._sites, self._site, self._peers, self._weights = sites, site, peers, weights
-        self.outer_optimizer = OuterOptimizer(sites, site, weights, budget)
-        self._terms = {"the model": model, "the sites": str(list(map(list, sites.ranks)))}
+    def __init__(self, sites: Sites, site: int, peers: SitePeers, state: ModelState) -> None:
+        self._sites, self._site, self._peers, self._weights = sites, site, peers, state.parameters
+        self.outer_optimizer = OuterOptimizer(sites, site, state.parameters, peers.budget)
+        ranks = str(list(map(list, sites.ranks)))
+        self._invariants = {"the model": state.fingerprint(), "the sites": ranks}
         self._known: dict[int, Neighbour] = {}
-        self._waited = dict.fromkeys(range(len(sites.ranks)), 0)  # steps since the last push
+        self._steps_since_push = dict.fromkeys(range(len(sites.ranks)), 0)
         self._samples = 0  # of this process
-        self._sound = True
-        self._rested_with: set[Neighbour] = set()
+        self._finite = True
+        self._waited_with: set[Neighbour] = set()
         self._publish()
 
-    def begin(self, model: StateStore) -> bool:
-        """Like `work`, it tells whether the model has changed."""
+    def begin(self, model: StateStore) -> None:
+        """Starts from weights that no site has trained yet."""
         self.outer_optimizer.begin(model)
-        self.note_load()
-        return False
+        self._finite = True
+        self._note_change()
 
-    def note_load(self) -> None:
-        self._sound = True
+    def resume(self, clock: list[int], origin: list[Any]) -> None:
+        """Starts from this site's checkpoint."""
+        self.outer_optimizer.resume(clock, origin)
+        self._finite = True
         self._note_change()
 
     def _note_change(self) -> None:
-        while self._rested_with:
-            self._peers.tell(self._rested_with.pop(), {"kind": "step"})
+        while self._waited_with:
+            self._peers.tell(self._waited_with.pop(), {"kind": "step"})
         self._publish()
 
-    def count(self, samples: int) -> None:
-        """Of one step."""
+    def count_step(self, samples: int) -> None:
         self.outer_optimizer.clock[self._site] += samples
         self._samples += samples
-        self._waited = {site: steps + 1 for site, steps in self._waited.items()}
+        self._steps_since_push = {site: steps + 1 for site, steps in self._steps_since_push.items()}
         self._note_change()
 
     def has_work(self) -> bool:
@@ -69,22 +63,22 @@ class SiteSync:
         )
 
     def work(self, model: StateStore, every: int | None = None) -> bool:
-        """Whether the model has changed."""
+        """Takes in what has arrived, and pushes if that is due. Tells if the model has changed."""
         self._check(model)
         changed = False
         for neighbour in self._neighbours():
             while neighbour.messages:
                 changed |= self._take(neighbour, model, *neighbour.messages.popleft())
         for neighbour in self._neighbours():
-            if self._sound and self._is_due(neighbour, every or self._sites.sync_every):
+            if self._finite and self._is_due(neighbour, every or self._sites.sync_every):
                 self._push(neighbour, model, exact=False)
         self._publish()
         return changed
 
-    def settle(self, model: StateStore, wait_seconds: float, timeout_seconds: float) -> bool:
-        """Until the sites in contact rest with the same model, and `wait_seconds` for the others.
+    def converge(self, model: StateStore, wait_seconds: float, timeout_seconds: float) -> bool:
+        """Merges until the sites in contact wait with the same model. Tells whether all have it.
 
-        True if all sites have it.
+        It waits `wait_seconds` for sites that are out of contact.
         """
         peers, start, others = self._peers, time.monotonic(), len(self._sites.ranks) - 1
         patience, digest = patience_seconds(timeout_seconds), fingerprint(model)
@@ -92,34 +86,40 @@ class SiteSync:
         told: dict[Neighbour, Any] = {}
         busy_at, counts, notice_at = start, list[Any](), start + _NOTICE_SECONDS
         for neighbour in self._neighbours():
-            if neighbour.moved_on or not (neighbour.peer.in_contact or neighbour.peer.ended):
-                neighbour.rest = None
+            if neighbour.trained_since or not (neighbour.peer.in_contact or neighbour.peer.ended):
+                neighbour.last_wait = None
         while True:
             digest = fingerprint(model) if self.work(model, 1) else digest
-            agreed = [n for n in self._neighbours() if n.rest and n.rest["digest"] == digest]
+            agreed = [
+                n for n in self._neighbours() if n.last_wait and n.last_wait["digest"] == digest
+            ]
             near = [
-                n for n in self._neighbours() if n.peer.in_contact and n.status.get("sound", True)
+                n for n in self._neighbours() if n.peer.in_contact and n.status.get("finite", True)
             ]
             # It takes a second word to know that a neighbour's neighbours agree as well.
-            rest = {"kind": "rest", "digest": digest, "settled": set(near) <= set(agreed)}
+            note = {"kind": "waiting", "digest": digest, "converged": set(near) <= set(agreed)}
             for neighbour in near:
-                if told.get(neighbour) != rest:
-                    peers.tell(neighbour, rest)
-                    told[neighbour] = rest
-                if neighbour.resting and neighbour not in agreed and self._is_due(neighbour, 0):
+                if told.get(neighbour) != note:
+                    peers.tell(neighbour, note)
+                    told[neighbour] = note
+                if neighbour.waiting and neighbour not in agreed and self._is_due(neighbour, 0):
                     self._push(neighbour, model, exact=True)
-            awaited = [n.site for n in near if not (n in agreed and n.rest and n.rest["settled"])]
+            awaited = [
+                n.site
+                for n in near
+                if not (n in agreed and n.last_wait and n.last_wait["converged"])
+            ]
             now = time.monotonic()
             if counts != (counts := [neighbour.status.get("samples") for neighbour in near]):
                 busy_at = now
-            if now > max(busy_at, peers.moved_at) + patience and awaited:
+            if now > max(busy_at, peers.active_at) + patience and awaited:
                 log.warning(
                     "Site %d has done nothing for %g s, and is left out.", awaited[0], patience
                 )
                 break
             # A site can be heard a moment before it can be reached, and waits for an answer.
             answered = [n for n in agreed if n in told or n.peer.ended]
-            if not self._sound or (not awaited and (len(answered) == others or now > least)):
+            if not self._finite or (not awaited and (len(answered) == others or now > least)):
                 break
             if now > notice_at:
                 whom = f"site {awaited[0]} to merge too" if awaited else "a contact"
@@ -127,8 +127,8 @@ class SiteSync:
                 notice_at = math.inf
             peers.wait()
         for neighbour in told:
-            peers.tell(neighbour, {"kind": "unrest"})
-        self._rested_with.update(told)
+            peers.tell(neighbour, {"kind": "done waiting"})
+        self._waited_with.update(told)
         return len(agreed) == others
 
     def _neighbours(self) -> list[Neighbour]:
@@ -145,15 +145,17 @@ class SiteSync:
         return (
             neighbour.site < self._site
             and neighbour.peer.in_contact
-            and neighbour.status.get("sound", False)
-            and self._waited[neighbour.site] >= every
+            and neighbour.status.get("finite", False)
+            and self._steps_since_push[neighbour.site] >= every
             and not self.outer_optimizer.pairs[neighbour.site].push
         )
 
     def _push(self, neighbour: Neighbour, model: StateStore, exact: bool) -> None:
         head, message = self.outer_optimizer.push(neighbour.site, model, exact)
-        self._peers.send(neighbour, {**head, "terms": self._terms, "at": self._samples}, message)
-        self._waited[neighbour.site] = 0
+        self._peers.send(
+            neighbour, {**head, "invariants": self._invariants, "at": self._samples}, message
+        )
+        self._steps_since_push[neighbour.site] = 0
 
     def _take(
         self, sender: Neighbour, model: StateStore, head: dict[str, Any], message: StateStore
@@ -165,8 +167,8 @@ class SiteSync:
         if head["kind"] == "reply":
             outer_optimizer.accept(sender.site, model, head, message)
             if head.get("refused"):
-                self._waited[sender.site] = self._sites.sync_every
-        elif self._sound and head["terms"] == self._terms:
+                self._steps_since_push[sender.site] = self._sites.sync_every
+        elif self._finite and head["invariants"] == self._invariants:
             reply, merged = outer_optimizer.answer(sender.site, model, head, message)
             since = max(0, sender.status.get("samples", 0) - head["at"])
             self._peers.send(sender, {**reply, "since": since}, merged)
@@ -177,7 +179,7 @@ class SiteSync:
                 "Site %d began with other weights than site %d, and takes those. Seed both alike."
             )
             log.warning(text, outer_optimizer.site, outer_optimizer.origin[0])
-        elif samples := novelty(outer_optimizer.clock, clock):
+        elif samples := new_samples(outer_optimizer.clock, clock):
             log.info(
                 "Site %d has merged %d samples from site %d.",
                 outer_optimizer.site,
@@ -191,22 +193,26 @@ class SiteSync:
             self._peers.failure = None
             raise failure
         for neighbour in self._neighbours():
-            for topic, theirs in neighbour.status.get("terms", {}).items():
-                if neighbour.peer.in_contact and theirs != self._terms[topic]:
+            for topic, theirs in neighbour.status.get("invariants", {}).items():
+                if neighbour.peer.in_contact and theirs != self._invariants[topic]:
                     text = (
                         f"Sites {self._site} and {neighbour.site} differ in {topic}: "
-                        f"{self._terms[topic]}, and {theirs}. Give every rank the same."
+                        f"{self._invariants[topic]}, and {theirs}. Give every rank the same."
                     )
-                    self._peers.tell(neighbour, {"kind": "objection", "text": text})
+                    self._peers.tell(neighbour, {"kind": "mismatch", "text": text})
                     raise InputError(text)
         # A site that has diverged must not take the others with it.
-        sound = all(model.get(name)[-1].isfinite().all() for name in self._weights)
-        if self._sound and not sound:
+        finite = all(model.get(name)[-1].isfinite().all() for name in self._weights)
+        if self._finite and not finite:
             log.warning(
                 "Site %d has weights that are not finite, and stops merging.",
                 self._site,
             )
-        self._sound = sound
+        self._finite = finite
 
     def _publish(self) -> None:
-        self._peers.status = {"terms": self._terms, "samples": self._samples, "sound": self._sound}
+        self._peers.status = {
+            "invariants": self._invariants,
+            "samples": self._samples,
+            "finite": self._finite,
+        }

@@ -20,11 +20,12 @@ from torch import Tensor
 
 from loftnn.errors import CheckpointError, NoCheckpointError
 from loftnn.files import PathLike
-from loftnn.state.store import Entry
+from loftnn.state.transfer import Entry
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
 
+_INDEX = ("model", "state_dict", "groups", "entries", "files")
 _FILE_BYTES = 16 << 20  # or one entry
 _LARGEST_MANIFEST_BYTES = 256 << 20
 _OWN_FILE = re.compile(r"part-[0-9a-f]{12}-\d+\.(safetensors|json)")
@@ -44,7 +45,7 @@ def _folder(path: PathLike) -> Path:
 
 
 class Writer:
-    """Inside `with`: `add` each entry, and then `commit`."""
+    """Writes one checkpoint. Inside `with`, `add` each entry and then `commit`."""
 
     def __init__(self, path: PathLike) -> None:
         self._folder, self._prefix = _folder(path), f"part-{uuid.uuid4().hex[:12]}"
@@ -119,7 +120,7 @@ class Writer:
 
 
 class Reader:
-    """Making one checks every byte."""
+    """Reads one checkpoint. Making one checks every byte, and `facts` is then its manifest."""
 
     def __init__(self, path: PathLike) -> None:
         self.folder = _folder(path)
@@ -128,6 +129,10 @@ class Reader:
             with self._reading(name):
                 if not _OWN_FILE.fullmatch(name) or _hash(self.folder / name) != expected:
                     raise ValueError("it was cut short or altered")
+
+    def facts_without_index(self) -> dict[str, Any]:
+        """The manifest, less its long lists of tensors and files."""
+        return {key: value for key, value in self.facts.items() if key not in _INDEX}
 
     def entry(self, name: str, most_tensors: int | None = None) -> Entry:
         with self._reading(MANIFEST):

@@ -3,7 +3,7 @@
 import tempfile
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import IO, Any
 
 import torch
@@ -11,38 +11,40 @@ from torch import Tensor
 
 from loftnn.errors import LoftError
 from loftnn.net.packing import pack, unpack
-from loftnn.state.transfer import Rows, sources
-
-# JSON, and then tensors. Those with as many rows and dimensions as the first are split with it.
-Entry = list[Any]
+from loftnn.runtime.ownership import Rows
+from loftnn.state.transfer import Entry, sources
 
 
 class MemoryBudget:
-    """The memory that a rank's shelves may take together."""
+    """The memory that a rank's stores may take together."""
 
     def __init__(self) -> None:
         self._limit_bytes = 0.0
-        self._shelves = weakref.WeakSet[StateStore]()
+        self._stores = weakref.WeakSet[StateStore]()
         self.lock = threading.RLock()
 
     def resize(self, limit_bytes: float) -> None:
         with self.lock:
             self._limit_bytes = limit_bytes
-            for store in list(self._shelves):
+            for store in list(self._stores):
                 if not self.fits(0):
                     store.spill()
 
     def fits(self, size_bytes: int) -> bool:
-        return sum(store.memory_bytes for store in self._shelves) + size_bytes <= self._limit_bytes
+        return sum(store.memory_bytes for store in self._stores) + size_bytes <= self._limit_bytes
 
     def store(self) -> "StateStore":
         with self.lock:
-            self._shelves.add(store := StateStore(self))
+            self._stores.add(store := StateStore(self))
             return store
 
 
 class StateStore:
-    """Entries by name and rows. Any thread may use it."""
+    """Holds copies of entries by name and rows. Any thread may use it.
+
+    An entry here is JSON, and then tensors. Those with as many rows and dimensions as the first
+    tensor are cut and joined with it.
+    """
 
     def __init__(self, budget: MemoryBudget) -> None:
         self._budget, self.memory_bytes = budget, 0
@@ -60,6 +62,10 @@ class StateStore:
     def put(self, name: str, rows: Rows, entry: Sequence[Any]) -> None:
         self.put_packed(name, rows, pack(entry))
 
+    def put_all(self, entries: Iterable[tuple[str, Rows, Entry]]) -> None:
+        for name, rows, entry in entries:
+            self.put(name, rows, entry)
+
     def put_packed(self, name: str, rows: Rows, packed: Tensor) -> None:
         with self._budget.lock:
             parts = self._packed.setdefault(name, {})
@@ -72,7 +78,7 @@ class StateStore:
                 parts[rows] = self._write(packed, old if isinstance(old, range) else None)
 
     def packed(self, name: str, rows: Rows) -> Tensor:
-        """Of a part as it was put."""
+        """The bytes of a part, which must have been put with exactly those rows."""
         with self._budget.lock:
             if isinstance(place := self._packed[name][rows], Tensor):
                 return place
@@ -83,7 +89,7 @@ class StateStore:
             return packed
 
     def get(self, name: str, rows: Rows = None) -> Entry:
-        """Cut or joined from the parts that are here. Its tensors must not be written to."""
+        """The entry, cut or joined from the parts here. Its tensors must not be written to."""
         parts = self.parts(name)
         if rows in parts:
             return unpack(self.packed(name, rows))
@@ -103,6 +109,7 @@ class StateStore:
             self.memory_bytes -= sum(len(part) for part in parts if isinstance(part, Tensor))
 
     def spill(self) -> None:
+        """Moves all entries from memory to the file."""
         for parts in self._packed.values():
             for rows, place in parts.items():
                 if isinstance(place, Tensor):
@@ -131,7 +138,7 @@ def rows_of(whole: Entry, rows: Rows) -> Entry:
 
 
 def _cut(entry: Entry, held: Rows, wanted: Rows) -> tuple[Entry, list[bool]]:
-    """Also tells which values are split by rows."""
+    """The `wanted` rows of an entry, and which of its values are split by rows."""
     assert wanted is not None
     first, start = entry[1], wanted.start - (held.start if held else 0)
     by_rows = [

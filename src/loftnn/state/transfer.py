@@ -1,24 +1,26 @@
-"""Moving state between ranks by name and rows: for plans, checkpoints, recovery and merges."""
+"""The one way in which state moves between ranks: by name and rows, from who has to who wants."""
 
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from loftnn.comm.call import Call
 from loftnn.graph.state import ModelState
+from loftnn.net.packing import digest
+from loftnn.runtime.ownership import Holders, Rows
 
-Rows = range | None  # None is the whole tensor
-# For each tensor, the ranks that hold it, each with its rows.
-Holders = Mapping[str, Mapping[int, Rows]]
-# The same, where a rank may have several parts.
+# For each tensor, the ranks that have a part of it. Unlike in `Holders`, a rank may have several.
 Parts = Mapping[str, Sequence[tuple[int, Rows]]]
-
-_MOST_BYTES_UNDER_WAY = 16 << 20  # from one rank to another
+# What travels for one tensor or some of its rows: JSON values and tensors.
+Entry = list[Any]
 
 
 class Move(NamedTuple):
+    """Some rows of one tensor's entry, on their way from the rank `source` to the rank `sink`."""
+
     name: str
     rows: Rows
     source: int
@@ -30,7 +32,7 @@ def parts_of(holders: Holders) -> Parts:
 
 
 def moves_for(parts: Parts, wanted: Holders) -> list[Move]:
-    """What a rank has already, it moves to itself."""
+    """The moves that give each rank what it wants. What it has already, it moves to itself."""
     return [
         Move(name, found, source, sink)
         for name, sinks in wanted.items()
@@ -54,40 +56,29 @@ def sources(
 
 
 def is_whole(parts: Sequence[tuple[int, Rows]], tensor: Tensor) -> bool:
+    """Whether the parts cover all rows of the tensor."""
     found = [rows for _, rows in sources(parts, 0, None)]
     return bool(found) and (found[-1] is None or found[-1].stop == len(tensor))
 
 
-def carry_out(
-    call: Call,
-    moves: Sequence[Move],
-    state: ModelState,
-    read: Callable[[str, Rows], Sequence[Any]],
-    take: Callable[[str, Rows, list[Any]], None],
-) -> None:
-    """Every rank calls this with the same moves. Sources `read` values, and sinks `take` them.
+def transfer(
+    call: Call, moves: Sequence[Move], state: ModelState, read: Callable[[str, Rows], Entry]
+) -> Iterator[tuple[str, Rows, Entry]]:
+    """Sends what `read` gives for this rank's moves, and yields the entries that arrive here.
 
-    A source stays only a little ahead of its sink, so no rank needs memory for all of it.
+    Every rank runs this to its end, with the same moves. A source stays only a little ahead of its
+    sink, so no rank needs memory for all of it.
     """
-    under_way: dict[int, deque[tuple[str, int]]] = defaultdict(deque)
     for number, (name, rows, source, sink) in enumerate(_interleaved(moves, state)):
         tag = f"{name}, move {number}"
-        if call.rank == source == sink:
-            take(name, rows, list(read(name, rows)))
+        if call.rank == sink:
+            yield name, rows, read(name, rows) if source == sink else call.receive(source, tag)
         elif call.rank == source:
-            queue = under_way[sink]
-            while sum(size for _, size in queue) > _MOST_BYTES_UNDER_WAY:
-                call.receive(sink, f"room after {queue.popleft()[0]}")
-            values = read(name, rows)
-            call.send(sink, tag, values)
-            queue.append((tag, sum(value.nbytes for value in values if isinstance(value, Tensor))))
-        elif call.rank == sink:
-            take(name, rows, call.receive(source, tag))
-            call.send(source, f"room after {tag}", [])
+            call.send(sink, tag, read(name, rows), paced=True)
 
 
 def _interleaved(moves: Sequence[Move], state: ModelState) -> list[Move]:
-    """All ranks keep to one order, in which every link gets its turn."""
+    """One order for all ranks to keep to, in which every link gets its turn."""
     counts: dict[tuple[int, int], int] = defaultdict(int)
     places, parameters = [], set(state.parameters)
     for move in moves:
@@ -95,3 +86,35 @@ def _interleaved(moves: Sequence[Move], state: ModelState) -> list[Move]:
         if move.name in parameters:  # a buffer may have another size on each rank
             counts[move.source, move.sink] += state[move.name].nbytes
     return [moves[n] for n in sorted(range(len(moves)), key=places.__getitem__)]
+
+
+def fetch(call: Call, state: ModelState, holders: Holders, wanted: Holders) -> dict[str, Tensor]:
+    """Every rank calls this, and gets the true value of what it wants and lacks, on the CPU.
+
+    A whole tensor travels only if the rank's own copy differs, which spares slow links a broadcast.
+    """
+    parts = parts_of(holders)
+    moves = [
+        m for m in moves_for(parts, wanted) if (m.sink, wanted[m.name][m.sink]) not in parts[m.name]
+    ]
+
+    def own(name: str, rows: Rows) -> Entry:
+        if held := holders[name].get(call.rank):
+            assert rows is not None
+            return [state.slices[name].detach()[rows.start - held.start : rows.stop - held.start]]
+        return [state[name].detach()[... if rows is None else slice(rows.start, rows.stop)]]
+
+    involved = {move.name for move in moves if call.rank in (move.source, move.sink)}
+    digests = call.exchange({n: digest(state[n]) for n in involved if not state[n].is_meta})
+    found: dict[str, dict[int, Tensor]] = defaultdict(dict)
+    needed = []
+    for move in moves:
+        name, rows, source, sink = move
+        if source != sink and digests[source].get(name, "") != digests[sink].get(name):
+            needed.append(move)
+        elif call.rank == sink and rows is not None:
+            found[name][rows.start] = own(name, rows)[0].to("cpu", copy=True)
+    for name, rows, (value,) in transfer(call, needed, state, own):
+        found[name][rows.start if rows else 0] = value.cpu()
+    ordered = {name: [by_row[row] for row in sorted(by_row)] for name, by_row in found.items()}
+    return {name: torch.cat(some) if len(some) > 1 else some[0] for name, some in ordered.items()}

@@ -21,7 +21,10 @@ WeightsLike = PathLike | Callable[[nn.Module], Any]
 
 
 class Weights:
-    """From safetensors files or from an initialiser. Making one checks it, and reads no values."""
+    """A model's first values, from safetensors files or from an initialiser.
+
+    Making one checks the source, and reads no values.
+    """
 
     def __init__(self, source: WeightsLike, state: ModelState) -> None:
         self._state = state
@@ -43,11 +46,11 @@ class Weights:
             self._initialiser = getattr(state.model, "_init_weights", None)
 
     def supplies(self, name: str) -> bool:
-        """False for a tensor that keeps the value with which the model was built."""
+        """Whether the tensor gets its value from here, and does not keep the one it has."""
         return name in self._stored or self._state[name].is_meta
 
     def materialise(self, names: Collection[str], seed: int, device: torch.device) -> None:
-        """The values do not depend on which other names are materialised."""
+        """Gives those tensors their values, which do not depend on what else is asked for."""
         state = self._state
         if fresh := [name for name in names if name not in self._stored and state[name].is_meta]:
             self._initialise(fresh, seed, device)
@@ -56,7 +59,7 @@ class Weights:
                 state.replace(name, self._read(name, None, device))
 
     def rows_of(self, name: str, rows: range, seed: int, device: torch.device) -> Tensor:
-        """The tensor itself stays on meta."""
+        """The values of some rows of a tensor, which itself stays on meta."""
         if name in self._stored:
             if not rows:
                 return torch.empty_like(self._state[name][:0], device=device)
@@ -104,7 +107,7 @@ class Weights:
                 raise InputError(f"weights gives {name!r} no value. {remedy}")
 
     def _read(self, name: str, rows: range | None, device: torch.device) -> Tensor:
-        """Without `rows`, all of it."""
+        """Reads those rows of a stored tensor, or all of it."""
         path, key = self._stored[name]
         # Opened for each tensor, since the pages of an open file count as resident.
         with safe_open(path, "pt") as file:
@@ -146,7 +149,7 @@ class Weights:
 
 
 def _blank(like: Tensor) -> Tensor:
-    """Values that no initialiser leaves."""
+    """A tensor filled with values that no initialiser leaves."""
     if like.is_floating_point():
         return torch.full_like(like, torch.nan, device="cpu")
     blank = torch.empty(like.shape, dtype=like.dtype)
@@ -155,8 +158,11 @@ def _blank(like: Tensor) -> Tensor:
 
 
 class _OwnStreams(TorchFunctionMode):
-    """Filling a tensor on meta draws nothing, so filling a real one must not move the stream that
-    the others draw from. `names` has the real ones, by address."""
+    """Gives each real tensor a random stream of its own. `names` has them by address.
+
+    Filling a tensor on meta draws nothing, so filling a real one must not move the stream that
+    the others draw from.
+    """
 
     def __init__(self, names: Mapping[int, str], device: torch.device) -> None:
         super().__init__()

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
-from loftnn.accelerator import resolve_device
+from loftnn.accelerator import default_backend, resolve_device
 from loftnn.comm.job import Job
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError, LoftError
@@ -43,9 +43,7 @@ class TorchDistributedStrategy(abc.ABC):
         self._check()
         process = ProcessConfiguration.from_env()
         self._device = resolve_device(None, process.local_rank)
-        if on_gpu := self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-        backend = self._backend or ("nccl" if on_gpu else "gloo")
+        backend = self._backend or default_backend(self._device)
         self._process = dataclasses.replace(process, backend=backend)
         self._started = Job(self._process, self._device)
         try:
@@ -54,7 +52,7 @@ class TorchDistributedStrategy(abc.ABC):
                 self._nodes = list(map(str, call.exchange(node)))
             self._start()
         except BaseException as error:
-            self._job.transport.report(error)
+            self._job.transport.broadcast_error(error)
             self.clean_up()
             raise
 

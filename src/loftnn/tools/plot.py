@@ -14,7 +14,7 @@ from loftnn.graph.capture import Captures
 from loftnn.graph.flow import Travel
 from loftnn.graph.inputs import Batch
 from loftnn.graph.layers import layers
-from loftnn.graph.state import ModelState, uncompiled
+from loftnn.graph.state import ModelState
 from loftnn.runtime.trace import Trace
 from loftnn.tools.figures import COLOURS, FORMATS, GREY, new_figure, plain, save
 from loftnn.tools.timeline import draw_trace
@@ -59,7 +59,7 @@ def plot_model(model: nn.Module, name: str, *inputs: Any) -> "Figure":
 def plot_parameters_by_layer(model: nn.Module) -> "Figure":
     """Draws each module's own parameters to parameters_by_layer.png. A tied one counts once."""
     counts: dict[str, int] = {}
-    for name, parameter in uncompiled(model).named_parameters():
+    for name, parameter in ModelState(model).model.named_parameters():
         owner = name.rpartition(".")[0] or name
         counts[owner] = counts.get(owner, 0) + parameter.numel()
     figure = new_figure(8, 1.4 + _ROW_INCHES * min(len(counts), _MOST_LABELS))
@@ -92,7 +92,7 @@ def _edges(model: nn.Module, inputs: Any) -> set[tuple[int, int]]:
     batch = Batch.of_inputs(inputs)
     device: torch.device = batch.tensors[0].device
     try:
-        graph = Captures(ModelState(uncompiled(model)), device).for_batch(batch).graph
+        graph = Captures(ModelState(model), device).for_batch(batch).graph
     except CaptureError:
         return set()
     return {

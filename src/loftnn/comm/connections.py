@@ -1,0 +1,282 @@
+"""A rank's connections to the others of its group, which deliver all they get to one mailbox."""
+
+import contextlib
+import functools
+import json
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from loftnn import accelerator
+from loftnn.comm.consistency import ConsistencyCheck
+from loftnn.comm.mailbox import LEFT, Mailbox
+from loftnn.comm.recorder import Recorder
+from loftnn.errors import InputError, LoftError
+from loftnn.net.control import Control, Event, Peer
+from loftnn.net.identity import PeerId
+from loftnn.net.link import BACKGROUND, Link, PairStore, Stamp
+from loftnn.net.nccl_channel import GroupBuilder, NcclChannel
+from loftnn.net.packing import Layout, open_message
+from loftnn.net.rendezvous import Rendezvous
+from loftnn.net.wire import Note, listen
+
+PROTOCOL = 2
+ARRIVAL = "its arrival at this call"
+_FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 4.0, 60.0
+
+log = logging.getLogger("loftnn")
+
+
+class Endpoint(NamedTuple):
+    """This rank, as the others reach it. Two ranks with `build_group` use an NCCL channel."""
+
+    identity: PeerId
+    host: str
+    device: torch.device
+    build_group: GroupBuilder | None = None
+
+
+class Connections:
+    """Every rank of a rendezvous makes one. It numbers them from 0, and `peers` tells who is who.
+
+    Notes travel on the control connections. Tensors travel on a link for each pair, through pinned
+    memory if the device is a GPU, or else on that pair's NCCL channel.
+    """
+
+    def __init__(self, rendezvous: Rendezvous, own: Endpoint) -> None:
+        self.rank, self.ranks, self.device = rendezvous.rank, range(rendezvous.size), own.device
+        self.peers, self.hosts = [own.identity], [own.host]
+        self.global_ranks = list(rendezvous.global_ranks)
+        self.mailbox = Mailbox(self.rank, rendezvous.timeout_seconds, self.global_ranks)
+        self.consistency = ConsistencyCheck(own.identity.global_rank)
+        self.generation = 0  # counts the plans; a message of an earlier one is dropped
+        self.recorder: Recorder | None = None
+        self.calls = 0  # so far
+        self.in_call = self.closed = False
+        # For messages outside any call. It gets their sender, and runs on a link's thread.
+        self.on_background: Callable[[int, Tensor], None] = lambda *_: None
+        self._own, self._timeout_seconds = own, rendezvous.timeout_seconds
+        self._lock = threading.RLock()
+        self._links: dict[int, Link] = {}
+        self._channels: dict[int, tuple[NcclChannel, PairStore]] = {}
+        self._channel_ranks: set[int] = set()
+        self._missed: set[int] = set()
+        self._control: Control | None = None
+        if rendezvous.size > 1:
+            self._connect(rendezvous)
+
+    def _connect(self, rendezvous: Rendezvous) -> None:
+        own, listener = self._own, listen(self._own.host)
+        try:
+            card = {
+                "protocol": PROTOCOL,
+                "identity": own.identity,
+                "address": [own.host, listener.getsockname()[1]],
+                "nccl": own.build_group is not None,
+                "token": secrets.token_hex(16),
+            }
+            cards = [json.loads(text) for text in rendezvous.exchange("card", json.dumps(card))]
+            if any(other["protocol"] != PROTOCOL for other in cards):
+                raise InputError("The ranks run different versions of LoftNN. Install one on all.")
+        except BaseException:
+            listener.close()
+            raise
+        self.peers = [PeerId(*other["identity"]) for other in cards]
+        self.hosts = [other["address"][0] for other in cards]
+        if card["nccl"]:
+            self._channel_ranks = {rank for rank, other in enumerate(cards) if other["nccl"]}
+        self._control = Control(
+            own.identity,
+            listener,
+            cards[0]["token"],
+            self._timeout_seconds,
+            address_of=lambda rank, _: tuple(cards[self.global_ranks.index(rank)]["address"]),
+            on_note=self._on_note,
+            on_event=self._on_event,
+            status=lambda: self.mailbox.activity.read(self.in_call and not self.mailbox.waiting),
+        )
+        self._control.start()
+        # The lowest rank is in touch with all, so it sees any loss and tells the rest.
+        for global_rank in self.global_ranks[1:] if self.rank == 0 else ():
+            self._control.meet(global_rank)
+
+    def send_note(self, peer: int, note: Note) -> None:
+        assert self._control is not None
+        self._control.send(self.global_ranks[peer], note)
+
+    def send_item(self, peers: Iterable[int], call: int, tag: str, item: Any) -> None:
+        """Puts a JSON value into the mailbox of each of `peers` but this rank, for that call."""
+        for peer in peers:
+            if peer != self.rank:
+                self.send_note(peer, {"kind": "item", "call": call, "tag": tag, "item": item})
+
+    def broadcast_error(self, error: BaseException, call: int | None = None) -> None:
+        """Makes all ranks raise: in the call with that number, or else from now on."""
+        who = f"Rank {self._own.identity.global_rank}"
+        if isinstance(error, LoftError):
+            kind, text = type(error).__name__, str(error)
+        elif isinstance(error, KeyboardInterrupt):
+            kind, text = "PeerLostError", f"{who} was interrupted (Ctrl-C)."
+        else:
+            kind, text = "RankFailedError", f"{who} failed with {type(error).__name__}: {error}"
+        self._fail(call, "PeerLostError" if call is None else kind, text)
+
+    def link(self, peer: int) -> Link:
+        """The link to `peer`, which connects in the background when first asked for."""
+        with self._lock:
+            if peer not in self._links:
+                if self.closed:
+                    raise LoftError("This rank has closed LoftNN.")
+                self._links[peer] = Link(
+                    side=int(self.rank > peer),
+                    host=self._own.host,
+                    timeout_seconds=self._timeout_seconds,
+                    pinned=accelerator.is_gpu(self.device),
+                    tell=lambda note: self.send_note(peer, {"kind": "link", **note}),
+                    on_message=functools.partial(self._on_message, peer),
+                    on_progress=self._on_receipt,
+                    on_broken=lambda why: self.mailbox.mark_gone(peer, f"lost its link ({why})"),
+                )
+            return self._links[peer]
+
+    def await_receipts(self, call: int, peer: int, most_bytes: int = 0) -> None:
+        """Waits until at most that much is still on its way to `peer`, unless the call fails."""
+        link = self.link(peer)
+        self.mailbox.wait(call, peer, "a receipt", lambda: link.unacknowledged_bytes <= most_bytes)
+
+    def take_delivery_seconds(self) -> dict[int, float]:
+        """For each peer, the shortest time from a send to its receipt since this was last asked."""
+        with self._lock:
+            return {peer: link.take_delivery_seconds() for peer, link in self._links.items()}
+
+    def channel(self, peer: int) -> NcclChannel | None:
+        return self._channel_and_store(peer)[0] if peer in self._channel_ranks else None
+
+    def on_body_moved(self, transfer: "Future[Tensor]") -> None:
+        if error := transfer.exception():
+            self.broadcast_error(error)
+        self.mailbox.wake()
+
+    def close(self) -> None:
+        """Delivers what is under way, and leaves. Peers that still need this rank are told so."""
+        with self._lock:
+            if self.closed:
+                return
+            self.closed = True
+        for link in list(self._links.values()):
+            link.acknowledge()
+        for peer in list(self._links):  # a call with a piggyback can end before its messages arrive
+            with contextlib.suppress(LoftError):
+                self.await_receipts(self.calls + 1, peer)
+        if self._control is not None:
+            self._control.close(patient=not self.mailbox.job_failed)
+        self.mailbox.fail(None, "LoftError", "This rank has closed LoftNN.")
+        for link in self._links.values():
+            link.close()
+        for channel, store in self._channels.values():
+            store.close()
+            channel.close()
+
+    def _channel_and_store(self, peer: int) -> tuple[NcclChannel, PairStore]:
+        def share(key: str, value: str) -> None:
+            self.send_note(peer, {"kind": "channel", "key": key, "value": value})
+
+        assert self._own.build_group is not None
+        with self._lock:
+            if peer not in self._channels:
+                store, side = PairStore(share, self._timeout_seconds), int(self.rank > peer)
+                channel = NcclChannel(self._own.build_group, store, side, self.device)
+                self._channels[peer] = channel, store
+            return self._channels[peer]
+
+    def _fail(self, call: int | None, kind: str, text: str) -> None:
+        if self.mailbox.fail(call, kind, text) and self._control is not None:
+            self._control.flood({"kind": "failure", "call": call, "error": kind, "text": text})
+
+    def _on_receipt(self) -> None:
+        self.mailbox.activity.advance()
+        self.mailbox.wake()
+
+    def _on_event(self, peer: Peer, event: Event) -> None:
+        own, rank = self._own.identity.global_rank, self.global_ranks.index(peer.rank)
+        if event is Event.BEAT:
+            self.mailbox.activity.raise_to(peer.status)
+            if link := self._links.get(rank):
+                link.acknowledge()
+        elif event is Event.STALLED:
+            self.mailbox.activity.advance()  # silence has its own deadline
+            due = peer.quiet_seconds % _NOTICE_SECONDS == _FIRST_NOTICE_SECONDS
+            if due and not self.mailbox.job_failed:
+                self._missed.add(rank)
+                text = "Rank %d waits for rank %d, which has been silent for %d s of at most %g."
+                log.warning(text, own, peer.rank, peer.quiet_seconds, self._timeout_seconds)
+        elif event is Event.BACK:
+            if rank in self._missed:
+                self._missed.remove(rank)
+                log.warning("Rank %d hears rank %d again.", own, peer.rank)
+            if self.rank < rank and (link := self._links.get(rank)):
+                link.reconnect()
+        elif event is Event.LEFT:
+            self.mailbox.mark_gone(rank, LEFT)
+        elif event is not Event.ARRIVED:
+            self._fail(None, "PeerLostError", self._why_lost(own, peer, event))
+
+    def _why_lost(self, own: int, peer: Peer, event: Event) -> str:
+        other = f"Rank {peer.rank}"
+        if event is Event.SILENT:
+            return (
+                f"{other} has been silent to rank {own} for {self._timeout_seconds:g} s. "
+                "Check that rank and its link, or raise TIMEOUT_SECONDS."
+            )
+        if peer.incarnation:
+            return f"{other} died: its process was killed or crashed. See that rank's output."
+        return (
+            f"{other} refused rank {own} at {peer.address[0]}:{peer.address[1]}. See that "
+            "rank's output, and check the firewall."
+        )
+
+    def _on_note(self, peer: Peer, note: Note) -> None:
+        try:
+            self._act_on(self.global_ranks.index(peer.rank), note)
+        except Exception as error:  # on the control thread, where nobody else would see it
+            self.broadcast_error(error)
+
+    def _act_on(self, peer: int, note: Note) -> None:
+        kind, call = note["kind"], note.get("call", 0)
+        if kind == "item":
+            self.mailbox.put(call, peer, note["tag"], note["item"])
+        elif kind == "arrival":
+            if error := self.consistency.compare(call, self.global_ranks[peer], note["invariants"]):
+                self.broadcast_error(error, call)
+            self.mailbox.put(call, peer, ARRIVAL, note["item"])
+        elif kind == "failure":
+            self._fail(call, note["error"], note["text"])
+        elif kind == "channel":
+            self._channel_and_store(peer)[1].hear(note["key"], note["value"])
+        else:
+            with contextlib.suppress(LoftError):  # closed in the meantime
+                self.link(peer).hear(note)
+
+    def _on_message(self, peer: int, stamp: Stamp, message: Tensor) -> None:
+        if stamp == BACKGROUND:
+            return self.on_background(peer, message)
+        head, body = open_message(message)
+        if "note" in head:
+            self._act_on(peer, head["note"])
+        layout, paced = Layout(head["layout"]), "paced" in head
+        arriving: Tensor | Future[Tensor] = body
+        if layout.size_bytes and not paced and (channel := self.channel(peer)):
+            arriving = channel.receive(layout.size_bytes)
+            arriving.add_done_callback(self.on_body_moved)
+        if stamp.generation >= self.generation:
+            item = (layout, arriving, time.perf_counter())
+            self.mailbox.put(stamp.call, peer, head["tag"], item, until_taken=paced)
+        if paced:
+            self._links[peer].acknowledge()

@@ -1,0 +1,130 @@
+"""From a plan to this rank's executor: `check_plan`, move the state, and `build_executor`."""
+
+import bisect
+import dataclasses
+import math
+import warnings
+from typing import NamedTuple
+
+from loftnn import process_memory
+from loftnn.accelerator import is_gpu
+from loftnn.comm.reducer import Replicas
+from loftnn.engine.planner import Planner
+from loftnn.errors import PlanError
+from loftnn.graph.cutting import resolve_starts
+from loftnn.graph.layout import allows_channels_last
+from loftnn.measure.blocks import Blocks
+from loftnn.measure.footprints import measure_footprints
+from loftnn.measure.links import network_for
+from loftnn.plan import Plan, codec_between, ranks_of, row_shares, stage_of
+from loftnn.planning.network import Route, ring_of
+from loftnn.planning.recompute import Segments
+from loftnn.runtime.executor import Executor
+from loftnn.runtime.loss import Objective
+from loftnn.runtime.memory_guard import MemoryGuard
+from loftnn.runtime.programs import Programs
+from loftnn.runtime.stage_runner import LocalStage
+from loftnn.runtime.tied_weights import TiedWeights
+from loftnn.worker_utils import free_memory
+
+
+class CheckedPlan(NamedTuple):
+    """A plan that all ranks have laid onto the model."""
+
+    programs: Programs
+    route: Route  # along which this rank's stage sums its gradients
+
+
+def check_plan(plan: Plan, planner: Planner) -> CheckedPlan:
+    """Every rank calls this with the same plan. If it does not fit the job, all raise."""
+    job, workload, state = planner.job, planner.workload, planner.workload.state
+    invariants = {"the plan": str(plan), "compression": str(planner.compression)}
+    with job.call("taking up a plan", invariants) as call:
+        if (needed := max(ranks_of(plan)) + 1) > (size := len(call.ranks)):
+            raise PlanError(
+                f"The plan has {len(plan.stages)} stages and uses rank {needed - 1}, but the job "
+                f"has ranks 0 to {size - 1}. Use at most {size} stages on those ranks, or start "
+                f"{needed} ranks."
+            )
+        if plan.model not in (None, model := state.fingerprint()):
+            raise PlanError(
+                f"The plan was made for {plan.model}, and this model is {model}. Make a plan for "
+                "this model."
+            )
+        compression = planner.agreed_compression(plan.compression)
+        plan = dataclasses.replace(plan, model=model, compression=compression)
+        if plan.compressed_links and not compression:
+            raise PlanError("The plan has compressed_links. Pass compression=, or drop them.")
+        if plan.channels_last and not (
+            state.channels_last or allows_channels_last(state, workload.example, job.device)
+        ):
+            raise PlanError(
+                "The model raises, or gives other outputs, in the channels-last layout. "
+                "Use reshape in the place of view, or set channels_last=False."
+            )
+        state.channels_last = plan.channels_last
+        process_memory.stated_limit()  # a limit that cannot be read fails on all ranks
+        programs = Programs(plan, workload, call.rank, _recomputed_runs(plan, planner))
+        groups, costs = [list(row_shares(stage)) for stage in plan.stages], planner.cost_model
+        network = costs.network if costs else network_for(call, groups, plan.all_reduce)
+        held = (state[name] for name in set(programs.owned).intersection(state.parameters))
+        replicas = next((group for group in groups if call.rank in group), [call.rank])
+        size_bytes = sum(tensor.nbytes for tensor in held if tensor.requires_grad)
+        route = network.route(replicas, size_bytes, plan.all_reduce)
+        call.exchange()
+    return CheckedPlan(programs, route)
+
+
+def build_executor(checked: CheckedPlan, planner: Planner, objective: Objective) -> Executor:
+    """Every rank calls this, once it holds its part of the state."""
+    (programs, route), job, stage = checked, planner.job, None
+    plan, state = programs.plan, planner.workload.state
+    groups = [list(row_shares(found)) for found in plan.stages]
+    backend = None
+    if plan.all_reduce == "backend":
+        backend = job.backend_group([group for group in groups if len(group) > 1])
+    if programs.stage is not None:
+        codec = next(filter(None, (codec_between(plan, *link) for link in ring_of(route))), None)
+        replicas = Replicas(
+            groups[programs.stage], route, codec, channels_last=plan.channels_last, group=backend
+        )
+        stage = LocalStage(programs.stage, objective, replicas, TiedWeights(state))
+    limit: float | None = process_memory.stated_limit()
+    if planner.cost_model and plan.predicted_peak_bytes:
+        limit = planner.cost_model.capacities[job.rank].limit_bytes
+    guard = MemoryGuard(job.device, limit, (plan.predicted_peak_bytes or {}).get(job.rank))
+    return Executor(job, programs, stage, guard)
+
+
+def spare_bytes(plan: Plan, planner: Planner) -> float:
+    """How much of the host's memory this rank can fill with copies of state, under that plan."""
+    job, stated = planner.job, process_memory.stated_limit()
+    spare = free_memory("cpu") / (4 * job.transport.hosts.count(job.host))
+    if is_gpu(job.device):
+        return spare
+    if (peak := (plan.predicted_peak_bytes or {}).get(job.rank)) is None:
+        return 0.0 if stated else spare  # nobody knows how much of a limit training leaves
+    costs = planner.cost_model
+    limit = costs.capacities[job.rank].limit_bytes if costs else stated or math.inf
+    return min(spare, (limit - peak) / 3)
+
+
+def _recomputed_runs(plan: Plan, planner: Planner) -> list[range]:
+    """The runs of layers that this rank's stage recomputes to keep within its budget."""
+    workload, costs, stage = planner.workload, planner.cost_model, stage_of(plan, planner.job.rank)
+    if stage is None or (budget := plan.stages[stage].budget) == 1:
+        return []
+    graph = workload.graph()
+    cuts = [*resolve_starts(graph, [found.start for found in plan.stages]), len(graph.layers)]
+    blocks = Blocks(workload.state, graph, workload.example, workload.device)
+    first, end = (bisect.bisect_left(blocks.starts, layer) for layer in cuts[stage : stage + 2])
+    measured = costs and costs.blocks == len(blocks)
+    segments = costs.memory.segments if costs and measured else Segments(measure_footprints(blocks))
+    if not (runs := segments.runs(first, end, budget)):
+        warnings.warn(
+            f"Stage {stage} has a budget of {budget:g}, but recomputes nothing: its layers keep no "
+            "activations, or have hooks or Python state.",
+            stacklevel=2,
+        )
+    starts = [*blocks.starts, len(graph.layers)]
+    return [range(starts[run.start], starts[run.stop]) for run in runs]

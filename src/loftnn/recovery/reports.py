@@ -1,0 +1,76 @@
+"""What the ranks of a new group tell each other, and which state they can go on from."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from loftnn.comm.call import Call
+from loftnn.engine.param_groups import Change
+from loftnn.engine.progress import Progress
+from loftnn.engine.training_state import Header, Snapshot
+from loftnn.graph.state import ModelState
+from loftnn.runtime.ownership import Rows
+from loftnn.serialization import from_json, to_json
+from loftnn.state.transfer import Parts, is_whole
+
+
+class Inventory(NamedTuple):
+    """What one rank has of one snapshot."""
+
+    parts: dict[str, list[Rows]]
+    header: Header | None
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> "Inventory":
+        store = snapshot.store
+        return cls({name: store.parts(name) for name in store.names()}, snapshot.header)
+
+
+class Report(NamedTuple):
+    """Where one rank stands when a new group meets."""
+
+    snapshots: dict[int, Inventory]  # by version
+    reached: int  # the highest version that the group must come back to
+    journal: list[int]  # the versions from which it can replay a step
+    changes: dict[int, list[Change]]  # that its script made to the optimizer, by version
+    commands: int | None  # that its script has ended; None for a follower or a newcomer
+    failure: str | None  # how the last of them failed
+    follows: bool
+    closing: bool
+    stopping: bool
+    new: bool
+    measured: bool
+
+
+def exchange_reports(call: Call, own: Report) -> list[Report]:
+    classes = (Report, Inventory, Header, Progress, range)
+    return list(from_json(call.exchange(to_json(own, classes=classes)), classes=classes))
+
+
+def newest_whole(reports: Sequence[Report], state: ModelState) -> tuple[Parts, Header] | None:
+    """The newest snapshot that the ranks have all of, and from which they can replay every step."""
+    target = max(report.reached for report in reports)
+    journals = [set(report.journal) for report in reports if not report.follows]
+    for version in sorted({v for report in reports for v in report.snapshots}, reverse=True):
+        parts: dict[str, list[tuple[int, Rows]]] = defaultdict(list)
+        header = None
+        for rank, report in enumerate(reports):
+            if inventory := report.snapshots.get(version):
+                header = header or inventory.header
+                for name, found in inventory.parts.items():
+                    parts[name] += [(rank, rows) for rows in found]
+        if (
+            header
+            and all(journal >= set(range(version, target)) for journal in journals)
+            and all(is_whole(parts[n], state[n]) for n in (*state.parameters, *state.buffers))
+        ):
+            return parts, header
+    return None
+
+
+def changes_at(
+    reports: Sequence[Report], version: int, commands: int | None = None
+) -> list[Change]:
+    """The scripts' changes to the optimizer. With `commands`, of those that got just that far."""
+    found = (report.changes for report in reports if commands in (None, report.commands))
+    return [change for own in found for change in own.get(version, [])]

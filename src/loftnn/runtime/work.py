@@ -1,0 +1,94 @@
+"""What the executor is given: a model with an example batch, and then one batch after another."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Protocol
+
+import torch
+
+from loftnn.errors import InputError
+from loftnn.graph.capture import Captures
+from loftnn.graph.graph import Graph
+from loftnn.graph.inputs import Batch
+
+
+class Workload:
+    """A model's captures, and an `example` of its inputs with the `rows` of a whole batch.
+
+    `local_rows` has the number of samples of each rank whose inputs must stay where they are.
+    """
+
+    def __init__(
+        self,
+        captures: Captures,
+        inputs: Batch,
+        repeats: int = 1,
+        local_rows: Mapping[int, int] | None = None,
+    ) -> None:
+        self.captures, self.state, self.device = captures, captures.state, captures.device
+        self.rows, self.local_rows = inputs.rows * repeats, local_rows or {}
+        # A graph for one row would hold for no other number.
+        self.example = inputs.resized(max(self.rows, 2), torch.device("cpu"))
+
+    def graph(self) -> Graph:
+        return self.captures.for_batch(self.example).graph
+
+
+def split_sample(sample: Any) -> tuple[Batch, Batch]:
+    """The inputs and the targets of a script's `sample`."""
+    if not isinstance(sample, (tuple, list)) or len(sample) != 2:
+        raise InputError("sample must be one batch as a pair: (inputs, targets).")
+    inputs = Batch.of_inputs(sample[0])
+    return inputs, Batch.of_targets(sample[1], inputs.rows)
+
+
+@dataclass(frozen=True)
+class LocalSamples:
+    """With local data: how many rows each rank with data has, and this rank's own."""
+
+    counts: tuple[tuple[int, int], ...]
+    inputs: Batch | None
+    targets: Batch | None
+
+
+@dataclass(frozen=True)
+class GlobalBatch:
+    """The batch of all ranks together. Without `targets` there is no loss.
+
+    With `local`, only the shapes of `inputs` and `targets` are real.
+    """
+
+    inputs: Batch
+    targets: Batch | None
+    local: LocalSamples | None = None
+
+
+class Purpose(Enum):
+    """Why a batch is run. The value names its call in error messages."""
+
+    TRAINING = "a training step"
+    EVALUATION = "an evaluation"
+    PREDICTION = "a prediction"  # each rank gets the outputs for all the samples that it passed
+
+
+class StatusSource(Protocol):
+    def status(self) -> Any:
+        """What this tells the other ranks at the end of a step, as JSON."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """One batch, and what to do with it."""
+
+    purpose: Purpose
+    batch: GlobalBatch
+    seed: int  # of the model's random streams
+    keep_outputs: bool = False  # of this rank's own pieces
+    with_norm: bool = False  # whether the norm of the gradients is needed
+    loaded: str | None = None  # a digest of state that the script has loaded since the last batch
+    status_sources: Sequence[StatusSource] = ()  # asked as late as possible, for the commit
+
+    @property
+    def backward(self) -> bool:
+        return self.purpose is Purpose.TRAINING

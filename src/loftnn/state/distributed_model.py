@@ -1,0 +1,134 @@
+"""A model whose tensors are spread over the ranks of a job, and placing them anew."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from loftnn.comm.job import Job
+from loftnn.errors import InputError
+from loftnn.graph import randomness
+from loftnn.graph.state import ModelState
+from loftnn.runtime.ownership import Holders, Rows, whole_on
+from loftnn.state.transfer import fetch
+from loftnn.state.weights import Weights, WeightsLike
+
+PARTIAL_WARNING = "This state dict lacks the weights that other ranks hold"
+
+
+class DistributedModel:
+    """Knows which ranks hold each tensor of a model. Every rank of the job makes one.
+
+    Rank 0's values count until the first `place`, and so does its `seed`, which follows from the
+    script's. `owned` has the rows of each tensor that this rank holds.
+    """
+
+    def __init__(self, job: Job, state: ModelState, weights: WeightsLike | None = None) -> None:
+        self.job, self.state = job, state
+        names = [*state.parameters, *state.buffers]
+        self.holders: Holders = whole_on(names, [0])
+        self.owned: Mapping[str, Rows] = dict.fromkeys(names)
+        # A digest of state that the script loaded, until the replicas have compared theirs.
+        self.loaded: str | None = None
+        self._warning: Any = None
+        remedy = "Build the same model on every rank."
+        with self.starting(), job.call("wrapping a model", state.describe(), remedy) as call:
+            self.seed: int = call.exchange(randomness.callers_seed())[0]
+            self._weights = None if weights is None else Weights(weights, state)
+            self._supplied = set(filter(self._weights.supplies, names)) if self._weights else set()
+            if self._weights:  # a capture needs their values
+                self._weights.materialise(state.buffers, self.seed, job.device)
+            tensors = (*names, *state.attributes())
+            if empty := [n for n in tensors if state[n].is_meta and n not in self._supplied]:
+                raise InputError(
+                    f"{empty[0]!r} has no data: it is on the meta device. Give Trainer weights= "
+                    "for the parameters and buffers of such a model. A model that LoftNN has "
+                    "had before lacks the other stages: build it anew."
+                )
+            call.exchange()
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Surrounds the rest of a constructor. If that fails, this rank says why and leaves."""
+        try:
+            with self.job.failing_for_good():
+                yield
+        except BaseException:
+            self.close()
+            raise
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        """The parameters, or slices of them, that this rank holds."""
+        return self.state.local_parameters(self.owned)
+
+    def place(self, holders: Holders) -> None:
+        """Every rank calls this. Each tensor moves to its new holders, and is freed elsewhere."""
+        with self.job.call("placing the weights") as call:
+            if self._weights:
+                self._supply(self._weights, holders)
+            arrived = fetch(call, self.state, self.holders, holders)
+            call.exchange()
+            self.hold(holders, arrived)
+
+    @torch.no_grad()
+    def hold(self, holders: Holders, arrived: Mapping[str, Tensor]) -> None:
+        """Puts this rank's new part on its device, with the values that arrived. Frees the rest."""
+        state, device = self.state, self.job.device
+        self._weights, self.holders, self.owned = None, holders, self._own_part(holders)
+        slices = {}
+        for name, rows in self.owned.items():
+            if rows is not None:
+                empty = torch.empty_like(state[name][:0], device=device)
+                data = arrived.get(name, state.slices.get(name, empty) if rows else empty)
+                slices[name] = nn.Parameter(data.to(device), state[name].requires_grad)
+        state.slices = slices
+        for name in state.parameters:
+            if (name not in self.owned or name in slices) and not state[name].is_meta:
+                state.replace(name, torch.empty_like(state[name], device="meta"))
+        for name in (name for name in (*self.owned, *state.buffers) if name not in slices):
+            state.materialise(name, device)
+            if name in arrived:
+                state[name].copy_(arrived[name])
+        self.job.transport.generation += 1
+        if (len(self.owned) < len(holders) or slices) and self._warning is None:
+            self._warning = state.model.register_state_dict_post_hook(_warn_of_gaps)
+
+    def close(self) -> None:
+        """Leaves the job, and gives the script its model back in the layout that it had."""
+        self.job.leave()
+        if self.state.channels_last:
+            self.state.channels_last = False
+            for name in self.state.parameters:
+                parameter = self.state[name]
+                parameter.data = parameter.data.contiguous()
+                if parameter.grad is not None and parameter.dim() == 4:
+                    parameter.grad = parameter.grad.contiguous()
+
+    def _own_part(self, holders: Holders) -> dict[str, Rows]:
+        rank = self.job.rank
+        return {name: ranks[rank] for name, ranks in holders.items() if rank in ranks}
+
+    def _supply(self, weights: Weights, holders: Holders) -> None:
+        """Gives this rank's part its first values, from a file or an initialiser."""
+        own, device = self._own_part(holders), self.job.device
+        for name, rows in own.items():
+            if rows is not None and name in self._supplied:
+                value = weights.rows_of(name, rows, self.seed, device)
+                self.state.slices[name] = nn.Parameter(value, False)
+        weights.materialise([n for n, rows in own.items() if rows is None], self.seed, device)
+        self.holders = dict(self.holders)
+        for name in self._supplied:  # a whole tensor counts as its first holder has it
+            first, rows = next(iter(holders[name].items()))
+            self.holders[name] = {first: None} if rows is None else holders[name]
+
+
+def _warn_of_gaps(_model: nn.Module, entries: dict[str, Any], *_: Any) -> None:
+    if any(isinstance(value, Tensor) and value.is_meta for value in entries.values()):
+        warnings.warn(
+            f"{PARTIAL_WARNING}. To save the model, call trainer.state_dict() or "
+            "net.full_state_dict() on every rank.",
+            stacklevel=3,
+        )
