@@ -149,7 +149,7 @@ def _from_file(file: schemas.ClusterFile) -> Cluster:
     cluster = unshared(
         members, np.full(shape, default.rate or np.inf), np.full(shape, default.delay)
     )
-    closeness = np.full(shape, -1, dtype=np.int8)
+    specificity = np.full(shape, -1, dtype=np.int8)
     places_of_contacts, contacts = np.full(shape, -1, dtype=np.int32), list[Contact]()
     for number, link in enumerate(file.link, 1):
         for name in link.between:
@@ -159,7 +159,7 @@ def _from_file(file: schemas.ClusterFile) -> Cluster:
                     f"Choose among {', '.join(itertools.islice(places, 12))}"
                 )
         (first, near), (second, far) = (places[name.casefold()] for name in link.between)
-        there = _lay_link(cluster, closeness, near + far, first, second, link, number)
+        there = _apply_link(cluster, specificity, near + far, first, second, link, number)
         for pairs in (there, there[::-1]):
             places_of_contacts[pairs] = len(contacts) if link.contact else -1
         contacts += [link.contact.contact()] if link.contact else []
@@ -171,9 +171,9 @@ def _from_file(file: schemas.ClusterFile) -> Cluster:
     return cluster
 
 
-def _lay_link(
+def _apply_link(
     cluster: Cluster,
-    closeness: NDArray[np.int8],
+    specificity: NDArray[np.int8],
     level: int,
     first: list[int],
     second: list[int],
@@ -186,14 +186,14 @@ def _lay_link(
         problem = "between: a device has no link to itself" if len(first) == 1 else "rate: give one"
         raise ValueError(f"link {number}, {problem}. A link inside a site joins all its devices")
     senders, receivers = (axis.ravel() for axis in np.meshgrid(first, second))
-    if (closeness[senders, receivers][senders != receivers] == level).any():
+    if (specificity[senders, receivers][senders != receivers] == level).any():
         raise ValueError(
             f"link {number}, between: an earlier link joins the same devices. Keep one"
         )
-    wins = closeness[senders, receivers] < level
+    wins = specificity[senders, receivers] < level
     there = senders[wins], receivers[wins]
     for way, pairs in enumerate((there, there[::-1])):
-        closeness[pairs] = level
+        specificity[pairs] = level
         cluster.bytes_per_second[pairs] = link.rate[way]
         cluster.delay_seconds[pairs] = link.delay
         # Between two places each direction is a medium. Inside one, all share a single one.

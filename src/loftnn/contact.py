@@ -15,7 +15,7 @@ _PREDICTED_DAYS = 30  # a TLE is of no use for longer
 
 
 @dataclass(frozen=True)
-class Periodic:
+class PeriodicContact:
     up_seconds: float
     every_seconds: float
     after_seconds: float = 0.0
@@ -26,7 +26,7 @@ class Periodic:
 
 
 @dataclass(frozen=True)
-class Listed:
+class ListedContact:
     times: tuple[Window, ...]
 
     def windows(self) -> Iterator[Window]:
@@ -34,7 +34,7 @@ class Listed:
 
 
 @dataclass(frozen=True)
-class Passes:
+class SatellitePasses:
     """Of a satellite over a ground station. Without a `start`, time runs from the TLE's epoch."""
 
     tle: tuple[str, str]
@@ -76,4 +76,4 @@ class Passes:
             yield risen, _PREDICTED_DAYS * _DAY_SECONDS
 
 
-Contact = Periodic | Listed | Passes
+Contact = PeriodicContact | ListedContact | SatellitePasses

@@ -13,7 +13,7 @@ PathLike = str | os.PathLike[str]
 
 _LARGEST_SETTINGS_BYTES = 16 << 20
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
+_BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -23,7 +23,7 @@ _MARKS = (
 
 def decode(data: bytes, file: PathLike) -> str | None:
     """The text with plain line ends, or None if the bytes are no text at all."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
+    encoding = next((name for mark, name in _BOMS if data.startswith(mark)), "utf-8-sig")
     unmarked = encoding == "utf-8-sig" and b"\0" in data
     if unmarked:  # UTF-16 without a mark, or no text at all
         encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
@@ -59,7 +59,7 @@ def read_settings(path: PathLike) -> str:
 
 
 @contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
+def atomic_write(path: PathLike) -> Iterator[Path]:
     """Gives a file to write, which takes the place of `path` once it is whole."""
     target = Path(path)
     partial = target.parent / f".{uuid.uuid4().hex}{target.suffix}"
@@ -77,5 +77,5 @@ def replacing(path: PathLike) -> Iterator[Path]:
 
 
 def write_text(path: PathLike, text: str) -> None:
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8")

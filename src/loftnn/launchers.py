@@ -26,9 +26,9 @@ def adopt_launcher(timeout_seconds: float) -> None:
     if os.environ.get("RANK") or os.environ.get("WORLD_SIZE"):
         return
     launchers: list[tuple[bool, Callable[[], dict[str, str]]]] = [
-        (_many("HOROVOD_SIZE"), functools.partial(_horovod_variables, timeout_seconds)),
-        (_many("OMPI_COMM_WORLD_SIZE"), open_mpi_variables),
-        (_many("SLURM_STEP_NUM_TASKS") and _is_slurm_task(), slurm_variables),
+        (_is_not_one("HOROVOD_SIZE"), functools.partial(_horovod_variables, timeout_seconds)),
+        (_is_not_one("OMPI_COMM_WORLD_SIZE"), open_mpi_variables),
+        (_is_not_one("SLURM_STEP_NUM_TASKS") and _is_slurm_task(), slurm_variables),
     ]
     os.environ.update(next((variables() for found, variables in launchers if found), {}))
 
@@ -79,7 +79,7 @@ def _horovod_variables(timeout_seconds: float) -> dict[str, str]:
             time.sleep(0.1)
 
 
-def _many(name: str) -> bool:
+def _is_not_one(name: str) -> bool:
     return os.environ.get(name, "1") not in ("", "1")
 
 

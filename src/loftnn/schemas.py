@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from loftnn.contact import Contact, Listed, Passes, Periodic
+from loftnn.contact import Contact, ListedContact, PeriodicContact, SatellitePasses
 from loftnn.errors import InputError
 from loftnn.files import PathLike
 from loftnn.units import parse_bytes, parse_bytes_per_second, parse_degrees, parse_seconds
@@ -40,10 +40,8 @@ def _tle(value: Any) -> tuple[str, ...]:
     given = value.splitlines() if isinstance(value, str) else value
     lines = [str(line).strip() for line in given if line] if isinstance(given, list) else []
     lines = list(filter(None, lines))
-    if len(lines) not in (2, 3) or [(s[:2], len(s)) for s in lines[-2:]] != [
-        ("1 ", 69),
-        ("2 ", 69),
-    ]:
+    starts_and_lengths = [(line[:2], len(line)) for line in lines[-2:]]
+    if len(lines) not in (2, 3) or starts_and_lengths != [("1 ", 69), ("2 ", 69)]:
         raise ValueError("give a TLE's two lines of 69 characters, with their spaces as they are")
     for line in lines[-2:]:
         if str(sum(int(c) if c.isdecimal() else c == "-" for c in line[:-1]) % 10) != line[-1]:
@@ -125,17 +123,17 @@ class ContactTable(Table):
         if given - {"after"} == {"up", "every"}:
             if not 0 < (self.up or 0) < (self.every or 0):
                 raise ValueError("'up' must be above 0, and shorter than 'every'")
-            return Periodic(self.up or 0, self.every or 0, self.after or 0)
+            return PeriodicContact(self.up or 0, self.every or 0, self.after or 0)
         if given == {"windows"}:
             times = list(itertools.chain(*self.windows or ()))
             if any(earlier >= later for earlier, later in itertools.pairwise(times)):
                 raise ValueError("give windows as [start, end], in order and without overlap")
-            return Listed(tuple(self.windows or ()))
+            return ListedContact(tuple(self.windows or ()))
         if self.tle and given - {"start"} == {"tle", "latitude", "longitude", "elevation"}:
             if self.start and not self.start.tzinfo:
                 raise ValueError("give 'start' a time zone, as in 2026-03-01T12:00:00Z")
             angles = (self.latitude or 0.0, self.longitude or 0.0, self.elevation or 0.0)
-            return Passes(self.tle, *angles, self.start)
+            return SatellitePasses(self.tle, *angles, self.start)
         raise ValueError(
             "give 'up' and 'every' (and maybe 'after'); or 'windows'; or 'tle', 'latitude', "
             "'longitude' and 'elevation' (and maybe 'start')"

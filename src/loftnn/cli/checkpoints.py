@@ -21,7 +21,7 @@ class Checkpoints:
         self._trainer, self._settings, self._display = trainer, settings, display
         self._folder = settings.out and settings.out / "checkpoint"
         # What the order of the data and the learning rate follow from.
-        self._facts = {
+        self._run_flags = {
             "--seed": settings.seed,
             "--batch-size": settings.batch_size,
             "--lr": settings.learning_rate or recipe.learning_rate,
@@ -31,7 +31,7 @@ class Checkpoints:
             signal.signal(signal.SIGTERM, lambda *_: trainer.request_stop())
         if settings.resume:
             self._resume()
-        elif self._folder and not trainer.steps and self._finds_one():
+        elif self._folder and not trainer.steps and self._checkpoint_exists():
             raise InputError(
                 f"{self._folder} holds a checkpoint, which this run would replace. Add --resume, "
                 "delete that folder, or choose another --out."
@@ -41,12 +41,12 @@ class Checkpoints:
         trainer, settings = self._trainer, self._settings
         due = not trainer.steps % (settings.save_every or _SAVE_EVERY)
         if self._folder and (due or trainer.should_stop or trainer.steps == settings.steps):
-            trainer.save(self._folder, self._facts)
+            trainer.save(self._folder, self._run_flags)
         if trainer.should_stop:
             self._display.say(f"Saved step {trainer.steps} in {self._folder}. Go on with --resume.")
             sys.exit(128 + signal.SIGTERM)
 
-    def _finds_one(self) -> bool:
+    def _checkpoint_exists(self) -> bool:
         """Only the lowest rank has the folder, and loading tells all."""
         assert self._folder is not None
         try:
@@ -61,7 +61,7 @@ class Checkpoints:
             stored = self._trainer.load(self._folder)
         except NoCheckpointError:
             return self._display.say(f"There is no checkpoint in {self._folder} yet.")
-        for flag, value in self._facts.items() if isinstance(stored, dict) else ():
+        for flag, value in self._run_flags.items() if isinstance(stored, dict) else ():
             if stored.get(flag, value) != value:
                 raise CheckpointError(
                     f"{self._folder} was trained with {flag} {stored[flag]}, and this run has "

@@ -59,12 +59,12 @@ BatchSize = Annotated[
 ImageSize = Annotated[
     int | None, typer.Option(min=8, max=4096, help="By default the images' own, up to 224.")
 ]
-Kind = Annotated[Parallelism, typer.Option(help="Hybrid includes the others.")]
-Search = Annotated[Planner, typer.Option(help="How to search for a hybrid plan.")]
+ParallelismFlag = Annotated[Parallelism, typer.Option(help="Hybrid includes the others.")]
+PlannerFlag = Annotated[Planner, typer.Option(help="How to search for a hybrid plan.")]
 Microbatches = Annotated[int | None, typer.Option(min=1, help="By default the planner's choice.")]
 MemoryLimit = Annotated[str | None, typer.Option(help='For each rank, such as "2 GiB".')]
 NoAmbp = Annotated[bool, typer.Option("--no-ambp", help="Never recompute activations.")]
-Lossy = Annotated[
+CompressionFlag = Annotated[
     Compression | None, typer.Option(help="For activations and gradients, on links where it pays.")
 ]
 DeviceName = Annotated[
@@ -82,12 +82,12 @@ def train(
     model: Annotated[
         str | None, typer.Option(help=f"{_MODEL_HELP} The first is the default.")
     ] = None,
-    parallelism: Kind = "hybrid",
-    planner: Search = "auto",
+    parallelism: ParallelismFlag = "hybrid",
+    planner: PlannerFlag = "auto",
     no_ambp: NoAmbp = False,
     microbatches: Microbatches = None,
     memory_limit: MemoryLimit = None,
-    compression: Lossy = None,
+    compression: CompressionFlag = None,
     cluster: Annotated[
         Path | None, typer.Option(help="A cluster file, in the place of measuring.")
     ] = None,
@@ -199,12 +199,12 @@ def plan(
     data: Data = None,
     batch_size: BatchSize = None,
     image_size: ImageSize = None,
-    parallelism: Kind = "hybrid",
-    planner: Search = "auto",
+    parallelism: ParallelismFlag = "hybrid",
+    planner: PlannerFlag = "auto",
     no_ambp: NoAmbp = False,
     microbatches: Microbatches = None,
     memory_limit: MemoryLimit = None,
-    compression: Lossy = None,
+    compression: CompressionFlag = None,
     out: Annotated[Path | None, typer.Option(help="Save the plan, as JSON.")] = None,
     picture: Annotated[Path | None, typer.Option(help="Draw it: a .png, .svg or .pdf.")] = None,
 ) -> None:
@@ -270,7 +270,7 @@ def emulate(
 app.command()(slurm)
 
 
-def _launch_or_join(nproc: int | None, survivors: bool = False, one_will_do: bool = False) -> None:
+def _launch_or_join(nproc: int | None, keep_going: bool = False, any_success: bool = False) -> None:
     """Returns in each rank. A process that starts ranks ends when they have."""
     world_size = ProcessConfiguration.from_env().world_size
     if nproc in (None, world_size):
@@ -281,7 +281,7 @@ def _launch_or_join(nproc: int | None, survivors: bool = False, one_will_do: boo
         )
     assert nproc is not None
     raise typer.Exit(
-        run_ranks([sys.executable, "-m", "loftnn", *sys.argv[1:]], nproc, survivors, one_will_do)
+        run_ranks([sys.executable, "-m", "loftnn", *sys.argv[1:]], nproc, keep_going, any_success)
     )
 
 

@@ -67,9 +67,9 @@ def plan(
             file = out.with_stem(f"{out.stem}-site-{number}") if len(sites) > 1 else out
             with_global_ranks(found, ranks).save(file)
             display.say(f"Wrote {file}")
-    between = list(windows.bridges(cluster, sites))
-    for bridge in between:
-        display.say(f"\n{windows.explain(bridge, cluster, _update_bytes(state))}")
+    between = list(windows.site_links(cluster, sites))
+    for link in between:
+        display.say(f"\n{windows.explain(link, cluster, _update_bytes(state))}")
     if picture:
         save(draw_passes(between, cluster) if between else draw_plan(found, problem), picture)
         display.say(f"Wrote {picture}")

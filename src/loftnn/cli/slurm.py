@@ -8,7 +8,7 @@ import typer
 from loftnn.cli.display import Display
 from loftnn.errors import InputError
 from loftnn.files import write_text
-from loftnn.launch.slurm import STRATEGIES, Request, batch_script, submit
+from loftnn.launch.slurm import STRATEGIES, JobRequest, batch_script, submit
 from loftnn.plan import one_of
 
 
@@ -50,7 +50,7 @@ def slurm(
     """Write a batch script for each strategy or for a hybrid job, and submit it if asked."""
     names = (name.strip().lower() for entry in strategy for name in entry.split(","))
     chosen = dict.fromkeys(one_of(name, "--strategy", STRATEGIES) for name in names)
-    request = Request(
+    request = JobRequest(
         command,
         job_name,
         nodes,

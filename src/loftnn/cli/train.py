@@ -28,13 +28,13 @@ from loftnn.tools.figures import new_figure
 from loftnn.units import format_ranks, printable
 
 _TRACED_STEPS = 5
-_APART = "Some sites are out of contact, so their models differ. --wait waits for them."
+_SITES_DIFFER = "Some sites are out of contact, so their models differ. --wait waits for them."
 
 
 def run(settings: TrainSettings) -> None:
     process = dataclasses.replace(ProcessConfiguration.from_env(), backend=settings.backend)
     with contextlib.ExitStack() as stack:
-        with _telling_the_others(process, alone=bool(settings.sites or settings.recovery)):
+        with _reporting_startup_errors(process, alone=bool(settings.sites or settings.recovery)):
             resolve_device(settings.device)
             if process.rank in ([r[0] for r in settings.sites.ranks] if settings.sites else [0]):
                 for folder in filter(None, (settings.out, settings.trace)):
@@ -89,7 +89,7 @@ def _train(
         _run_steps(trainer, settings, recipe, site, checkpoints, display, log)
         everyone = not settings.sites or trainer.merge(settings.wait_seconds)
         if settings.sites:
-            display.say("All sites have one model." if everyone else _APART)
+            display.say("All sites have one model." if everyone else _SITES_DIFFER)
         if settings.out is not None:
             state = trainer.state_dict()
             if process.rank == trainer.ranks[0]:
@@ -158,7 +158,7 @@ def load_recipe(
 
 
 @contextlib.contextmanager
-def _telling_the_others(process: ProcessConfiguration, alone: bool) -> Iterator[None]:
+def _reporting_startup_errors(process: ProcessConfiguration, alone: bool) -> Iterator[None]:
     try:
         yield
     except LoftError as error:

@@ -62,8 +62,8 @@ class Aliases:
         """Returns the arguments that the node writes to."""
         shared, written = [], []
         if isinstance(node.target, EagerCall):
-            shared = [node.args[0][index] for index in node.target.visit.aliased]
-            written = [node.args[0][index] for index in node.target.visit.written]
+            shared = [node.args[0][index] for index in node.target.record.aliased]
+            written = [node.args[0][index] for index in node.target.record.written]
         elif node.target is operator.getitem and node.args[0] in self._parent:
             shared = [node.args[0]]
         elif schema := getattr(node.target, "_schema", None):

@@ -21,7 +21,7 @@ from loftnn.graph.state import ModelState
 from loftnn.graph.tracing import trace
 from loftnn.graph.trial import (
     BATCH_NORMS,
-    Seen,
+    TensorInfo,
     Trial,
     reached_by_backward,
     run_trial,
@@ -46,14 +46,14 @@ class Outline:
 
     @classmethod
     def of(cls, trials: Sequence[Trial]) -> "Outline":
-        first, second = (trial.visits[0] for trial in (trials[0], trials[:2][-1]))
+        first, second = (trial.records[0] for trial in (trials[0], trials[:2][-1]))
         dims = tuple(map(_growing_dim, first.outputs, second.outputs))
-        scalars = any(isinstance(entry, Seen) and not entry.shape for entry in first.outputs)
+        scalars = any(isinstance(entry, TensorInfo) and not entry.shape for entry in first.outputs)
         return cls(trials[0].norm_values, first.output_structure, dims, scalars)
 
 
 def _growing_dim(first: Any, second: Any) -> int | None:
-    if not (isinstance(first, Seen) and isinstance(second, Seen)):
+    if not (isinstance(first, TensorInfo) and isinstance(second, TensorInfo)):
         return None
     pairs = enumerate(zip(first.shape, second.shape, strict=False))
     return next((dim for dim, (a, b) in pairs if a != b), None)
@@ -79,7 +79,7 @@ class Captures:
         self.state, self.device = state, device
         self._kept: list[Capture] = []
         self._count = 0
-        self._restless: dict[nn.Module, str] = {}
+        self._changing_modules: dict[nn.Module, str] = {}
         self._outlines: dict[Hashable, Outline] = {}
 
     def outline(self, batch: Batch) -> Outline:
@@ -97,13 +97,13 @@ class Captures:
         context, shapes = self._context(batch), shapes_of(batch.tensors)
         related = [capture for capture in self._kept if capture.context == context]
         for capture in reversed(related):
-            if capture.graph.sizes.allow(shapes) and not self._changed(capture):
+            if capture.graph.sizes.accepts(shapes) and not self._changed(capture):
                 self._kept.remove(capture)
                 self._kept.append(capture)
                 return capture
         for module in self._changed(related[-1]) if related else ():
             if not any(True for _ in module.children()) and module is not self.state.model:
-                self._restless[module] = "its attributes change between steps"
+                self._changing_modules[module] = "its attributes change between steps"
         capture = self._capture(batch, context, related)
         self._kept = [*self._kept[1 - _KEPT_CAPTURES :], capture]
         self._count += 1
@@ -152,19 +152,19 @@ class Captures:
                 dims |= was | {dim for dim, size in enumerate(new) if size != old[dim]}
         try:
             others = [run_trial(stand_ins, c.example, trials[0].batch.rows) for c in earlier[-1:]]
-            graph = self._faithful_graph(stand_ins, batch, dynamic, trials + others)
+            graph = self._verified_graph(stand_ins, batch, dynamic, trials + others)
         except SizesUnclear:
-            graph = self._faithful_graph(stand_ins, batch, rows_only, trials)
+            graph = self._verified_graph(stand_ins, batch, rows_only, trials)
         eager = {inner for module in graph.whole for inner in module.modules()}
         settings = {m: _settings(m) for m in self.state.modules.values() if m not in eager}
         return Capture(graph, Outline.of(trials), trials[0].batch, dynamic, context, settings)
 
-    def _faithful_graph(
+    def _verified_graph(
         self, stand_ins: StandIns, batch: Batch, dynamic: list[set[int]], trials: list[Trial]
     ) -> Graph:
         """Keeps one module after another whole, until the rest can be traced."""
         model = self.state.model
-        whole = dict(self._restless)
+        whole = dict(self._changing_modules)
         for trial in trials:
             whole.update(trial.untraceable)
         cause = None
@@ -175,12 +175,12 @@ class Captures:
                 _verify(graph, stand_ins, trials[0])
                 return graph
             except Untraceable as error:
-                culprit, cause = error.module or model, error.__cause__
+                failed, cause = error.module or model, error.__cause__
                 # Its siblings would fail alike, at the price of one attempt each.
-                general = culprit is not model and not isinstance(culprit, nn.Sequential)
+                general = failed is not model and not isinstance(failed, nn.Sequential)
                 for module in self.state.modules.values():
-                    alike = general and type(module) is type(culprit) and module is not model
-                    if module is culprit or alike:
+                    alike = general and type(module) is type(failed) and module is not model
+                    if module is failed or alike:
                         whole.setdefault(module, str(error))
         raise CaptureError(
             f"{type(model).__name__}.forward cannot be captured, so the model cannot be cut: "
@@ -203,7 +203,7 @@ def _settings(module: nn.Module) -> Any:
 def _verify(graph: Graph, stand_ins: StandIns, trial: Trial) -> None:
     """The net under all other checks: the graph must give the model's outputs."""
     batch = trial.batch.resized(trial.batch.rows, stand_ins.device)
-    if not graph.sizes.allow(shapes_of(batch.tensors)):
+    if not graph.sizes.accepts(shapes_of(batch.tensors)):
         return  # the trial took another branch than the whole batch does
     differs = functools.partial(Untraceable, "its graph gives other outputs than it does itself")
     with stand_ins.installed() as tensors, without_saving():

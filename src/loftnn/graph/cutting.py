@@ -13,7 +13,7 @@ from torch import Tensor
 
 from loftnn.errors import PlanError
 from loftnn.graph.codegen import generate
-from loftnn.graph.deferred import WEIGHTED
+from loftnn.graph.deferred import DEFERRABLE_OPS
 from loftnn.graph.flow import Travel
 from loftnn.graph.graph import Graph
 from loftnn.graph.nodes import Kind, Node, map_nodes, nodes_in
@@ -121,7 +121,7 @@ class Cutting:
         leaving = (crossing for (source, _), crossing in self.crossings.items() if source == stage)
         sent = list(dict.fromkeys(itertools.chain.from_iterable(leaving)))
         outputs = self.graph.outputs if stage == len(self.starts) - 1 else []
-        function = generate([*received, *sources], body, [*sent, *outputs], WEIGHTED)
+        function = generate([*received, *sources], body, [*sent, *outputs], DEFERRABLE_OPS)
         repeatable = all(map(self.graph.is_repeatable, [*sources, *body]))
         written = self.state_used[stage] & self.graph.written_state
         return StageCode(

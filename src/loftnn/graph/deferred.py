@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 aten = torch.ops.aten
-WEIGHTED = {aten.linear.default, aten.addmm.default, aten.conv2d.default}
+DEFERRABLE_OPS = {aten.linear.default, aten.addmm.default, aten.conv2d.default}
 
 _CONVOLUTION_DEFAULTS: list[Any] = [[1], [0], [1], 1]  # stride, padding, dilation, groups
 
@@ -16,7 +16,7 @@ class Deferred:
     """Give `swap` to a stage's forward. Backward then leaves the large weights' gradients here."""
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[Any, Tensor, Tensor, Tensor]] = []
+        self._pending: list[tuple[Any, Tensor, Tensor, Tensor]] = []
 
     def swap(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
         transposed = operation is aten.addmm.default
@@ -35,22 +35,22 @@ class Deferred:
             or weight._post_accumulate_grad_hooks
         ):
             return operation(*args, **kwargs)
-        form: Any = transposed
+        config: Any = transposed
         if convolution:
             *pairs, groups = [*args[3:], *_CONVOLUTION_DEFAULTS[len(args[3:]) :]]
-            form = (*([*pair, *pair][:2] for pair in pairs), False, [0, 0], groups)
-        return _InputsOnly.apply(x, weight, bias, form, self._waiting, lambda: operation(*args))
+            config = (*([*pair, *pair][:2] for pair in pairs), False, [0, 0], groups)
+        return _InputGrads.apply(x, weight, bias, config, self._pending, lambda: operation(*args))
 
     def weights(self) -> list[Tensor]:
-        return [weight for *_, weight in self._waiting]
+        return [weight for *_, weight in self._pending]
 
     @torch.no_grad()
     def run(self, done: Callable[[Tensor], None] = lambda _: None) -> None:
         """Adds the gradients to `.grad` one weight after another, and tells when each is whole."""
         by_weight: dict[Tensor, list[tuple[Any, Tensor, Tensor]]] = {}
-        for entry in self._waiting:
+        for entry in self._pending:
             by_weight.setdefault(entry[3], []).append(entry[:3])
-        self._waiting.clear()
+        self._pending.clear()
         for weight in list(by_weight):
             uses = by_weight.pop(weight)
             if weight.grad is not None and weight.grad.is_sparse:
@@ -64,9 +64,9 @@ def _joined(
     uses: list[tuple[Any, Tensor, Tensor]], weight: Tensor
 ) -> list[tuple[Any, Tensor, Tensor]]:
     """Each call passes over the whole weight, which costs more than joining small pieces."""
-    form, gradient, x = uses[0]
-    alike = all(use[0] == form and use[2].shape[1:] == x.shape[1:] for use in uses)
-    passes = 4 if isinstance(form, tuple) else 0.5
+    config, gradient, x = uses[0]
+    alike = all(use[0] == config and use[2].shape[1:] == x.shape[1:] for use in uses)
+    passes = 4 if isinstance(config, tuple) else 0.5
     if (
         len(uses) == 1
         or x.dim() < 2
@@ -74,14 +74,13 @@ def _joined(
         or gradient.numel() + x.numel() > passes * weight.numel()
     ):
         return uses
-    return [(form, torch.cat([use[1] for use in uses]), torch.cat([use[2] for use in uses]))]
+    return [(config, torch.cat([use[1] for use in uses]), torch.cat([use[2] for use in uses]))]
 
 
-def _add_gradient(weight: Tensor, form: Any, gradient: Tensor, x: Tensor) -> None:
-    if isinstance(form, tuple):
-        result = aten.convolution_backward(gradient, x, weight, None, *form, [False, True, False])[
-            1
-        ]
+def _add_gradient(weight: Tensor, config: Any, gradient: Tensor, x: Tensor) -> None:
+    if isinstance(config, tuple):
+        mask = [False, True, False]
+        result = aten.convolution_backward(gradient, x, weight, None, *config, mask)[1]
         if weight.grad is not None:
             weight.grad += result
         elif result.stride() == weight.stride():
@@ -90,35 +89,35 @@ def _add_gradient(weight: Tensor, form: Any, gradient: Tensor, x: Tensor) -> Non
             weight.grad = torch.empty_like(weight).copy_(result)
         return
     left, right = (t.reshape(-1, t.shape[-1]) for t in (gradient, x))
-    left, right = (right, left) if form else (left, right)
+    left, right = (right, left) if config else (left, right)
     if weight.grad is None:
         weight.grad = torch.mm(left.T, right, out=torch.empty_like(weight))
     else:
         weight.grad.addmm_(left.T, right)
 
 
-class _InputsOnly(torch.autograd.Function):
+class _InputGrads(torch.autograd.Function):
     """`form` is a convolution's arguments, or whether a matrix is stored inputs first."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, form: Any, waiting: Any, compute: Any
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, config: Any, pending: Any, compute: Any
     ) -> Any:
         ctx.save_for_backward(x, weight)
-        ctx.form, ctx.waiting, ctx.weight = form, waiting, weight
+        ctx.config, ctx.pending, ctx.weight = config, pending, weight
         return compute().detach()  # not a view, so that the model may write to it
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         x, weight = ctx.saved_tensors
         # A copy, since autograd may hand the same memory to a parameter as its .grad.
-        ctx.waiting.append((ctx.form, gradient.clone(), x.detach(), ctx.weight))
-        if isinstance(ctx.form, tuple):
+        ctx.pending.append((ctx.config, gradient.clone(), x.detach(), ctx.weight))
+        if isinstance(ctx.config, tuple):
             mask = [True, False, False]
-            for_x = aten.convolution_backward(gradient, x, weight, None, *ctx.form, mask)[0]
+            for_x = aten.convolution_backward(gradient, x, weight, None, *ctx.config, mask)[0]
             for_bias = gradient.sum((0, 2, 3)) if ctx.needs_input_grad[2] else None
         else:
-            for_x = gradient @ (weight.T if ctx.form else weight)
+            for_x = gradient @ (weight.T if ctx.config else weight)
             flat = gradient.reshape(-1, gradient.shape[-1])
             for_bias = flat.sum(0) if ctx.needs_input_grad[2] else None
         return for_x, None, for_bias, None, None, None

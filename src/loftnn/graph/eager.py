@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from loftnn.errors import CaptureError
 from loftnn.graph.inputs import is_plain
-from loftnn.graph.trial import Foreign, Seen, Trial, Visit
+from loftnn.graph.trial import CallRecord, OpaqueObject, TensorInfo, Trial
 from loftnn.trees import Structure, flatten
 
 
@@ -31,7 +31,7 @@ class SizesUnclear(Exception):
 @dataclass(eq=False)
 class EagerCall:
     name: str
-    visit: Visit
+    record: CallRecord
     structure: Structure
     leaves: list[Any]  # the constants, and the types Tensor and SymInt where the graph fills in
 
@@ -39,29 +39,30 @@ class EagerCall:
         self, tensors: Sequence[Tensor], sizes: Sequence[int], shapes: Sequence[list[int] | None]
     ) -> list[Tensor]:
         # The graph leaves out `contiguous()` where it had no effect on the example.
-        seen = [entry for entry in self.visit.inputs if isinstance(entry, Seen)]
+        seen = [entry for entry in self.record.inputs if isinstance(entry, TensorInfo)]
         laid_out = (
-            tensor.contiguous() if was.contiguous and index not in self.visit.written else tensor
+            tensor.contiguous() if was.contiguous and index not in self.record.written else tensor
             for index, (tensor, was) in enumerate(zip(tensors, seen, strict=True))
         )
         fillers: dict[Any, Any] = {Tensor: laid_out, torch.SymInt: iter(sizes)}
         args, kwargs = self.structure.build(
             next(fillers[leaf]) if isinstance(leaf, type) else leaf for leaf in self.leaves
         )
-        callee = self.visit.callee
+        callee = self.record.callee
         # A subclass's own __call__ is already in the graph.
         run = (
             functools.partial(nn.Module.__call__, callee, **kwargs)
             if isinstance(callee, nn.Module)
             else callee.apply
         )
-        recompute = self.visit.checkpointed and torch.is_grad_enabled()
+        recompute = self.record.checkpointed and torch.is_grad_enabled()
         output = checkpoint(run, *args, use_reentrant=False) if recompute else run(*args)
         leaves, _ = flatten(output)
         results = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         constants = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
         if (
-            constants != [entry for entry in self.visit.outputs if not isinstance(entry, Seen)]
+            constants
+            != [entry for entry in self.record.outputs if not isinstance(entry, TensorInfo)]
             or len(results) != len(shapes)
             or any(shape not in (None, list(r.shape)) for r, shape in zip(results, shapes))  # noqa: B905
         ):
@@ -73,41 +74,43 @@ class EagerCall:
         return results
 
 
-def outermost_eager(trial: Trial, whole: dict[nn.Module, str]) -> list[Visit]:
+def outermost_eager(trial: Trial, whole: dict[nn.Module, str]) -> list[CallRecord]:
     """The visits that become eager calls, in order."""
     found, covered = [], set()
-    for visit in trial.visits:
-        if visit.caller in covered:
-            covered.add(visit)
-        elif visit.callee in whole or not isinstance(visit.callee, nn.Module):
-            covered.add(visit)
-            found.append(visit)
+    for record in trial.records:
+        if record.caller in covered:
+            covered.add(record)
+        elif record.callee in whole or not isinstance(record.callee, nn.Module):
+            covered.add(record)
+            found.append(record)
     return found
 
 
-def describe_call(name: str, visit: Visit, args: Any, kwargs: Any) -> tuple[EagerCall, Any, Any]:
+def describe_call(
+    name: str, record: CallRecord, args: Any, kwargs: Any
+) -> tuple[EagerCall, Any, Any]:
     """The call, and its arguments that the graph supplies: tensors, and sizes."""
     leaves, structure = flatten((args, kwargs))
-    for entry in (*visit.inputs, *visit.outputs):
-        if isinstance(entry, Foreign):
+    for entry in (*record.inputs, *record.outputs):
+        if isinstance(entry, OpaqueObject):
             raise Untraceable(f"{name} must run eagerly, and exchanges a {entry.type_name} with it")
     kinds = [next((k for k in (Tensor, torch.SymInt) if isinstance(v, k)), v) for v in leaves]
     if not all(isinstance(kind, type) or is_plain(kind) for kind in kinds):
         raise Untraceable(f"{name} must run eagerly, and gets a number that depends on a tensor")
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     sizes = [leaf for leaf in leaves if isinstance(leaf, torch.SymInt)]
-    return EagerCall(name, visit, structure, kinds), tensors, sizes
+    return EagerCall(name, record, structure, kinds), tensors, sizes
 
 
 def output_shapes(
-    visits: Sequence[Visit], symbolic: Sequence[Tensor], seen: Sequence[Sequence[Any]]
+    records: Sequence[CallRecord], symbolic: Sequence[Tensor], seen: Sequence[Sequence[Any]]
 ) -> list[list[Any]]:
     """The symbolic shape of each output tensor, from the same call in trials of several sizes.
 
     `seen` has, for each trial, the tensors that correspond to `symbolic`. A size must be a
     constant times at most two of their sizes.
     """
-    basis: dict[tuple[int, ...], Any] = {(1,) * len(visits): 1}
+    basis: dict[tuple[int, ...], Any] = {(1,) * len(records): 1}
     for index, tensor in enumerate(symbolic):
         for dim, size in enumerate(tensor.shape):
             values = tuple(trial[index].shape[dim] for trial in seen)
@@ -128,10 +131,10 @@ def output_shapes(
         raise SizesUnclear
 
     shapes = []
-    if len({visit.output_structure for visit in visits}) > 1:
+    if len({record.output_structure for record in records}) > 1:
         raise SizesUnclear
-    for entries in zip(*(visit.outputs for visit in visits), strict=True):
-        if all(isinstance(entry, Seen) for entry in entries):
+    for entries in zip(*(record.outputs for record in records), strict=True):
+        if all(isinstance(entry, TensorInfo) for entry in entries):
             if len({len(entry.shape) for entry in entries}) > 1:
                 raise SizesUnclear
             shapes.append([fit(sizes) for sizes in zip(*(e.shape for e in entries), strict=True)])

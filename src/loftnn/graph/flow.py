@@ -56,7 +56,7 @@ def _is_pure(node: Node) -> bool:
     )
 
 
-class Flow:
+class FlowAnalysis:
     """`changing` names the state that differs from step to step."""
 
     def __init__(
@@ -83,7 +83,7 @@ class Flow:
                 continue
             read, name, shape = _read_for_values(node), _operation(node), node.shape or ()
             with_rows = [size for size in shape if size.has(ROWS)]
-            ragged = any(map(sizes.depends_on_data, shape))
+            ragged = not all(map(sizes.knows, shape))
             if with_rows or not per_piece.isdisjoint(read):
                 per_piece.add(node)
             if not from_data.isdisjoint(read):

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from loftnn.graph.aliasing import Aliases
 from loftnn.graph.eager import EagerCall, SizesUnclear
-from loftnn.graph.flow import Flow, Travel
+from loftnn.graph.flow import FlowAnalysis, Travel
 from loftnn.graph.nodes import Kind, Lowering, Node, nodes_in
 from loftnn.graph.sizes import Sizes
 from loftnn.graph.state import ModelState
-from loftnn.graph.tracing import Trace
+from loftnn.graph.tracing import TracedModel
 from loftnn.graph.trial import Trial
 
 
@@ -20,13 +20,13 @@ class Graph:
     """`whole` has the modules that run eagerly, each with the reason."""
 
     def __init__(
-        self, state: ModelState, trace: Trace, trial: Trial, whole: dict[nn.Module, str]
+        self, state: ModelState, trace: TracedModel, trial: Trial, whole: dict[nn.Module, str]
     ) -> None:
         self.state, self.whole = state, whole
-        self._with_effects = set(trial.untraceable)
+        self._untraceable = set(trial.untraceable)
         self.layers = trace.layers or [state.model]
         self.output_structure, self._output_leaves = trace.output_structure, trace.output_leaves
-        self.first_layers = {v.callee: v.first_layer for v in reversed(trial.visits)}
+        self.first_layers = {v.callee: v.first_layer for v in reversed(trial.records)}
 
         batched = trial.batch.batched_tensors
         inputs = trace.program.graph.find_nodes(op="placeholder")[-len(batched) :]
@@ -41,12 +41,14 @@ class Graph:
             for node in self.nodes
             if node.kind is Kind.STATE and self.aliases.last_write(node) is not None
         }
-        flow = Flow(self.aliases, self.sizes, batched, {*state.parameters, *self.written_state})
+        changing = {*state.parameters, *self.written_state}
+        flow = FlowAnalysis(self.aliases, self.sizes, batched, changing)
         self.travel, self.mixes_rows_at = flow.travel, flow.mixes_rows_at
-        self._inside = {
-            call: state.within(call.visit.callee) | (call.visit.touched & state.first_name.keys())
+        self._eager_state = {
+            call: state.within(call.record.callee)
+            | (call.record.state_used & state.first_name.keys())
             for call in trace.eager_calls
-            if isinstance(call.visit.callee, nn.Module)
+            if isinstance(call.record.callee, nn.Module)
         }
         self.users: dict[Node, set[int]] = defaultdict(set)  # the layers that read a node
         for node in self.nodes:
@@ -73,7 +75,7 @@ class Graph:
         """The parameters and buffers that a node is, or that its eager module holds."""
         if node.kind is Kind.STATE:
             return {node.target} & self.state.first_name.keys()
-        return self._inside.get(node.target, set()) if node.kind is Kind.CALL else set()
+        return self._eager_state.get(node.target, set()) if node.kind is Kind.CALL else set()
 
     def is_repeatable(self, node: Node) -> bool:
         """Whether running it again changes nothing but buffers: no hook, attribute or parameter."""
@@ -81,8 +83,8 @@ class Graph:
             self.state_of(node).intersection(self.state.parameters)
         ):
             return False
-        callee = node.target.visit.callee if isinstance(node.target, EagerCall) else None
-        return not isinstance(callee, nn.Module) or self._with_effects.isdisjoint(callee.modules())
+        callee = node.target.record.callee if isinstance(node.target, EagerCall) else None
+        return not isinstance(callee, nn.Module) or self._untraceable.isdisjoint(callee.modules())
 
     def build_output(self, computed: Sequence[Any]) -> Any:
         values = iter(computed)
@@ -112,9 +114,9 @@ class Graph:
                 for cut in range(node.layer + 1, min(max(users), last_write) + 1):
                     live_views[self.aliases.group(node), cut] += 1
             if isinstance(node.target, EagerCall):
-                visit = node.target.visit
-                for offset in range(1, visit.end_layer - visit.first_layer):
-                    reason = self.whole.get(visit.callee, "it is a custom autograd function")  # type: ignore
+                record = node.target.record
+                for offset in range(1, record.end_layer - record.first_layer):
+                    reason = self.whole.get(record.callee, "it is a custom autograd function")  # type: ignore
                     blocked[node.layer + offset] = f"{node.target.name} runs whole, as {reason}"
         for (_, cut), count in live_views.items():
             if count > 1:

@@ -9,7 +9,7 @@ from torch import nn
 from loftnn.graph.inputs import Batch
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.state import ModelState
-from loftnn.graph.trial import Seen, run_trial
+from loftnn.graph.trial import TensorInfo, run_trial
 
 
 @dataclass(frozen=True)
@@ -28,13 +28,13 @@ def layers(model: nn.Module, inputs: Any) -> list[Layer]:
     state, batch = ModelState(model), Batch.of_inputs(inputs)
     found = []
     trial = run_trial(StandIns(state, batch.tensors[0].device), batch, batch.rows)
-    for number, visit in enumerate(trial.layers):
-        outputs = [entry for entry in visit.outputs if isinstance(entry, Seen)]
+    for number, record in enumerate(trial.layers):
+        outputs = [entry for entry in record.outputs if isinstance(entry, TensorInfo)]
         found.append(
             Layer(
                 number,
-                state.module_names[visit.module],
-                sum(parameter.numel() for parameter in visit.module.parameters()),
+                state.module_names[record.module],
+                sum(parameter.numel() for parameter in record.module.parameters()),
                 tuple(entry.shape for entry in outputs),
                 sum(torch.Size(entry.shape).numel() * entry.dtype.itemsize for entry in outputs),
             )

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from loftnn.graph.eager import Untraceable
 from loftnn.graph.sizes import Sizes
-from loftnn.graph.tracing import EAGER_CALL, LAYER_MARK, Trace
+from loftnn.graph.tracing import EAGER_CALL, LAYER_MARK, TracedModel
 
 aten = torch.ops.aten
 
@@ -64,7 +64,7 @@ def map_nodes(function: Callable[[Any], Any], value: Any, kind: type = Node) -> 
 class Lowering:
     """Turns an exported program into `nodes` and `outputs`."""
 
-    def __init__(self, trace: Trace, sizes: Sizes, parameters: dict[int, str]) -> None:
+    def __init__(self, trace: TracedModel, sizes: Sizes, parameters: dict[int, str]) -> None:
         self.nodes: list[Node] = []
         self._trace, self._sizes = trace, sizes
         self._size_nodes: dict[sympy.Expr, Node] = {}
@@ -113,7 +113,7 @@ class Lowering:
             return None
         if target is operator.getitem and isinstance(args[0], list):
             return args[0][args[1]]
-        if isinstance(example, torch.SymInt) and self._sizes.knows(example):
+        if isinstance(example, torch.SymInt) and self._sizes.knows(self._sizes.expression(example)):
             return self._size(example)
         if target is EAGER_CALL:
             target = self._trace.eager_calls[args[0]]

@@ -87,11 +87,11 @@ def substituted(state: ModelState, tensors: Mapping[str, Tensor]) -> Iterator[No
 
     def stand_in(value: Any) -> Any:
         if id(value) not in others and isinstance(value, (dict, list, set)):
-            twin = others[id(value)] = copy.copy(value)
-            if isinstance(twin, (dict, list)):
-                for key in list(twin) if isinstance(twin, dict) else range(len(twin)):
-                    if isinstance(twin[key], Tensor):
-                        twin[key] = stand_in(twin[key])
+            copied = others[id(value)] = copy.copy(value)
+            if isinstance(copied, (dict, list)):
+                for key in list(copied) if isinstance(copied, dict) else range(len(copied)):
+                    if isinstance(copied[key], Tensor):
+                        copied[key] = stand_in(copied[key])
         elif id(value) not in others and isinstance(value, randomness.GENERATORS):
             others[id(value)] = copy.deepcopy(value)
         return others.get(id(value), value)

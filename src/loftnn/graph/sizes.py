@@ -35,27 +35,20 @@ class Sizes:
             for symbol, bounds in self._environment.var_to_range.items():
                 limits = ((sympy.Ge, bounds.lower), (sympy.Le, bounds.upper))
                 conditions += [test(symbol, at) for test, at in limits if at.is_Integer]
-            self._conditions = [c for c in map(self._rename, conditions) if self._is_known(c)]
-        self.allow = functools.lru_cache(1024)(self._allow)
+            self._conditions = [c for c in map(self._rename, conditions) if self.knows(c)]
+        self.accepts = functools.lru_cache(1024)(self._accepts)
         self.evaluate = functools.lru_cache(4096)(self._evaluate)
 
     @property
     def follow_from_inputs(self) -> bool:
-        return all(self._is_known(size) for shape in self.input_shapes for size in shape)
+        return all(self.knows(size) for shape in self.input_shapes for size in shape)
 
     def expression(self, size: Any) -> sympy.Expr:
         return (
             self._rename(size.node.expr) if isinstance(size, torch.SymInt) else sympy.Integer(size)
         )
 
-    def knows(self, size: Any) -> bool:
-        """False for a size that depends on the data."""
-        return self._is_known(self.expression(size))
-
-    def depends_on_data(self, size: sympy.Expr) -> bool:
-        return not self._is_known(size)
-
-    def _allow(self, shapes: Shapes) -> bool:
+    def _accepts(self, shapes: Shapes) -> bool:
         """Whether one process would take the graph's branches on inputs of these shapes."""
         values = self._values(shapes)
         for symbolic, shape in zip(self.input_shapes, shapes, strict=True):
@@ -80,7 +73,7 @@ class Sizes:
             expression = self._environment.replace(expression)
         return expression.xreplace(self._renamed)
 
-    def _is_known(self, expression: Any) -> bool:
+    def knows(self, expression: Any) -> bool:
         return bool(expression.free_symbols <= self._symbols)
 
 

@@ -26,7 +26,7 @@ from loftnn.graph.eager import (
 from loftnn.graph.inputs import Batch, is_plain
 from loftnn.graph.sandbox import StandIns, substituted
 from loftnn.graph.state import ModelState
-from loftnn.graph.trial import Seen, Trial
+from loftnn.graph.trial import TensorInfo, Trial
 from loftnn.graph.watching import (
     Function,
     drop_hooks,
@@ -52,7 +52,7 @@ EAGER_CALL = torch.fx.has_side_effect(torch.ops.loftnn.eager.default)
 
 
 @dataclass
-class Trace:
+class TracedModel:
     """The program takes the tensors in `state_names`, and then the input tensors."""
 
     program: Any = None
@@ -69,7 +69,7 @@ def trace(
     dynamic: Sequence[set[int]],
     trials: Sequence[Trial],
     whole: dict[nn.Module, str],
-) -> Trace:
+) -> TracedModel:
     """Raises `Untraceable` with the innermost module that is at fault."""
     tracer = _Tracer(stand_ins.state, batch, trials, whole)
 
@@ -111,9 +111,9 @@ class _Tracer:
     def __init__(
         self, state: ModelState, batch: Batch, trials: Sequence[Trial], whole: dict[nn.Module, str]
     ) -> None:
-        self.trace = Trace()
+        self.trace = TracedModel()
         self._state, self._batch, self._trials, self._whole = state, batch, trials, whole
-        self._eager_visits = [outermost_eager(trial, whole) for trial in trials]
+        self._eager_records = [outermost_eager(trial, whole) for trial in trials]
         self._stack: list[nn.Module] = []
         self._inputs: list[Tensor] = []
 
@@ -129,7 +129,7 @@ class _Tracer:
             _symbolic_len(state),
         ):
             for module in self._whole:
-                self._hollow_out(module)
+                self._make_eager(module)
             traced = [module for module in state.modules.values() if module not in self._whole]
             watch_modules(traced, self._enter, self._leave)
             output = self._batch.with_tensors(inputs).feed(state.model)
@@ -148,7 +148,7 @@ class _Tracer:
                 )
         return computed
 
-    def _hollow_out(self, module: nn.Module) -> None:
+    def _make_eager(self, module: nn.Module) -> None:
         drop_hooks(module)
         vars(module)["forward"] = lambda *args, **kwargs: self._eager(module, args, kwargs)
         for inner in module.modules():
@@ -158,7 +158,7 @@ class _Tracer:
     def _enter(self, module: nn.Module, _args: Any, _kwargs: Any) -> None:
         self._check_rows()
         if is_layer(module) and not any(map(is_layer, self._stack)):
-            self._mark([module])
+            self._mark_layers([module])
         self._stack.append(module)
 
     def _leave(self, module: nn.Module, _args: Any, _output: Any) -> None:
@@ -166,7 +166,7 @@ class _Tracer:
         while self._stack.pop() is not module:
             pass  # the model caught an exception
 
-    def _mark(self, layers: list[nn.Module]) -> None:
+    def _mark_layers(self, layers: list[nn.Module]) -> None:
         if layers:
             LAYER_MARK(len(self.trace.layers))
             self.trace.layers += layers
@@ -182,28 +182,34 @@ class _Tracer:
         self._check_rows()
         number = len(self.trace.eager_calls)
         name = repr(self._state.module_names.get(callee) or callee.__name__)  # type: ignore
-        visits = [found[number] for found in self._eager_visits if number < len(found)]
-        if len(visits) < len(self._trials) or any(visit.callee is not callee for visit in visits):
+        records = [found[number] for found in self._eager_records if number < len(found)]
+        if len(records) < len(self._trials) or any(
+            record.callee is not callee for record in records
+        ):
             raise Untraceable(f"it does not call {name} in the same way on every batch")
-        call, tensors, sizes = describe_call(name, visits[0], args, kwargs)
+        call, tensors, sizes = describe_call(name, records[0], args, kwargs)
         seen = [
-            [*trial.batch.tensors, *(entry for entry in visit.inputs if isinstance(entry, Seen))]
-            for trial, visit in zip(self._trials, visits, strict=True)
+            [
+                *trial.batch.tensors,
+                *(entry for entry in record.inputs if isinstance(entry, TensorInfo)),
+            ]
+            for trial, record in zip(self._trials, records, strict=True)
         ]
-        shapes = output_shapes(visits, [*self._inputs, *tensors], seen)
-        outputs = [entry for entry in visits[0].outputs if isinstance(entry, Seen)]
+        shapes = output_shapes(records, [*self._inputs, *tensors], seen)
+        outputs = [entry for entry in records[0].outputs if isinstance(entry, TensorInfo)]
         likes = [
             torch.empty(shape, dtype=entry.dtype, device=entry.device)
             for shape, entry in zip(shapes, outputs, strict=True)
         ]
         if not likes:
             raise Untraceable(f"{name} must run eagerly, and returns no tensor")
-        layers = self._trials[0].layers[visits[0].first_layer : visits[0].end_layer]
-        self._mark([visit.module for visit in layers])
+        layers = self._trials[0].layers[records[0].first_layer : records[0].end_layer]
+        self._mark_layers([record.module for record in layers])
         self.trace.eager_calls.append(call)
         results = iter(EAGER_CALL(number, tensors, sizes, likes))
-        return visits[0].output_structure.build(
-            next(results) if isinstance(entry, Seen) else entry for entry in visits[0].outputs
+        return records[0].output_structure.build(
+            next(results) if isinstance(entry, TensorInfo) else entry
+            for entry in records[0].outputs
         )
 
 
@@ -221,14 +227,14 @@ def _symbolic_len(state: ModelState) -> Iterator[None]:
     def length(value: Any) -> Any:
         return value.shape[0] if isinstance(value, Tensor) and value.dim() else builtins.len(value)
 
-    homes = {
+    sources = {
         sys.modules.get(inspect.unwrap(type(module).forward).__module__)
         for module in state.modules.values()
     }
     with contextlib.ExitStack() as stack:
-        for home in homes:
-            if home and not home.__name__.startswith("torch.") and "len" not in vars(home):
-                stack.enter_context(patched(home, "len", length))
+        for source in sources:
+            if source and not source.__name__.startswith("torch.") and "len" not in vars(source):
+                stack.enter_context(patched(source, "len", length))
         yield
 
 

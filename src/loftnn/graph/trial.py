@@ -24,7 +24,7 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 @dataclass(frozen=True)
-class Seen:
+class TensorInfo:
     """What is kept of a tensor."""
 
     shape: tuple[int, ...]
@@ -34,18 +34,18 @@ class Seen:
 
 
 @dataclass(frozen=True)
-class Foreign:
+class OpaqueObject:
     """What is kept of an object that is neither a tensor nor a constant."""
 
     type_name: str
 
 
 @dataclass(eq=False)
-class Visit:
+class CallRecord:
     """One call of a module or of a custom autograd function."""
 
     callee: nn.Module | Function
-    caller: "Visit | None"
+    caller: "CallRecord | None"
     first_layer: int
     inputs: list[Any]
     checkpointed: bool = False
@@ -55,7 +55,7 @@ class Visit:
     output_structure: Structure = field(default_factory=Structure)
     written: list[int] = field(default_factory=list)  # among the tensor inputs
     aliased: list[int] = field(default_factory=list)
-    touched: set[str] = field(default_factory=set)  # parameters and buffers, its own or not
+    state_used: set[str] = field(default_factory=set)  # parameters and buffers, its own or not
 
     @property
     def module(self) -> nn.Module:
@@ -69,8 +69,8 @@ class Visit:
 @dataclass
 class Trial:
     batch: Batch
-    visits: list[Visit] = field(default_factory=list)
-    layers: list[Visit] = field(default_factory=list)
+    records: list[CallRecord] = field(default_factory=list)
+    layers: list[CallRecord] = field(default_factory=list)
     untraceable: dict[nn.Module, str] = field(default_factory=dict)  # with the reason
     assigned: dict[nn.Module, set[str]] = field(default_factory=dict)
     written_buffers: set[str] = field(default_factory=set)
@@ -114,7 +114,7 @@ def run_trial(stand_ins: StandIns, batch: Batch, rows: int) -> Trial:
             observer,
         ):
             observer.trial.output = batch.resized(rows, stand_ins.device).feed(state.model)
-        observer.notice_late_changes()
+        observer.check_late_changes()
         observer.trial.reached = reached_by_backward(flatten(observer.trial.output)[0], tensors)
         for name, value in before.items():
             if not torch.equal(state[name], value):
@@ -128,7 +128,7 @@ class _Observer(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self.trial, self._names = trial, names
-        self._stack: list[tuple[Visit, list[tuple[Tensor, int]], list[FrameType]]] = []
+        self._stack: list[tuple[CallRecord, list[tuple[Tensor, int]], list[FrameType]]] = []
         self._checkpoint: FrameType | None = None
         for module in filter(has_hooks, names):
             trial.untraceable[module] = "it has a hook"
@@ -144,21 +144,21 @@ class _Observer(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if func in (Tensor.register_hook, Tensor.retain_grad):
-            self._blame("it puts a hook on a tensor")
+            self._mark_untraceable("it puts a hook on a tensor")
         elif getattr(func, "__self__", None) is Tensor.data:
-            self._blame("it uses a tensor's .data")
+            self._mark_untraceable("it uses a tensor's .data")
         elif torch.is_inference_mode_enabled():
-            self._blame("it uses torch.inference_mode")
+            self._mark_untraceable("it uses torch.inference_mode")
         result = func(*args, **(kwargs or {}))
         if isinstance(result, (Tensor, tuple)):
             used = map(self._tensor_names.get, map(id, flatten((args, kwargs))[0]))
             for name in filter(None, used):
-                for visit, _, _ in self._stack:
-                    visit.touched.add(name)
+                for record, _, _ in self._stack:
+                    record.state_used.add(name)
         return result
 
     def on_new_function(self) -> None:
-        self._blame("it defines an autograd function while it runs")
+        self._mark_untraceable("it defines an autograd function while it runs")
 
     def around_function(self, function: Function, args: Any, run: Callable[[], Any]) -> Any:
         self._enter(function, args)
@@ -166,24 +166,24 @@ class _Observer(TorchFunctionMode):
         self._leave(output)
         return output
 
-    def notice_late_changes(self) -> None:
+    def check_late_changes(self) -> None:
         for module in self._names:
             if changed := self._changed(module):
-                root = self.trial.visits[0].module
+                root = self.trial.records[0].module
                 reason = f"it sets {self._names[module]}.{min(changed)} while it runs"
                 self.trial.untraceable.setdefault(root, reason)
 
     def _enter_module(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if changed := self._changed(module):
-            self._blame(f"it sets {self._names[module]}.{min(changed)} while it runs")
-        visit = self._enter(module, (args, kwargs))
-        if visit.checkpointed:
-            self._notice_checkpoint(visit)
-        if is_layer(module) and not visit.inside_layer:
-            visit.inside_layer = True
-            self.trial.layers.append(visit)
+            self._mark_untraceable(f"it sets {self._names[module]}.{min(changed)} while it runs")
+        record = self._enter(module, (args, kwargs))
+        if record.checkpointed:
+            self._check_checkpoint(record)
+        if is_layer(module) and not record.inside_layer:
+            record.inside_layer = True
+            self.trial.layers.append(record)
         if isinstance(module, BATCH_NORMS) and (module.training or module.running_mean is None):
-            shape = visit.inputs[0].shape
+            shape = record.inputs[0].shape
             values = math.prod(shape) / (shape[1] * self.trial.batch.rows)
             self.trial.norm_values = min(self.trial.norm_values, values)
 
@@ -192,45 +192,45 @@ class _Observer(TorchFunctionMode):
             self._stack.pop()  # the model caught an exception
         if changed := self._changed(module):
             self.trial.assigned.setdefault(module, set()).update(changed)
-            self._blame(f"it sets its attribute {min(changed)!r} while it runs")
+            self._mark_untraceable(f"it sets its attribute {min(changed)!r} while it runs")
         self._leave(output)
 
-    def _enter(self, callee: nn.Module | Function, arguments: Any) -> Visit:
-        self._notice_python_randomness()
+    def _enter(self, callee: nn.Module | Function, arguments: Any) -> CallRecord:
+        self._check_python_randomness()
         leaves, _ = flatten(arguments)
         caller, _, checkpoints_before = self._stack[-1] if self._stack else (None, None, None)
         checkpoints = _open_checkpoints()
-        visit = Visit(callee, caller, len(self.trial.layers), list(map(_remember, leaves)))
+        record = CallRecord(callee, caller, len(self.trial.layers), list(map(_summarize, leaves)))
         if caller is not None:
-            visit.inside_layer = caller.inside_layer
-            visit.checkpointed = checkpoints != checkpoints_before
+            record.inside_layer = caller.inside_layer
+            record.checkpointed = checkpoints != checkpoints_before
         tensors = [(leaf, _version(leaf)) for leaf in leaves if isinstance(leaf, Tensor)]
-        self._stack.append((visit, tensors, checkpoints))
-        self.trial.visits.append(visit)
-        return visit
+        self._stack.append((record, tensors, checkpoints))
+        self.trial.records.append(record)
+        return record
 
     def _leave(self, output: Any) -> None:
-        self._notice_python_randomness()
-        visit, tensors, _ = self._stack.pop()
-        leaves, visit.output_structure = flatten(output)
-        visit.outputs = list(map(_remember, leaves))
-        visit.end_layer = len(self.trial.layers)
+        self._check_python_randomness()
+        record, tensors, _ = self._stack.pop()
+        leaves, record.output_structure = flatten(output)
+        record.outputs = list(map(_summarize, leaves))
+        record.end_layer = len(self.trial.layers)
         returned = {_storage(leaf) for leaf in leaves if isinstance(leaf, Tensor)}
         for index, (tensor, version) in enumerate(tensors):
             if _version(tensor) != version:
-                visit.written.append(index)
+                record.written.append(index)
             if _storage(tensor) in returned:
-                visit.aliased.append(index)
+                record.aliased.append(index)
 
-    def _notice_checkpoint(self, visit: Visit) -> None:
+    def _check_checkpoint(self, record: CallRecord) -> None:
         reason = "it runs under torch.utils.checkpoint"
-        self._blame(reason)
+        self._mark_untraceable(reason)
         # Several modules under one checkpoint save less memory under one each.
         earlier, self._checkpoint = self._checkpoint, self._stack[-1][2][0]
-        if earlier is self._checkpoint and visit.caller and visit.caller.caller:
-            self.trial.untraceable.setdefault(visit.caller.module, reason)
+        if earlier is self._checkpoint and record.caller and record.caller.caller:
+            self.trial.untraceable.setdefault(record.caller.module, reason)
 
-    def _blame(self, reason: str) -> None:
+    def _mark_untraceable(self, reason: str) -> None:
         if self._stack:
             self.trial.untraceable.setdefault(self._stack[-1][0].module, reason)
 
@@ -239,16 +239,16 @@ class _Observer(TorchFunctionMode):
         now = self._attributes[module] = _attributes(module)
         return {key for key in {**before, **now} if not _same(before.get(key), now.get(key))}
 
-    def _notice_python_randomness(self) -> None:
+    def _check_python_randomness(self) -> None:
         before, self._generators = self._generators, _python_generators()
         if before != self._generators:
-            self._blame("it draws random numbers from Python or NumPy")
+            self._mark_untraceable("it draws random numbers from Python or NumPy")
 
 
-def _remember(leaf: Any) -> Any:
+def _summarize(leaf: Any) -> Any:
     if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
-        return Seen(tuple(leaf.shape), leaf.dtype, leaf.device, leaf.is_contiguous())
-    return leaf if is_plain(leaf) else Foreign(type(leaf).__name__)
+        return TensorInfo(tuple(leaf.shape), leaf.dtype, leaf.device, leaf.is_contiguous())
+    return leaf if is_plain(leaf) else OpaqueObject(type(leaf).__name__)
 
 
 def _version(tensor: Tensor) -> int:

@@ -18,12 +18,12 @@ from loftnn.cluster import Cluster, Member
 from loftnn.errors import InputError
 from loftnn.host import peak_resident_bytes, usable_cores
 from loftnn.launch.faults import Fault
-from loftnn.launch.labels import Labels
-from loftnn.launch.local import MOST_LOCAL_RANKS, Ranks, rank_environment
+from loftnn.launch.local import MOST_LOCAL_RANKS, RankProcesses, rank_environment
 from loftnn.launch.namespaces import INTERFACE, Host, name_hosts, run_isolated
+from loftnn.launch.output import PrefixedOutput
 from loftnn.launch.switch import Switch, address_of
-from loftnn.launch.throttle import Allotment, Throttle, allot
-from loftnn.launch.timetable import Timed, Timetable
+from loftnn.launch.throttle import CpuShare, Throttle, allot
+from loftnn.launch.timetable import TimedFault, Timetable
 from loftnn.units import format_bytes
 
 _MASTER_PORT = 29500
@@ -35,7 +35,7 @@ def emulate(
     cluster: Cluster,
     speeds: Sequence[float],
     command: Sequence[str],
-    faults: Sequence[Timed],
+    faults: Sequence[TimedFault],
     time_scale: float,
 ) -> int:
     """`speeds` are in cores. Returns the status of the first device that failed by itself, or 0."""
@@ -46,7 +46,7 @@ def emulate(
         )
     if not shutil.which(command[0]):
         raise InputError(f"There is no program {command[0]!r}. Give the command after --.")
-    allotments, loads = allot(speeds, usable_cores())
+    shares, loads = allot(speeds, usable_cores())
     if (busiest := max(loads.values())) > 1 + 1e-9:
         warnings.warn(
             f"The devices need more than the {len(loads)} cores here, and may run up to "
@@ -56,13 +56,13 @@ def emulate(
         )
     spare = [core for core, load in loads.items() if load == min(loads.values())]
     with Timetable(cluster, faults, time_scale) as timetable:
-        supervise = functools.partial(_supervise, cluster, allotments, spare, command, timetable)
+        supervise = functools.partial(_supervise, cluster, shares, spare, command, timetable)
         return run_isolated(supervise)
 
 
 def _supervise(
     cluster: Cluster,
-    allotments: Sequence[Allotment],
+    shares: Sequence[CpuShare],
     cores: list[int],
     command: Sequence[str],
     timetable: Timetable,
@@ -70,21 +70,21 @@ def _supervise(
     names = _host_names(cluster.members)
     name_hosts({name: address_of(rank) for rank, name in enumerate(names)})
     devices = [
-        _Device(rank, member, Host(names[rank], address_of(rank)), allotments[rank])
+        _Device(rank, member, Host(names[rank], address_of(rank)), shares[rank])
         for rank, member in enumerate(cluster.members)
     ]
-    switch = Switch(cluster, [device.host.port for device in devices])
-    labels = Labels([member.name for member in cluster.members])
-    with Ranks(survivors=True) as ranks:
+    switch = Switch(cluster, [device.host.tun_fd for device in devices])
+    output = PrefixedOutput([member.name for member in cluster.members])
+    with RankProcesses(keep_going=True) as ranks:
 
         def start(device: _Device) -> None:
             process = device.start(ranks, command, len(devices), str(timetable.path))
-            labels.follow(device.member.name, process)
+            output.relay(device.member.name, process)
 
-        def inflict(faults: Iterable[Fault]) -> None:
+        def apply_faults(faults: Iterable[Fault]) -> None:
             for fault in faults:
                 if fault.text:
-                    labels.say(f"{time.monotonic() - began:.1f} s: {fault.text}")
+                    output.say(f"{time.monotonic() - began:.1f} s: {fault.text}")
                 _change_links(switch, fault)
                 for device in (devices[rank] for rank in fault.ranks):
                     if fault.action in ("slow", "mend"):
@@ -104,23 +104,23 @@ def _supervise(
         while (status := ranks.outcome()) is None or (
             timetable.has_restarts and not ranks.signalled and all(d.killed for d in devices)
         ):
-            processes = _others()
+            processes = _device_pids()
             for device in devices:
                 device.check(processes)
             next_check = time.monotonic() + _CHECK_SECONDS
             while (now := time.monotonic()) < next_check:
-                inflict(timetable.due(now - began))
+                apply_faults(timetable.due(now - began))
                 wakes = (device.throttle.act(now) for device in devices)
                 if switch.run_until(
                     min(next_check, began + timetable.next_seconds, *wakes), timetable.pipe
                 ):
-                    inflict(timetable.written())
-    for process in _others():  # what the commands left behind holds the outputs open
+                    apply_faults(timetable.written())
+    for process in _device_pids():  # what the commands left behind holds the outputs open
         with contextlib.suppress(ProcessLookupError):
             os.kill(process, signal.SIGKILL)
     for fault in timetable.faults_left:
-        labels.say(f"The run ended before this fault: {fault.text}")
-    labels.finish()
+        output.say(f"The run ended before this fault: {fault.text}")
+    output.finish()
     return status
 
 
@@ -132,21 +132,21 @@ def _change_links(switch: Switch, fault: Fault) -> None:
         elif fault.action in ("mend", "open"):
             switch.down[link].discard(reason)
         if fault.action in ("slow", "mend"):
-            switch.most_rates[link] = fault.value
+            switch.rate_caps[link] = fault.value
 
 
-def _others() -> list[int]:
+def _device_pids() -> list[int]:
     """The processes of the devices, which are all that this PID namespace shows."""
     return [process for process in psutil.pids() if process != os.getpid()]
 
 
 class _Device:
-    def __init__(self, rank: int, member: Member, host: Host, allotment: Allotment) -> None:
-        self.member, self.host, self.throttle = member, host, Throttle(allotment)
-        self._rank, self._cores, self.killed = rank, allotment.cores, False
+    def __init__(self, rank: int, member: Member, host: Host, share: CpuShare) -> None:
+        self.member, self.host, self.throttle = member, host, Throttle(share)
+        self._rank, self._cores, self.killed = rank, share.cores, False
 
     def start(
-        self, ranks: Ranks, command: Sequence[str], count: int, faults: str
+        self, ranks: RankProcesses, command: Sequence[str], count: int, faults: str
     ) -> "subprocess.Popen[bytes]":
         self.killed = False
         environment = {
@@ -180,9 +180,9 @@ class _Device:
         except OSError as error:
             raise InputError(f"Cannot run {command[0]!r}: {error.strerror}. Check it.") from None
 
-    def kill(self, ranks: Ranks) -> None:
+    def kill(self, ranks: RankProcesses) -> None:
         self.killed = True
-        for process in filter(self.host.holds, _others()):
+        for process in filter(self.host.contains, _device_pids()):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process, signal.SIGKILL)
         ranks.kill(self._rank)
@@ -190,7 +190,7 @@ class _Device:
     def check(self, processes: Sequence[int]) -> None:
         """Finds this device's processes among those, and kills any that is over its memory."""
         groups, limit = set(), self.member.memory_bytes
-        for process in filter(self.host.holds, processes):
+        for process in filter(self.host.contains, processes):
             with contextlib.suppress(OSError):  # it has just ended
                 groups.add(os.getpgid(process))
                 if limit and (peak := peak_resident_bytes(process)) > limit:

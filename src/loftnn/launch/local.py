@@ -36,20 +36,20 @@ def rank_environment(rank: int, count: int, port: int) -> dict[str, str]:
     }
 
 
-class Ranks(contextlib.ExitStack):
+class RankProcesses(contextlib.ExitStack):
     """Processes that get this one's Ctrl-C and SIGTERM, and that end with the `with` block.
 
     With `survivors`, the others go on when one fails.
     """
 
-    def __init__(self, survivors: bool) -> None:
+    def __init__(self, keep_going: bool) -> None:
         super().__init__()
         self.processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._survivors, self._noted = survivors, set[int]()
+        self._keep_going, self._reported = keep_going, set[int]()
         self._status, self._deadline = 0, math.inf
         self.signalled = False
         for number in ENDING_SIGNALS:
-            self.callback(signal.signal, number, signal.signal(number, self._pass_on))
+            self.callback(signal.signal, number, signal.signal(number, self._forward_signal))
 
     def start(
         self,
@@ -73,7 +73,7 @@ class Ranks(contextlib.ExitStack):
             **streams,
         )
         self.processes[rank] = process
-        self._noted.discard(rank)
+        self._reported.discard(rank)
         self.callback(process.wait)
         self.callback(process.kill)
         return process
@@ -82,30 +82,30 @@ class Ranks(contextlib.ExitStack):
         """Once it is over: the status of the first rank that failed, or 0."""
         codes = {rank: process.poll() for rank, process in self.processes.items()}
         for rank, code in codes.items():
-            if code and rank not in self._noted and self._deadline == math.inf:
-                self._noted.add(rank)
+            if code and rank not in self._reported and self._deadline == math.inf:
+                self._reported.add(rank)
                 self._status = self._status or (code if code > 0 else 128 - code)
-                going_on = " The others go on." * (self._survivors and None in codes.values())
+                going_on = " The others go on." * (self._keep_going and None in codes.values())
                 if code < 0 or going_on:
                     how = f"was ended by {signal.Signals(-code).name}" if code < 0 else "has failed"
                     print(f"Rank {rank} {how}.{going_on}", file=sys.stderr)
-                if not self._survivors:
-                    self._wind_down(_GRACE_SECONDS)
+                if not self._keep_going:
+                    self._end_within(_GRACE_SECONDS)
         over = None not in codes.values() or time.monotonic() > self._deadline
         return self._status if over else None
 
     def kill(self, rank: int) -> None:
         """On purpose, so it is no failure."""
-        self._noted.add(rank)
+        self._reported.add(rank)
         self.processes[rank].kill()
         self.processes[rank].wait()
 
-    def _wind_down(self, seconds: float) -> None:
+    def _end_within(self, seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
-    def _pass_on(self, number: int, _frame: FrameType | None) -> None:
+    def _forward_signal(self, number: int, _frame: FrameType | None) -> None:
         patient = number == signal.SIGTERM and not self.signalled
-        self._wind_down(_CHECKPOINT_SECONDS if patient else _GRACE_SECONDS)
+        self._end_within(_CHECKPOINT_SECONDS if patient else _GRACE_SECONDS)
         if not self.signalled:
             self.signalled, self._status = True, self._status or 128 + number
             for process in self.processes.values():
@@ -113,20 +113,20 @@ class Ranks(contextlib.ExitStack):
 
 
 def run_ranks(
-    command: Sequence[str], count: int, survivors: bool = False, one_will_do: bool = False
+    command: Sequence[str], count: int, keep_going: bool = False, any_success: bool = False
 ) -> int:
     """Returns the status of the first rank that failed, or 0. No rank outlives this call.
 
     With `one_will_do` it is 0 if any rank gets to the end.
     """
     port = free_port()
-    with Ranks(survivors) as ranks:
+    with RankProcesses(keep_going) as ranks:
         for rank in range(count):
             ranks.start(rank, command, rank_environment(rank, count, port))
         while (status := ranks.outcome()) is None:
             time.sleep(_POLL_SECONDS)
         finished = any(process.poll() == 0 for process in ranks.processes.values())
-        return 0 if one_will_do and finished and not ranks.signalled else status
+        return 0 if any_success and finished and not ranks.signalled else status
 
 
 def end_with_parent() -> None:

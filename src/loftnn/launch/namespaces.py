@@ -26,12 +26,12 @@ _TUN_WITH_OFFLOAD_HEADER, _CHECKSUMS_AND_SEGMENTS, _UP = 0x5001, 0x3, 0x1
 _QUEUED_PACKETS = 4096
 
 
-def _system(name: str, *args: object) -> None:
+def _call_libc(name: str, *args: object) -> None:
     if getattr(ctypes.CDLL(None, use_errno=True), name)(*args):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def _refusal(what: str, error: OSError) -> LoftError:
+def _not_permitted(what: str, error: OSError) -> LoftError:
     return LoftError(
         f"This machine does not let you {what} ({error.strerror}). Run loftnn emulate as root. "
         "A container also needs --cap-add SYS_ADMIN --cap-add NET_ADMIN --device /dev/net/tun."
@@ -46,27 +46,27 @@ def run_isolated(function: Callable[[], int]) -> int:
             "To see a cluster's plan without them, use loftnn plan."
         )
 
-    def leave_the_machine() -> int:
+    def enter_namespaces() -> int:
         user, group = os.geteuid(), os.getegid()
         try:
-            _system("unshare", _NEW_MOUNTS | _NEW_PROCESSES | (_NEW_USERS if user else 0))
+            _call_libc("unshare", _NEW_MOUNTS | _NEW_PROCESSES | (_NEW_USERS if user else 0))
             if user:
                 Path("/proc/self/setgroups").write_text("deny")
                 Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
                 Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-            _system("mount", b"none", b"/", None, _ALL_PRIVATE, None)
+            _call_libc("mount", b"none", b"/", None, _ALL_PRIVATE, None)
         except OSError as error:
-            raise _refusal("make namespaces", error) from None
+            raise _not_permitted("make namespaces", error) from None
         return _in_child(first_process)
 
     def first_process() -> int:
         try:
-            _system("mount", b"proc", b"/proc", b"proc", _HARMLESS_MOUNT, None)
+            _call_libc("mount", b"proc", b"/proc", b"proc", _HARMLESS_MOUNT, None)
         except OSError as error:
-            raise _refusal("mount /proc in a namespace", error) from None
+            raise _not_permitted("mount /proc in a namespace", error) from None
         return function()
 
-    return _in_child(leave_the_machine)
+    return _in_child(enter_namespaces)
 
 
 def _in_child(function: Callable[[], int]) -> int:
@@ -105,7 +105,7 @@ def name_hosts(addresses: Mapping[str, str]) -> None:
         file.writelines(f"::ffff:{address} {name}.mapped\n" for name, address in addresses.items())
         file.flush()
         if Path("/etc/hosts").exists():
-            _system("mount", os.fsencode(file.name), b"/etc/hosts", None, _BIND, None)
+            _call_libc("mount", os.fsencode(file.name), b"/etc/hosts", None, _BIND, None)
 
 
 class Host:
@@ -121,12 +121,12 @@ class Host:
             fcntl.ioctl(handle, request, struct.pack("16s24s", interface.encode(), value))
 
         try:
-            _system("unshare", _NEW_NETWORK | _NEW_HOST_NAME)
-            self.port = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
-            configure(self.port, _TUN_ATTACH, struct.pack("H", _TUN_WITH_OFFLOAD_HEADER))
+            _call_libc("unshare", _NEW_NETWORK | _NEW_HOST_NAME)
+            self.tun_fd = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
+            configure(self.tun_fd, _TUN_ATTACH, struct.pack("H", _TUN_WITH_OFFLOAD_HEADER))
         except OSError as error:
-            raise _refusal("make a network interface with /dev/net/tun", error) from None
-        fcntl.ioctl(self.port, _TUN_OFFLOAD, _CHECKSUMS_AND_SEGMENTS)
+            raise _not_permitted("make a network interface with /dev/net/tun", error) from None
+        fcntl.ioctl(self.tun_fd, _TUN_OFFLOAD, _CHECKSUMS_AND_SEGMENTS)
         socket.sethostname(name)
         with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
             for request, text in ((_SET_ADDRESS, address), (_SET_MASK, "255.255.255.0")):
@@ -141,9 +141,9 @@ class Host:
 
     def enter(self) -> None:
         for handle in self._handles:
-            _system("setns", handle, 0)
+            _call_libc("setns", handle, 0)
 
-    def holds(self, process: int) -> bool:
+    def contains(self, process: int) -> bool:
         try:
             return Path(f"/proc/{process}/ns/net").stat().st_ino == self._identity
         except OSError:

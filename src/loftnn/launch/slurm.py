@@ -26,7 +26,7 @@ _SUBMIT_SECONDS = 120
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
     """None leaves a value to Slurm, or for the rendezvous to LoftNN."""
 
     command: Sequence[str]
@@ -63,11 +63,11 @@ class Request:
             raise InputError(f"{self.venv} has no bin/activate. Give --venv a virtual environment.")
 
 
-def batch_script(request: Request, strategy: str) -> str:
+def batch_script(request: JobRequest, strategy: str) -> str:
     """For any strategy but hybrid, `--strategy` is added to the command."""
     command = list(request.command)
     trains = ("loftnn", "train") in itertools.pairwise(Path(word).name for word in command)
-    survivors = trains and "--recover" in command
+    keep_going = trains and "--recover" in command
     if strategy != "hybrid":
         if trains:
             raise InputError(f"loftnn train does not run under {strategy}. Use --strategy hybrid.")
@@ -92,7 +92,7 @@ def batch_script(request: Request, strategy: str) -> str:
     }
     lines = ["#!/bin/bash -l" if request.modules else "#!/bin/bash"]
     lines += [f"#SBATCH --{name}={value}" for name, value in directives.items() if value]
-    lines += ["#SBATCH --no-kill"] if survivors else []
+    lines += ["#SBATCH --no-kill"] if keep_going else []
     lines += ["", "set -e  # Slurm reads no directive after this line"]
     lines += [f"module load {_quoted(module)}" for module in request.modules]
     if request.venv:
@@ -111,7 +111,7 @@ def batch_script(request: Request, strategy: str) -> str:
         words = f"bash -c {_quoted(f'exec {words}')}"
     cpus = f" --cpus-per-task={request.cpus_per_task}" if request.cpus_per_task else ""
     lines += ["", "# Each task finds its rank and the others from Slurm's variables."]
-    on_failure = "--no-kill --kill-on-bad-exit=0 --wait=0" if survivors else "--kill-on-bad-exit=1"
+    on_failure = "--no-kill --kill-on-bad-exit=0 --wait=0" if keep_going else "--kill-on-bad-exit=1"
     return "\n".join([*lines, f"srun {on_failure}{cpus} -- {words}", ""])
 
 

@@ -33,55 +33,55 @@ def address_of(rank: int) -> str:
 
 
 class Switch:
-    def __init__(self, cluster: Cluster, ports: Sequence[int]) -> None:
-        self._ports = list(ports)
+    def __init__(self, cluster: Cluster, tun_fds: Sequence[int]) -> None:
+        self._tun_fds = list(tun_fds)
         self._links = {
-            (ports[a], socket.inet_aton(address_of(b))): (
+            (tun_fds[a], socket.inet_aton(address_of(b))): (
                 (a, b),
                 (a, b) if cluster.media[a, b] == OWN_MEDIUM else int(cluster.media[a, b]),
                 float(cluster.bytes_per_second[a, b]),
                 float(cluster.delay_seconds[a, b]),
             )
-            for a, b in itertools.permutations(range(len(ports)), 2)
+            for a, b in itertools.permutations(range(len(tun_fds)), 2)
         }
         self.down: dict[tuple[int, int], set[str]] = defaultdict(set)  # with the reasons
-        self.most_rates: dict[tuple[int, int], float] = {}
+        self.rate_caps: dict[tuple[int, int], float] = {}
         self._free_at: dict[object, float] = defaultdict(float)
-        self._under_way: list[tuple[float, int, int, bytes]] = []
+        self._in_flight: list[tuple[float, int, int, bytes]] = []
         self._numbers = itertools.count()
 
-    def run_until(self, deadline: float, alarm: int) -> bool:
+    def run_until(self, deadline: float, wake_fd: int) -> bool:
         """By `time.monotonic`. It ends early, with True, when the file `alarm` can be read."""
-        under_way = self._under_way
+        in_flight = self._in_flight
         while (now := time.monotonic()) < deadline:
-            wake = min(deadline, under_way[0][0]) if under_way else deadline
-            for port in select.select([*self._ports, alarm], [], [], max(0.0, wake - now))[0]:
-                if port == alarm:
+            wake = min(deadline, in_flight[0][0]) if in_flight else deadline
+            for tun_fd in select.select([*self._tun_fds, wake_fd], [], [], max(0.0, wake - now))[0]:
+                if tun_fd == wake_fd:
                     return True
                 with contextlib.suppress(BlockingIOError):
                     for _ in range(_BURST_PACKETS):
-                        self._accept(port, os.read(port, _LONGEST_PACKET_BYTES))
+                        self._accept(tun_fd, os.read(tun_fd, _LONGEST_PACKET_BYTES))
             due = time.monotonic() + _EARLY_SECONDS
-            while under_way and under_way[0][0] <= due:
-                _, _, port, packet = heapq.heappop(under_way)
+            while in_flight and in_flight[0][0] <= due:
+                _, _, tun_fd, packet = heapq.heappop(in_flight)
                 with contextlib.suppress(OSError):  # a network may lose a packet
-                    os.write(port, packet)
+                    os.write(tun_fd, packet)
         return False
 
-    def _accept(self, port: int, packet: bytes) -> None:
-        if not (link := self._links.get((port, packet[_DESTINATION]))):
+    def _accept(self, tun_fd: int, packet: bytes) -> None:
+        if not (link := self._links.get((tun_fd, packet[_DESTINATION]))):
             return
         pair, medium, rate, delay = link
         if self.down.get(pair):
             return
-        exit_port, rate = self._ports[pair[1]], min(rate, self.most_rates.get(pair, rate))
+        exit_fd, rate = self._tun_fds[pair[1]], min(rate, self.rate_caps.get(pair, rate))
         now = time.monotonic()
         start = max(now, self._free_at[medium])
         if _is_acknowledgement(packet):
             # Behind the other direction's data they would arrive in bursts, and idle the link. A
             # real sender's own queue is too short for that.
             self._free_at[medium] = start + (seconds := _ACKNOWLEDGEMENT_BYTES / rate)
-            return self._send(now + seconds + delay, exit_port, packet)
+            return self._send(now + seconds + delay, exit_fd, packet)
         if start - now > max(_QUEUE_SECONDS + delay, _LEAST_QUEUE_BYTES / rate):
             return
         (segment_bytes,) = _OFFLOAD_HEADER.unpack_from(packet)
@@ -89,10 +89,10 @@ class Switch:
         segments = math.ceil(payload / segment_bytes) if segment_bytes else 1
         end = start + (payload + segments * (_TCP_IP_BYTES + _ETHERNET_BYTES)) / rate
         self._free_at[medium] = end
-        self._send(end + delay, exit_port, packet)
+        self._send(end + delay, exit_fd, packet)
 
-    def _send(self, arrival: float, port: int, packet: bytes) -> None:
-        heapq.heappush(self._under_way, (arrival, next(self._numbers), port, packet))
+    def _send(self, arrival: float, tun_fd: int, packet: bytes) -> None:
+        heapq.heappush(self._in_flight, (arrival, next(self._numbers), tun_fd, packet))
 
 
 def _is_acknowledgement(packet: bytes) -> bool:

@@ -11,7 +11,7 @@ _CYCLE_SECONDS = 0.02
 
 
 @dataclass(frozen=True)
-class Allotment:
+class CpuShare:
     """A device runs on `cores` for the part `duty` of each cycle, from `phase` on."""
 
     cores: Sequence[int]
@@ -19,34 +19,32 @@ class Allotment:
     duty: float
 
 
-def allot(
-    speeds: Sequence[float], cores: Sequence[int]
-) -> tuple[list[Allotment], dict[int, float]]:
+def allot(speeds: Sequence[float], cores: Sequence[int]) -> tuple[list[CpuShare], dict[int, float]]:
     """Devices that share a core take turns. Also gives each core's load, which may exceed 1."""
     loads, found = dict.fromkeys(cores, 0.0), {}
     for rank in sorted(range(len(speeds)), key=lambda rank: -speeds[rank]):
         chosen = sorted(cores, key=loads.__getitem__)[: math.ceil(speeds[rank])]
         phase, duty = max(loads[core] for core in chosen), speeds[rank] / len(chosen)
         loads.update(dict.fromkeys(chosen, phase + duty))
-        found[rank] = Allotment(chosen, phase % 1, min(duty, 1.0))
+        found[rank] = CpuShare(chosen, phase % 1, min(duty, 1.0))
     return [found[rank] for rank in range(len(speeds))], loads
 
 
 class Throttle:
     """Of one device. `groups` are its process groups."""
 
-    def __init__(self, allotment: Allotment) -> None:
-        self._allotment = allotment
+    def __init__(self, share: CpuShare) -> None:
+        self._share = share
         self._stopped: Collection[int] = ()
         self.groups: Collection[int] = ()
         self.slowdown = 1.0
 
     def act(self, now: float) -> float:
         """Stops or continues the device, and tells when to do so again."""
-        duty = self._allotment.duty / self.slowdown
+        duty = self._share.duty / self.slowdown
         if duty >= 1 and not self._stopped:
             return math.inf
-        place = (now / _CYCLE_SECONDS - self._allotment.phase) % 1
+        place = (now / _CYCLE_SECONDS - self._share.phase) % 1
         if place < duty:
             _signal(self._stopped, signal.SIGCONT)
             self._stopped = ()

@@ -15,20 +15,20 @@ from loftnn.contact import Contact
 from loftnn.errors import InputError
 from loftnn.launch.faults import Fault, parse
 
-Timed = tuple[float, Fault]
+TimedFault = tuple[float, Fault]
 
 
 class Timetable(contextlib.ExitStack):
     """Contact windows run `time_scale` times as fast. A line in the pipe `path` is a fault now."""
 
-    def __init__(self, cluster: Cluster, faults: Sequence[Timed], time_scale: float) -> None:
+    def __init__(self, cluster: Cluster, faults: Sequence[TimedFault], time_scale: float) -> None:
         super().__init__()
         self._cluster, self._unread = cluster, b""
-        windows = (_changes(cluster, contact, time_scale) for contact in cluster.contacts)
+        windows = (_contact_events(cluster, contact, time_scale) for contact in cluster.contacts)
         ordered = sorted(faults, key=lambda timed: timed[0])
         self.faults_left = [fault for _, fault in ordered]
-        self._coming = heapq.merge(*windows, ordered, key=lambda timed: timed[0])
-        self._next = next(self._coming, None)
+        self._upcoming = heapq.merge(*windows, ordered, key=lambda timed: timed[0])
+        self._next = next(self._upcoming, None)
         self.path = Path(self.enter_context(tempfile.TemporaryDirectory())) / "faults"
         os.mkfifo(self.path, 0o600)
         self.pipe = os.open(self.path, os.O_RDWR | os.O_NONBLOCK)
@@ -44,7 +44,7 @@ class Timetable(contextlib.ExitStack):
 
     def due(self, seconds: float) -> Iterator[Fault]:
         while self._next and self._next[0] <= seconds:
-            fault, self._next = self._next[1], next(self._coming, None)
+            fault, self._next = self._next[1], next(self._upcoming, None)
             self.faults_left = [other for other in self.faults_left if other is not fault]
             yield fault
 
@@ -58,7 +58,7 @@ class Timetable(contextlib.ExitStack):
                     print(f"loftnn: error: {error}", file=sys.stderr)
 
 
-def _changes(cluster: Cluster, contact: Contact, time_scale: float) -> Iterator[Timed]:
+def _contact_events(cluster: Cluster, contact: Contact, time_scale: float) -> Iterator[TimedFault]:
     pairs = itertools.permutations(range(len(cluster.members)), 2)
     links = tuple(pair for pair in pairs if cluster.contact(*pair) is contact)
     names = " and ".join(cluster.members[rank].name for rank in links[0]) if links else ""

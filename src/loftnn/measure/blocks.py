@@ -30,13 +30,8 @@ class Blocks:
         device: torch.device,
         loss: tuple[Callable[[Any, Any], Tensor], Batch] | None = None,
     ) -> None:
-        self.state, self.graph, self.sample, self.device, self.loss = (
-            state,
-            graph,
-            sample,
-            device,
-            loss,
-        )
+        self.state, self.graph, self.sample = state, graph, sample
+        self.device, self.loss = device, loss
         self.starts, self.rigid, self.layer_names = [0], [False], ["the model"]
         self.state_used: Sequence[set[str]] = [set(state.parameters)]
         self.users: dict[Node, list[int]] = {}
@@ -59,14 +54,16 @@ class Blocks:
         cutting = self._cutting
         return [cutting is not None and cutting.code(n).repeatable for n in range(len(self))]
 
-    def needs(self, block: int) -> list[Node]:
+    def received(self, block: int) -> list[Node]:
         return self._cutting.code(block).received if self._cutting else []
 
-    def work(self, block: int, live: Values) -> Hashable:
+    def timing_key(self, block: int, live: Values) -> Hashable:
         """Equal for two blocks that take equally long."""
         if self._cutting is None or block == len(self) - 1:  # the last one has the loss
             return block
-        tracked = tuple(getattr(live[node], "requires_grad", False) for node in self.needs(block))
+        tracked = tuple(
+            getattr(live[node], "requires_grad", False) for node in self.received(block)
+        )
         return self._cutting.operations(block), tracked
 
     def still_needed(self, live: Values, block: int) -> Values:

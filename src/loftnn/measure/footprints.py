@@ -38,7 +38,9 @@ def measure_footprints(blocks: Blocks) -> Footprints:
         if later:
             ties.append(Crossing(first, later, 0, size, tensor.requires_grad))
     stand_ins = StandIns(state, blocks.device)
-    (few, _, _), (more, values, output_bytes) = (_walk(blocks, stand_ins, rows) for rows in _ROWS)
+    (few, _, _), (more, values, output_bytes) = (
+        _measure(blocks, stand_ins, rows) for rows in _ROWS
+    )
     per_row = (more - few).clip(0) / (_ROWS[1] - _ROWS[0])
     saved, working = np.stack([per_row, (more - per_row * _ROWS[1]).clip(0)], 1)
     return Footprints(
@@ -65,7 +67,7 @@ def _linears(blocks: Blocks) -> tuple[Array, Array]:
     for name, (bias, calls) in find_linears(graph).items():
         users = {bisect.bisect_right(blocks.starts, call.layer) - 1 for call in calls}
         sizes = [math.prod(node.shape or ()) for call in calls for node in (call.args[0], call)]
-        if len(users) == 1 and not any(map(graph.sizes.depends_on_data, sizes)):
+        if len(users) == 1 and all(map(graph.sizes.knows, sizes)):
             weight, block = blocks.state[name], users.pop()
             parameters[block] += sum(blocks.state[n].nbytes for n in (name, bias) if n)
             counts = np.reshape(graph.sizes.evaluate(tuple(sizes), shapes), (-1, 2))
@@ -73,7 +75,7 @@ def _linears(blocks: Blocks) -> tuple[Array, Array]:
     return parameters, values
 
 
-def _walk(blocks: Blocks, stand_ins: StandIns, rows: int) -> tuple[Array, list[Crossing], int]:
+def _measure(blocks: Blocks, stand_ins: StandIns, rows: int) -> tuple[Array, list[Crossing], int]:
     """Each block's saved and working bytes, the crossings, and the bytes of the outputs."""
     sizes, crossings = np.zeros((2, len(blocks))), []
     live: Values = {}
@@ -89,7 +91,7 @@ def _walk(blocks: Blocks, stand_ins: StandIns, rows: int) -> tuple[Array, list[C
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
             for block in range(len(blocks)):
-                received = {node: live[node] for node in blocks.needs(block)}
+                received = {node: live[node] for node in blocks.received(block)}
                 produced, outputs, _ = blocks.forward(block, rows, received)()
                 before, after = _bytes(received.values()), _bytes([*produced.values(), *outputs])
                 # The gradients on both sides, and one more tensor in between.

@@ -48,11 +48,11 @@ def profile(blocks: Blocks, least_rows: int, most_rows: int) -> Profile:
                 break
             rows.append(larger)
         in_turn = _time_blocks(blocks, rows, functools.partial(show, "Comparing batch sizes"))
-    seconds = np.stack(list(map(_at_level_of, np.minimum(apart, in_turn), in_turn)))
+    seconds = np.stack(list(map(_rescaled_to, np.minimum(apart, in_turn), in_turn)))
     return Profile(rows, seconds, float(np.median(rates)))
 
 
-def _at_level_of(least: Array, in_turn: Array) -> Array:
+def _rescaled_to(least: Array, in_turn: Array) -> Array:
     """A device's speed changes within seconds, so only sizes that were timed in turn compare."""
     totals = least.sum(0)
     large = (totals >= min(totals.mean(), totals.max())) & (totals > 0)
@@ -64,7 +64,7 @@ def _time_blocks(blocks: Blocks, sizes: Sequence[int], show: Callable[[float], N
     seconds, alike = np.zeros((len(sizes), 3, len(blocks))), defaultdict(list)
     for block in range(len(blocks)):
         show(block / len(blocks))
-        alike[blocks.work(block, live[0])].append(block)
+        alike[blocks.timing_key(block, live[0])].append(block)
         _run_block(blocks, block, sizes[0], live[0])  # warms up
         for place, rows in enumerate(sizes):
             seconds[place, :, block], produced = _run_block(blocks, block, rows, live[place])
@@ -78,7 +78,7 @@ def _time_blocks(blocks: Blocks, sizes: Sequence[int], show: Callable[[float], N
 
 def _run_block(blocks: Blocks, block: int, rows: int, live: Values) -> tuple[list[float], Values]:
     deferred, device = Deferred(), blocks.device
-    received = {node: _fresh(live[node]) for node in blocks.needs(block)}
+    received = {node: _writable(live[node]) for node in blocks.received(block)}
     forward = blocks.forward(block, rows, received, deferred.swap)
     start = work_clock(device)
     produced, _, ends = forward()
@@ -101,7 +101,7 @@ def _detached(value: Any) -> Any:
     )
 
 
-class _Source(torch.autograd.Function):
+class _WritableInput(torch.autograd.Function):
     """A tensor that needs a gradient and may be written to, and whose gradient costs nothing."""
 
     @staticmethod
@@ -113,5 +113,5 @@ class _Source(torch.autograd.Function):
         return None
 
 
-def _fresh(value: Any) -> Any:
-    return _Source.apply(value) if isinstance(value, Tensor) else value
+def _writable(value: Any) -> Any:
+    return _WritableInput.apply(value) if isinstance(value, Tensor) else value

@@ -24,8 +24,8 @@ from loftnn.measure.devices import core_gflops, gflops, kind_of, one_thread, wor
 from loftnn.measure.footprints import measure_footprints
 from loftnn.measure.links import probe_links
 from loftnn.measure.optimizers import OptimizerFactory, measure_optimizer
-from loftnn.measure.pace import pace
 from loftnn.measure.profiler import Profile, profile
+from loftnn.measure.speed import measure_speed
 from loftnn.planning.cost_model import Capacity, CostModel
 from loftnn.planning.costs import BlockCosts, Footprints, Timings, over_each_cut
 from loftnn.planning.pieces import rows_for_norm
@@ -62,7 +62,7 @@ class Subject:
         floats = (tensor for tensor in tensors if tensor.is_floating_point())
         return max(floats, key=torch.numel, default=torch.empty(0)).dtype
 
-    def measure_extras(self) -> tuple[float, float, float]:
+    def measure_byte_costs(self) -> tuple[float, float, float]:
         """For each byte: the optimizer's seconds and its state, and the codec's seconds."""
         state, device = self.blocks.state, self.blocks.device
         return (
@@ -90,7 +90,7 @@ def measure_members(call: Call, seconds: float = _SPEED_SECONDS) -> list[Member]
             gflops=rate,
             memory_bytes=held[rank] + free[rank] // sharing[host, devices[rank]],
         )
-        for rank, (host, rate) in enumerate(zip(hosts, _evened(rates, kinds), strict=True))
+        for rank, (host, rate) in enumerate(zip(hosts, _average_similar(rates, kinds), strict=True))
     ]
 
 
@@ -112,7 +112,7 @@ def survey(call: Call, subject: Subject, given: Cluster | None) -> CostModel:
     own: dict[str, Any] = {}
     if call.rank == max(alike, key=lambda rank: (cached[rank], members[rank].gflops, -rank)):
         found = found or _profile_within(subject, sizes, limit)
-        own = {"profile": cache.as_json(found), "extras": subject.measure_extras()}
+        own = {"profile": cache.as_json(found), "extras": subject.measure_byte_costs()}
     if given and call.rank == 0:
         own["core"] = core_gflops()
     reports = call.exchange(own)
@@ -136,7 +136,7 @@ def survey(call: Call, subject: Subject, given: Cluster | None) -> CostModel:
     capacities = [
         Capacity(kind, speed, *memory)
         for kind, speed, memory in zip(
-            kinds, speeds if given else _evened(speeds, kinds), memories, strict=True
+            kinds, speeds if given else _average_similar(speeds, kinds), memories, strict=True
         )
     ]
     extras = {kind: report["extras"] for kind, report in profiles.items()}
@@ -148,11 +148,11 @@ def _speed_and_links(
 ) -> tuple[float, tuple[Array, Array]]:
     # All at once, so that ranks which share a processor see that. And twice, since a passing load
     # on one device would tilt the plan.
-    room = _room_bytes(blocks, limit_bytes)
-    paces = [pace(blocks, times, sizes, room, wall_clock, call.exchange)]
+    available = _available_bytes(blocks, limit_bytes)
+    speeds = [measure_speed(blocks, times, sizes, available, wall_clock, call.exchange)]
     links = probe_links(call)
-    paces.append(pace(blocks, times, sizes, room, wall_clock, call.exchange))
-    found = list(filter(None, paces)) or [
+    speeds.append(measure_speed(blocks, times, sizes, available, wall_clock, call.exchange))
+    found = list(filter(None, speeds)) or [
         gflops(blocks.device, wall_clock, _SPEED_SECONDS) / times.gflops
     ]
     # Training meets such loads too, so they lower all speeds alike.
@@ -166,7 +166,9 @@ def survey_again(call: Call, blocks: Blocks, cost_model: CostModel) -> CostModel
     speed, (rates, delays) = _speed_and_links(
         call, blocks, costs.timings[own.kind], costs.sizes, own.limit_bytes
     )
-    speeds = _evened(call.exchange(speed), [capacity.kind for capacity in cost_model.capacities])
+    speeds = _average_similar(
+        call.exchange(speed), [capacity.kind for capacity in cost_model.capacities]
+    )
     capacities = [replace(c, speed=s) for c, s in zip(cost_model.capacities, speeds, strict=True)]
     cluster = replace(cost_model.cluster, bytes_per_second=rates, delay_seconds=delays)
     return CostModel(costs, cluster, capacities)
@@ -184,7 +186,7 @@ def survey_here(subject: Subject, cluster: Cluster) -> CostModel:
                 subject, sizes, process_memory.held_bytes(blocks.device) + free_memory("cpu")
             )
             cache.store(file, found)
-        extras = subject.measure_extras()
+        extras = subject.measure_byte_costs()
     base = min(_base_bytes(blocks), _FRESH_PROCESS_BYTES)
     capacities = [
         Capacity(
@@ -204,8 +206,8 @@ def _profile_within(subject: Subject, sizes: Footprints, limit_bytes: int) -> Pr
     live = over_each_cut(sizes.values, len(blocks))[0, 0, :-1]
     per_row = (sizes.saved[0] + 2 * sizes.working[0] + live).max()
     fixed = (sizes.saved[1] + 4 * sizes.largest_trainable + sizes.trainable).max()
-    room = _room_bytes(blocks, limit_bytes)
-    rows = min(subject.most_rows, 0.5 * (room - fixed) / max(per_row, 1))
+    available = _available_bytes(blocks, limit_bytes)
+    rows = min(subject.most_rows, 0.5 * (available - fixed) / max(per_row, 1))
     found = profile(blocks, subject.least_rows, int(max(subject.least_rows, rows)))
     if blocks.device.type == "cpu":
         # Stand-ins stay in the processor's cache. Real weights come from memory for each piece,
@@ -213,11 +215,12 @@ def _profile_within(subject: Subject, sizes: Footprints, limit_bytes: int) -> Pr
         fetched = np.stack([sizes.parameters, sizes.parameters, 2 * sizes.trainable])
         found = replace(found, seconds=found.seconds + _MEMORY_SECONDS_PER_BYTE * fetched)
     return replace(
-        found, seconds=found.seconds / (pace(blocks, found, sizes, room, work_clock) or 1)
+        found,
+        seconds=found.seconds / (measure_speed(blocks, found, sizes, available, work_clock) or 1),
     )
 
 
-def _room_bytes(blocks: Blocks, limit_bytes: float) -> float:
+def _available_bytes(blocks: Blocks, limit_bytes: float) -> float:
     return limit_bytes - process_memory.held_bytes(blocks.device) - _RUNTIME_BYTES
 
 
@@ -256,7 +259,7 @@ def _costs(
     )
 
 
-def _evened(speeds: Sequence[float], kinds: Sequence[str]) -> list[float]:
+def _average_similar(speeds: Sequence[float], kinds: Sequence[str]) -> list[float]:
     groups: list[list[int]] = []
     for rank in sorted(range(len(speeds)), key=lambda rank: (kinds[rank], speeds[rank])):
         first = groups[-1][0] if groups else None

@@ -23,11 +23,11 @@ _HELD_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
 _LEAST_GAIN = 1.003  # for which a stage holds more
 
 
-class Fitting:
+class MemoryFitter:
     """Of a plan whose stages start at layer numbers."""
 
     def __init__(self, plan: Plan, problem: Problem) -> None:
-        self._plan, self._problem, self._prices = plan, problem, problem.cost_model
+        self._plan, self._problem, self._cost_model = plan, problem, problem.cost_model
         self._blocks = list(itertools.pairwise(first_blocks(plan, problem.cost_model)))
         self._memory = [problem.cost_model.memory.stages(*pair) for pair in self._blocks]
         pieces = cut_into_pieces(plan, problem.rows, problem.cost_model.costs.least_rows)
@@ -46,15 +46,15 @@ class Fitting:
 
     def best(self, slacks: Sequence[float] = SLACKS) -> Plan | None:
         """With its predictions. Among times within 1%, the one with the earliest of `slacks`."""
-        simulator = Simulator(self._plan, self._prices, self._problem.rows)
+        simulator = Simulator(self._plan, self._cost_model, self._problem.rows)
         count = len(self._blocks)
-        wishes = [simulator.in_flight(slack) for slack in slacks]
-        options = [self._fitted(wish, self._problem.options.use_ambp) for wish in wishes]
+        requests = [simulator.in_flight(slack) for slack in slacks]
+        options = [self._fitted(counts, self._problem.options.use_ambp) for counts in requests]
         if any(
             plan and stage.budget < 1 for plan in options for stage in (plan or self._plan).stages
         ):
             depths = [min(count - number, self._microbatches) for number in range(count)]
-            options += [self._fitted(depths, True), self._fitted(wishes[0], False)]
+            options += [self._fitted(depths, True), self._fitted(requests[0], False)]
         seconds = {plan: self._seconds(plan) for plan in dict.fromkeys(options) if plan}
         if not seconds:
             return None
@@ -67,7 +67,7 @@ class Fitting:
         count, most = len(plan.stages), self._microbatches
         if count == 1:  # it runs the model as it is
             return plan
-        plan = self._generous(plan)
+        plan = self._deferring_more(plan)
         counts = sorted({0, most, *(n for n in _HELD_COUNTS if n < most)})
         for number, which in itertools.product(reversed(range(count)), (1, 0)):
             for value in counts[1 - which :]:
@@ -76,12 +76,12 @@ class Fitting:
                 plan = self._better(plan, held)
         return plan
 
-    def like(self, other: Plan) -> Plan | None:
+    def fit_like(self, other: Plan) -> Plan | None:
         """Holding as many microbatches as a similar plan, if that needs no recomputation."""
-        found = self._holding(self._plan, _held(other))
-        return self._generous(found) if found and len(found.stages) > 1 else found
+        found = self._with_held(self._plan, _held(other))
+        return self._deferring_more(found) if found and len(found.stages) > 1 else found
 
-    def _generous(self, plan: Plan) -> Plan:
+    def _deferring_more(self, plan: Plan) -> Plan:
         """Deferring often pays only on several stages at once, and with more in flight. Not on the
         first, since no stage waits for its gradients."""
         count, most = len(plan.stages), self._microbatches
@@ -91,7 +91,7 @@ class Fitting:
         return plan
 
     def _better(self, plan: Plan, held: Sequence[Sequence[int]]) -> Plan:
-        if not (other := self._holding(plan, held)):
+        if not (other := self._with_held(plan, held)):
             return plan
         more = sum(map(sum, _held(other))) > sum(map(sum, _held(plan)))
         seconds = (other.predicted_step_seconds or 0) * (_LEAST_GAIN if more else 1)
@@ -103,7 +103,7 @@ class Fitting:
             else plan
         )
 
-    def _holding(self, plan: Plan, held: Sequence[Sequence[int]]) -> Plan | None:
+    def _with_held(self, plan: Plan, held: Sequence[Sequence[int]]) -> Plan | None:
         stages, most = [], self._microbatches
         for number, (stage, (in_flight, deferred)) in enumerate(
             zip(plan.stages, held, strict=True)
@@ -123,28 +123,28 @@ class Fitting:
 
     def peak_bytes(self) -> dict[int, int]:
         """Of every rank while it trains, under the plan's own budgets and numbers in flight."""
-        memory, capacities = self._prices.memory, self._prices.capacities
+        memory, capacities = self._cost_model.memory, self._cost_model.capacities
         peaks = {rank: capacity.base_bytes for rank, capacity in enumerate(capacities)}
         for number, (stage, (first, end)) in enumerate(
             zip(self._plan.stages, self._blocks, strict=True)
         ):
             held = max(stage.in_flight or 1, deferred_microbatches(stage, number))
-            again = memory.segments.recomputed_end(first, end, stage.budget)
+            recomputed_end = memory.segments.recomputed_end(first, end, stage.budget)
             loads = {rank: self._load(stage, rank, held) for rank in stage.ranks}
             sizes = {
-                load: float(self._memory[number].peak_bytes(load, again))
+                load: float(self._memory[number].peak_bytes(load, recomputed_end))
                 for load in set(loads.values())
             }
             for rank, load in loads.items():
                 peaks[rank] += sizes[load]
         return {rank: int(peak) for rank, peak in peaks.items()}
 
-    def _fitted(self, wish: Sequence[int], recompute: bool) -> Plan | None:
+    def _fitted(self, requested: Sequence[int], recompute: bool) -> Plan | None:
         stages, most = [], self._microbatches
         for number, stage in enumerate(self._plan.stages):
             budgets = (
                 (n, self._budget(number, n, recompute))
-                for n in range(min(most, wish[number]), 0, -1)
+                for n in range(min(most, requested[number]), 0, -1)
             )
             most, budget = next(((n, b) for n, b in budgets if b is not None), (0, 0.0))
             if not most:
@@ -156,28 +156,20 @@ class Fitting:
         return Plan(stages, self._plan.num_microbatches)
 
     def _budget(self, number: int, held: int, recompute: bool) -> float | None:
-        stage, (first, end), memory = (
-            self._plan.stages[number],
-            self._blocks[number],
-            self._prices.memory,
-        )
+        stage, (first, end) = self._plan.stages[number], self._blocks[number]
+        memory, capacities = self._memory[number], self._cost_model.capacities
         tightest: dict[Load, float] = {}
         for rank in stage.ranks:
-            load, room = self._load(stage, rank, held), self._prices.capacities[rank].room_bytes
-            tightest[load] = min(room, tightest.get(load, room))
-        needs = [
-            self._memory[number].least_recomputation(*entry, recompute)
-            for entry in tightest.items()
-        ]
-        again = max(int(block) for block, _ in needs)
-        if any(
-            self._memory[number].peak_bytes(load, again) > room for load, room in tightest.items()
-        ):
+            load, available = self._load(stage, rank, held), capacities[rank].available_bytes
+            tightest[load] = min(available, tightest.get(load, available))
+        needs = [memory.least_recomputation(*entry, recompute) for entry in tightest.items()]
+        recomputed_end = max(int(block) for block, _ in needs)
+        if any(memory.peak_bytes(load, recomputed_end) > tightest[load] for load in tightest):
             return None
-        return memory.segments.budget(first, again, end)
+        return self._cost_model.memory.segments.budget(first, recomputed_end, end)
 
     def _load(self, stage: Stage, rank: int, held: int) -> Load:
-        rows, on_gpu = self._rows[rank], self._prices.capacities[rank].on_gpu
+        rows, on_gpu = self._rows[rank], self._cost_model.capacities[rank].on_gpu
         outputs = rows * self._microbatches * self._problem.own_loop
         load = Load(
             rows, min(held, self._microbatches), len(row_shares(stage)) > 1, on_gpu, outputs

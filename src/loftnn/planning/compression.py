@@ -20,10 +20,8 @@ def with_compression(plan: Plan, problem: Problem) -> Plan:
     """
     if not problem.options.compression:
         return plan
-    network, simulator = (
-        problem.cost_model.network,
-        Simulator(plan, problem.cost_model, problem.rows),
-    )
+    network = problem.cost_model.network
+    simulator = Simulator(plan, problem.cost_model, problem.rows)
     stage = {rank: n for n, found in enumerate(plan.stages) for rank in found.ranks}
     groups: dict[tuple[int, int], set[tuple[int, int]]] = defaultdict(set)
     for span in simulator.run().transfers:
@@ -33,14 +31,14 @@ def with_compression(plan: Plan, problem: Problem) -> Plan:
         if network.sum_cost(route).compressed:
             groups[number, number].update(ring_of(route))
 
-    def priced(links: set[tuple[int, int]]) -> Plan:
+    def simulated(links: set[tuple[int, int]]) -> Plan:
         tried = replace(plan, compression=problem.options.compression, compressed_links=[*links])
         return replace(tried, predicted_step_seconds=simulated_seconds(tried, problem))
 
-    best = priced(set().union(*groups.values()))
+    best = simulated(set().union(*groups.values()))
     enough = _LEAST_GAIN * (best.predicted_step_seconds or 0.0)
     for links in list(groups.values())[:_MOST_TRIALS]:
-        without = priced(set(best.compressed_links or ()) - links)
+        without = simulated(set(best.compressed_links or ()) - links)
         if (without.predicted_step_seconds or math.inf) <= enough:
             best = without
     return best

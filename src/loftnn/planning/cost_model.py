@@ -10,7 +10,7 @@ import numpy as np
 from loftnn.cluster import Array, Cluster
 from loftnn.plan import BUCKET_BYTES, PlanOptions
 from loftnn.planning.costs import BlockCosts, over_each_cut, running_total
-from loftnn.planning.memory import Memory
+from loftnn.planning.memory import MemoryModel
 from loftnn.planning.network import Network, SumCost
 
 PIECE_SECONDS = 4e-4  # the executor's own work for a piece: slicing, packing, sending
@@ -33,14 +33,14 @@ class Capacity:
     on_gpu: bool = False
 
     @property
-    def room_bytes(self) -> float:
+    def available_bytes(self) -> float:
         return _USABLE_MEMORY * self.limit_bytes - self.base_bytes
 
 
 class CostModel:
     def __init__(self, costs: BlockCosts, cluster: Cluster, capacities: Sequence[Capacity]) -> None:
         self.costs, self.cluster, self.capacities = costs, cluster, capacities
-        self.blocks, self.memory = len(costs.starts), Memory(costs)
+        self.blocks, self.memory = len(costs.starts), MemoryModel(costs)
         self.trainable_bytes = running_total(costs.sizes.trainable)
         self.value_bytes = over_each_cut(costs.sizes.values, self.blocks)
         self.tied_bytes = over_each_cut(costs.sizes.ties, self.blocks)[1, 1]
@@ -94,9 +94,8 @@ class CostModel:
 
     def summing_seconds_per_byte(self, rank: int, cost: SumCost) -> float:
         """A processor's work on a sum: sending, receiving, and filling and adding the buckets."""
-        return (6 if cost.compressed else 4.5) * self.handling_seconds_per_byte(
-            rank, cost.compressed
-        )
+        handling = self.handling_seconds_per_byte(rank, cost.compressed)
+        return (6 if cost.compressed else 4.5) * handling
 
 
 def after_backward_seconds(

@@ -107,9 +107,8 @@ def over_each_cut(crossings: Sequence[Crossing], blocks: int) -> Array:
     """Bytes, indexed [there or back, for each row or fixed, cut]."""
     totals = np.zeros((2, 2, blocks + 1))
     for crossing in crossings:
-        totals[:, :, crossing.source + 1 : max(crossing.users) + 1] += _both_ways(crossing)[
-            ..., None
-        ]
+        cuts = slice(crossing.source + 1, max(crossing.users) + 1)
+        totals[:, :, cuts] += _both_ways(crossing)[..., None]
     return totals
 
 

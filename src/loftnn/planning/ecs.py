@@ -16,14 +16,14 @@ import numpy as np
 from loftnn.cluster import Array
 from loftnn.plan import Plan
 from loftnn.planning.cost_model import Problem
-from loftnn.planning.estimate import FIRST, Cuts, Estimator, Indices, Tails
+from loftnn.planning.estimate import FIRST, Cuts, Estimator, Indices, Suffixes
 from loftnn.planning.network import Ranks
 
 Layout = tuple[Ranks, ...]  # the ranks of each stage
 Candidate = tuple[Layout, int]  # with a place among the estimators
 
 _FINALISTS = 6
-_PATIENCE = 1.2
+_PENALTY = 1.2  # on the estimates of a depth, for each exploration there that gained nothing
 _NEAR = 1.3
 _WORK = 5000  # stages priced, where a large group counts as several
 _LARGE_WORK = 400
@@ -32,42 +32,42 @@ _COARSE_CUTS = 32
 _STAGE_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
 
-class Search:
+class LayoutSearch:
     """Finds the best cuts for layouts, and remembers them."""
 
     def __init__(self, estimators: Sequence[Estimator]) -> None:
         self.estimators = estimators
-        self.priced: dict[Candidate, tuple[float, Tails | None]] = {}
+        self.estimates: dict[Candidate, tuple[float, Suffixes | None]] = {}
         self.work = 0.0
         cuts = estimators[0].cuts.blocks
         self._later = functools.cache(lambda layout, choice: self._extend(layout, choice, cuts))
 
-    def price(self, layout: Layout, choice: int) -> float:
-        if (layout, choice) not in self.priced:
+    def estimate(self, layout: Layout, choice: int) -> float:
+        if (layout, choice) not in self.estimates:
             best = min(self._extend(layout, choice, FIRST), key=lambda t: t.totals[0], default=None)
-            self.priced[layout, choice] = (float(best.totals[0]) if best else math.inf, best)
-        return self.priced[layout, choice][0]
+            self.estimates[layout, choice] = (float(best.totals[0]) if best else math.inf, best)
+        return self.estimates[layout, choice][0]
 
-    def price_microbatches(self, layout: Layout) -> None:
+    def estimate_all(self, layout: Layout) -> None:
         for choice in range(len(self.estimators)):
-            self.price(layout, choice)
+            self.estimate(layout, choice)
 
     def best(self, count: int) -> list[Candidate]:
-        ranked = sorted(self.priced, key=lambda candidate: self.priced[candidate][0])
-        return [candidate for candidate in ranked[:count] if self.priced[candidate][1]]
+        ranked = sorted(self.estimates, key=lambda candidate: self.estimates[candidate][0])
+        return [candidate for candidate in ranked[:count] if self.estimates[candidate][1]]
 
     def finalists(self) -> list[Plan]:
         """The best, and the best of each depth, since deep plans gain most from deferring."""
-        ranked = self.best(len(self.priced))
-        near = [c for c in ranked if self.price(*c) < _NEAR * self.price(*ranked[0])]
+        ranked = self.best(len(self.estimates))
+        near = [c for c in ranked if self.estimate(*c) < _NEAR * self.estimate(*ranked[0])]
         by_depth = {len(layout): (layout, choice) for layout, choice in reversed(near)}
         chosen = dict.fromkeys(
             [*ranked[:1], *sorted(by_depth.values(), key=ranked.index), *ranked[:_FINALISTS]]
         )
-        found = ((choice, self.priced[layout, choice][1]) for layout, choice in chosen)
-        return [self.estimators[choice].plan(tails, 0) for choice, tails in found if tails]
+        found = ((choice, self.estimates[layout, choice][1]) for layout, choice in chosen)
+        return [self.estimators[choice].plan(suffixes, 0) for choice, suffixes in found if suffixes]
 
-    def _extend(self, layout: Layout, choice: int, starts: Indices) -> list[Tails]:
+    def _extend(self, layout: Layout, choice: int, starts: Indices) -> list[Suffixes]:
         estimator = self.estimators[choice]
         if not layout:
             return [estimator.end]
@@ -75,7 +75,7 @@ class Search:
         self.work += max(1, len(groups)) * (1 + len(layout[0]) / 64)
         rests = self._later(layout[1:], choice) if groups else []
         found = (estimator.extend(group, rests, starts) for group in groups if rests)
-        return [tails for tails in found if tails]
+        return [suffixes for suffixes in found if suffixes]
 
 
 def _coarse(problem: Problem, estimators: Sequence[Estimator]) -> Sequence[Estimator]:
@@ -91,29 +91,34 @@ def _coarse(problem: Problem, estimators: Sequence[Estimator]) -> Sequence[Estim
     thinnest = cuts[order[np.unique(slices[order], return_index=True)[1]]]
     early = cuts[:4]  # a weak device that holds the data may want to do next to nothing
     chosen = Cuts(problem, np.union1d(thinnest, early))
-    return [estimator.on(chosen) for estimator in estimators]
+    return [estimator.with_cuts(chosen) for estimator in estimators]
 
 
 def plan_layouts(estimators: Sequence[Estimator], layouts: Iterable[Layout]) -> list[Plan]:
     """The best plans that have one of these layouts."""
-    search = Search(estimators)
+    search = LayoutSearch(estimators)
     for layout in layouts:
-        search.price_microbatches(layout)
+        search.estimate_all(layout)
     return search.finalists()
 
 
 def plan_ecs(problem: Problem, estimators: Sequence[Estimator], refine: bool = True) -> list[Plan]:
     large = len(problem.ranks) > _LARGE_CLUSTER
     work = _LARGE_WORK if large else _WORK
-    seeds = list(dict.fromkeys(_with_data_first(layout, problem) for layout in _seeds(problem)))
+    initial = list(
+        dict.fromkeys(_with_data_first(layout, problem) for layout in _initial_layouts(problem))
+    )
     for tried in (_coarse(problem, estimators), estimators):
-        search = Search(tried)
-        for layout in sorted(seeds, key=len):
+        search = LayoutSearch(tried)
+        for layout in sorted(initial, key=len):
             if not large:
-                search.price_microbatches(layout)
+                search.estimate_all(layout)
             elif search.work < work * (1 if search.best(1) else 10):
                 for factor in (1, 4, 64):  # more if memory is short
-                    if search.price(layout, _likely_choice(layout, estimators, factor)) < math.inf:
+                    if (
+                        search.estimate(layout, _likely_choice(layout, estimators, factor))
+                        < math.inf
+                    ):
                         break
         if search.best(1) or tried is estimators:
             break
@@ -121,14 +126,14 @@ def plan_ecs(problem: Problem, estimators: Sequence[Estimator], refine: bool = T
         _improve(search, problem, search.work + work)
     if search.estimators is estimators:
         return search.finalists()
-    fine = Search(estimators)
-    by_depth = {len(c[0]): c for c in reversed(search.best(0 if large else len(search.priced)))}
+    fine = LayoutSearch(estimators)
+    by_depth = {len(c[0]): c for c in reversed(search.best(0 if large else len(search.estimates)))}
     for candidate in (*search.best(2 if large else 4 * _FINALISTS), *by_depth.values()):
-        fine.price(*candidate)
+        fine.estimate(*candidate)
     return fine.finalists()
 
 
-def _improve(search: Search, problem: Problem, budget: float) -> None:
+def _improve(search: LayoutSearch, problem: Problem, budget: float) -> None:
     """Tries the neighbours of the best layout that is not yet explored.
 
     Near-copies of the best would use up the budget, so each that brings nothing makes layouts
@@ -138,21 +143,26 @@ def _improve(search: Search, problem: Problem, budget: float) -> None:
     fruitless: Counter[int] = Counter()
     choices = range(len(search.estimators))
     while search.work < budget:
-        waiting = [c for c in search.best(len(search.priced)) if c[0] not in explored]
+        waiting = [c for c in search.best(len(search.estimates)) if c[0] not in explored]
         if not waiting:
             return
-        layout, _ = min(waiting, key=lambda c: search.price(*c) * _PATIENCE ** fruitless[len(c[0])])
+        layout, _ = min(
+            waiting, key=lambda c: search.estimate(*c) * _PENALTY ** fruitless[len(c[0])]
+        )
         explored.add(layout)
-        search.price_microbatches(layout)
-        choice = min(choices, key=functools.partial(search.price, layout))
-        to_beat = 0.97 * search.price(layout, choice)
+        search.estimate_all(layout)
+        choice = min(choices, key=functools.partial(search.estimate, layout))
+        to_beat = 0.97 * search.estimate(layout, choice)
         for neighbour in _neighbours(layout, problem):
             search.work += 0.1
             wanted = {choice}
             if len(neighbour) != len(layout) or max(map(len, neighbour)) > max(map(len, layout)):
                 wanted.add(_likely_choice(neighbour, search.estimators))
             possible = {_nearest_possible(neighbour, n, search.estimators) for n in wanted}
-            if min(search.price(neighbour, n) for n in possible) < to_beat or search.work >= budget:
+            if (
+                min(search.estimate(neighbour, n) for n in possible) < to_beat
+                or search.work >= budget
+            ):
                 break
         else:
             fruitless[len(layout)] += 1
@@ -174,20 +184,20 @@ def _nearest_possible(layout: Layout, choice: int, estimators: Sequence[Estimato
 
 
 def _with_data_first(layout: Layout, problem: Problem) -> Layout:
-    holders = problem.first_stage_ranks
+    data_ranks = problem.first_stage_ranks
     if problem.local_rows:
-        others = (tuple(rank for rank in group if rank not in holders) for group in layout)
+        others = (tuple(rank for rank in group if rank not in data_ranks) for group in layout)
         return (tuple(problem.local_rows), *filter(None, others))
-    if problem.own_loop or holders.issuperset(layout[0]):
+    if problem.own_loop or data_ranks.issuperset(layout[0]):
         return layout
-    fastest = min(holders, key=lambda rank: problem.cost_model.whole_seconds(rank, problem.rows))
-    found = (tuple(rank for rank in group if rank in holders) for group in layout)
+    fastest = min(data_ranks, key=lambda rank: problem.cost_model.whole_seconds(rank, problem.rows))
+    found = (tuple(rank for rank in group if rank in data_ranks) for group in layout)
     first = next(filter(None, found), (fastest,))
     rest = (tuple(rank for rank in group if rank not in first) for group in layout)
     return (first, *filter(None, rest))
 
 
-def _seeds(problem: Problem) -> Iterator[Layout]:
+def _initial_layouts(problem: Problem) -> Iterator[Layout]:
     network, count = problem.cost_model.network, len(problem.ranks)
     seconds = [problem.cost_model.whole_seconds(rank, problem.rows) for rank in range(count)]
     if problem.own_loop:
@@ -197,14 +207,13 @@ def _seeds(problem: Problem) -> Iterator[Layout]:
             yield from _into_stages([tuple(run) for _, run in runs])
         yield tuple((rank,) for rank in range(count))
         return
-    for rank in sorted(range(count), key=seconds.__getitem__)[
-        : 8 if count <= _LARGE_CLUSTER else 1
-    ]:
+    by_speed = sorted(range(count), key=seconds.__getitem__)
+    for rank in by_speed[: 8 if count <= _LARGE_CLUSTER else 1]:
         yield ((rank,),)
     for islands in network.islands(problem.ranks):
         ordered = [tuple(sorted(island, key=seconds.__getitem__)) for island in islands]
         ordered.sort(key=lambda island: -sum(1 / seconds[rank] for rank in island))
-        chain = _chain(ordered, network.closeness)
+        chain = _chain(ordered, network.link_quality)
         for length in {n for n in (*_STAGE_COUNTS, len(chain)) if n <= min(len(chain), 32)}:
             yield from _into_stages(chain[:length])
             yield from _into_stages(chain[:length][::-1])

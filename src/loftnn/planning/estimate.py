@@ -47,7 +47,7 @@ class Group(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Tails:
+class Suffixes:
     """Ways to run the model from block `starts[n]` on, in `depth` stages, the first on `group`.
 
     Way n goes on as way `places[n]` of `rests[which[n]]`.
@@ -58,12 +58,12 @@ class Tails:
     starts: Indices
     spans: Array
     totals: Array
-    rests: Sequence["Tails"] = ()
+    rests: Sequence["Suffixes"] = ()
     which: Indices | None = None
     places: Indices | None = None
 
 
-class _Work(NamedTuple):
+class _GroupCosts(NamedTuple):
     seconds: list[tuple[Array, Array]]  # forward, and all passes, of each rank that may be last
     loads: list[tuple[Load, float]]  # with the room, of each rank that may be tightest
     overhead_seconds: float
@@ -85,15 +85,19 @@ class Cuts:
         self._allowed = problem.options.use_ambp
         self._table = functools.lru_cache(2048)(self._least_recomputation)
         # Twice, since a part of the model has messages and copies that the whole has not.
-        self.roomy = functools.cache(lambda load, room: 2 * self._whole.peak_bytes(load, 0) <= room)
+        self.fits_easily = functools.cache(
+            lambda load, available: 2 * self._whole.peak_bytes(load, 0) <= available
+        )
 
-    def recomputation(self, load: Load, room: float, firsts: Indices, ends: Indices) -> Indices:
+    def recomputation(
+        self, load: Load, available: float, firsts: Indices, ends: Indices
+    ) -> Indices:
         """For each first and end, the block at which recomputation ends; -1 if nothing fits."""
-        return self._table(load, room)[self._places[firsts]][:, self._places[ends]]
+        return self._table(load, available)[self._places[firsts]][:, self._places[ends]]
 
-    def _least_recomputation(self, load: Load, room: float) -> Indices:
-        again, fits = self._memory.least_recomputation(load, room, self._allowed)
-        return np.where(fits, again, -1).astype(np.int16)
+    def _least_recomputation(self, load: Load, available: float) -> Indices:
+        recomputed, fits = self._memory.least_recomputation(load, available, self._allowed)
+        return np.where(fits, recomputed, -1).astype(np.int16)
 
 
 class Estimator:
@@ -113,20 +117,20 @@ class Estimator:
         self.rows = math.ceil(problem.rows / microbatches)
         self.least_rows = min(least_rows, self.rows)
         self._most_held = min(most_held, microbatches)
-        cost_model = self._prices = problem.cost_model
+        cost_model = self._cost_model = problem.cost_model
         self._rigid = np.array([*cost_model.costs.rigid, False])
         sizes = cost_model.costs.sizes
         self._owned = running_total(sizes.trainable if sizes.trainable.any() else sizes.parameters)
         self._shardable = running_total(sizes.shardable)
-        self.end = Tails(None, 0, np.array([cost_model.blocks]), np.zeros(1), np.zeros(1))
-        self._rooms = [capacity.room_bytes for capacity in cost_model.capacities]
+        self.end = Suffixes(None, 0, np.array([cost_model.blocks]), np.zeros(1), np.zeros(1))
+        self._available = [capacity.available_bytes for capacity in cost_model.capacities]
         worst = self.load(self.rows, min(self._most_held, len(problem.ranks)), True, True)
-        self.memory_binds = not cuts.roomy(worst, min(self._rooms))
+        self.memory_is_tight = not cuts.fits_easily(worst, min(self._available))
         self.groups = functools.cache(self._groups)
-        self._work = functools.cache(self._work_of)
+        self._group_costs = functools.cache(self._costs_of)
         self._hop = functools.cache(self._hop_between)
 
-    def on(self, cuts: Cuts) -> "Estimator":
+    def with_cuts(self, cuts: Cuts) -> "Estimator":
         return Estimator(
             self.problem, cuts, self.microbatches, self.least_rows, self._most_held, self._sharding
         )
@@ -142,11 +146,11 @@ class Estimator:
 
     def depth_class(self, depth: int) -> int:
         """Tails of one class ask the same of the stages in front of them."""
-        return min(depth, self._most_held - 1) if self.memory_binds else 0
+        return min(depth, self._most_held - 1) if self.memory_is_tight else 0
 
     def extend(
-        self, group: Group, rests: Sequence[Tails], starts: Indices, bounds: Array | None = None
-    ) -> Tails | None:
+        self, group: Group, rests: Sequence[Suffixes], starts: Indices, bounds: Array | None = None
+    ) -> Suffixes | None:
         """Puts a stage on `group` in front of `rests`, which are of one depth class.
 
         It keeps the best way from each of `starts`. With `bounds` on the total for each start,
@@ -154,7 +158,9 @@ class Estimator:
         """
         if len(starts) and starts[0] == 0 and not self._may_be_first(group):
             starts = starts[1:]
-        ends, later_spans, later_totals = np.concatenate([self._behind(group, r) for r in rests], 1)
+        ends, later_spans, later_totals = np.concatenate(
+            [self._across_link(group, r) for r in rests], 1
+        )
         which = np.repeat(np.arange(len(rests)), [len(rest.starts) for rest in rests])
         places = np.concatenate([np.arange(len(rest.starts)) for rest in rests])
         kept = np.flatnonzero(np.isfinite(later_totals))
@@ -163,9 +169,8 @@ class Estimator:
         if not (len(starts) and len(kept)):
             return None
         stops, column = np.unique(ends[kept].astype(np.intp), return_inverse=True)
-        forward, busy, after = self._stage(group, rests[0].depth + 1, starts[:, None], stops)[
-            ..., column
-        ]
+        depth = rests[0].depth + 1
+        forward, busy, after = self._stage(group, depth, starts[:, None], stops)[..., column]
         span = np.maximum(self.microbatches * busy, busy + later_spans[kept])
         total = np.maximum(span + after, forward + later_totals[kept])
         if bounds is None:
@@ -178,11 +183,11 @@ class Estimator:
             return None
         row, col = row[good], col[good]
         ways = (starts[row], span[row, col], total[row, col])
-        return Tails(group, rests[0].depth + 1, *ways, rests, which[kept][col], places[kept][col])
+        return Suffixes(group, depth, *ways, rests, which[kept][col], places[kept][col])
 
     def price(self, plan: Plan) -> float:
         """Of a plan whose shares are rows of a microbatch. Infinite if it is not allowed."""
-        tails: Tails | None = self.end
+        suffixes: Suffixes | None = self.end
         for stage in reversed(plan.stages):
             ranks, counts = tuple(stage.ranks), tuple(map(int, shares_of(stage)))
             group = (
@@ -190,25 +195,25 @@ class Estimator:
                 if stage.shard
                 else Group(ranks, counts)
             )
-            start = bisect.bisect_left(self._prices.costs.starts, int(stage.start))
+            start = bisect.bisect_left(self._cost_model.costs.starts, int(stage.start))
             bounded = zip(group.counts, self.limits(group.ranks), strict=True)
-            if tails is None or not all(self.least_rows <= n <= limit for n, limit in bounded):
+            if suffixes is None or not all(self.least_rows <= n <= limit for n, limit in bounded):
                 return math.inf
-            tails = self.extend(group, [tails], np.array([start]))
-        return math.inf if tails is None else float(tails.totals[0])
+            suffixes = self.extend(group, [suffixes], np.array([start]))
+        return math.inf if suffixes is None else float(suffixes.totals[0])
 
-    def plan(self, tails: Tails, place: int) -> Plan:
+    def plan(self, suffixes: Suffixes, place: int) -> Plan:
         stages = []
-        while tails.group and tails.which is not None and tails.places is not None:
-            start = self._prices.costs.starts[tails.starts[place]]
-            ranks, counts, servers, features = tails.group
+        while suffixes.group and suffixes.which is not None and suffixes.places is not None:
+            start = self._cost_model.costs.starts[suffixes.starts[place]]
+            ranks, counts, servers, features = suffixes.group
             stages.append(Stage(start, ranks + servers, features or counts, shard=bool(servers)))
-            following = tails.rests[tails.which[place]]
-            place = int(tails.places[place])
-            tails = following
+            following = suffixes.rests[suffixes.which[place]]
+            place = int(suffixes.places[place])
+            suffixes = following
         return Plan(stages, self.microbatches)
 
-    def own_rows(self, ranks: Ranks) -> Group | None:
+    def local_group(self, ranks: Ranks) -> Group | None:
         """The group of the ranks with local data, if these are they."""
         local = self.problem.local_rows
         if set(ranks) != set(local):
@@ -219,38 +224,37 @@ class Estimator:
         """Features by memory, and with fewer for the first rank, which has all else to hold."""
         if not self._sharding or len(ranks) == 1:
             return []
-        first, *others = self._finite_rooms(ranks)
+        first, *others = self._finite_available(ranks)
         weights = ([factor * first, *others] for factor in (1, 0.6, 0.2))
         features = (tuple(max(1, round(100 * w / sum(found))) for w in found) for found in weights)
         return [Group(ranks[:1], (self.rows,), ranks[1:], found) for found in features]
 
-    def _finite_rooms(self, ranks: Ranks) -> list[float]:
-        return [min(max(self._rooms[rank], 1), 1e15) for rank in ranks]
+    def _finite_available(self, ranks: Ranks) -> list[float]:
+        return [min(max(self._available[rank], 1), 1e15) for rank in ranks]
 
     def _may_be_first(self, group: Group) -> bool:
         if self.problem.local_rows:
-            return group == self.own_rows(group.ranks) and all(group.counts)
+            return group == self.local_group(group.ranks) and all(group.counts)
         return self.problem.first_stage_ranks.issuperset(group.ranks + group.servers)
 
     def _groups(self, ranks: Ranks) -> list[Group]:
         """Shares by speed, and where it may matter by memory, and equal ones."""
-        cost_model, limits = self._prices, self.limits(ranks)
-        if own := self.own_rows(ranks):
+        cost_model, limits = self._cost_model, self.limits(ranks)
+        if own := self.local_group(ranks):
             return [own] if all(own.counts) else []
         if len(ranks) == 1:
             return [Group(ranks, (self.rows,))] if limits[0] >= self.rows else []
         costs = [lambda place, rows: cost_model.whole_seconds(ranks[place], rows)]
-        rooms = self._finite_rooms(ranks)
-        if self.memory_binds and max(rooms) > 1.1 * min(rooms):
-            costs.append(lambda place, rows: rows / rooms[place])
+        available = self._finite_available(ranks)
+        if self.memory_is_tight and max(available) > 1.1 * min(available):
+            costs.append(lambda place, rows: rows / available[place])
         if self._rigid.any():
             costs.append(lambda _, rows: rows)
         found = (shares.balanced(self.rows, self.least_rows, limits, cost) for cost in costs)
-        return [Group(ranks, counts) for counts in dict.fromkeys(found) if counts] + self.sharded(
-            ranks
-        )
+        replicated = [Group(ranks, counts) for counts in dict.fromkeys(found) if counts]
+        return replicated + self.sharded(ranks)
 
-    def _behind(self, group: Group, rest: Tails) -> Array:
+    def _across_link(self, group: Group, rest: Suffixes) -> Array:
         """The starts, spans and totals of `rest`, as seen from a stage in front of it."""
         if rest.group is None:
             return np.stack([rest.starts, rest.spans, rest.totals])
@@ -260,7 +264,7 @@ class Estimator:
 
     def _stage(self, group: Group, depth: int, firsts: Indices, ends: Indices) -> Array:
         """One microbatch's forward, its whole time, and what follows the last one."""
-        cost_model, work = self._prices, self._work(group)
+        cost_model, work = self._cost_model, self._group_costs(group)
         if self.problem.own_loop:
             possible = self._owned[ends] > self._owned[firsts]
         else:
@@ -269,17 +273,17 @@ class Estimator:
             possible &= ends >= cost_model.costs.sizes.first_private_cut
         if group.servers:
             possible &= self._shardable[ends] > self._shardable[firsts]
-        again = firsts
-        for one, room in work.loads if self.memory_binds else ():
+        recomputed = firsts
+        for one, available in work.loads if self.memory_is_tight else ():
             load = one._replace(held=min(depth, self._most_held))
-            if not self.cuts.roomy(load, room):
-                needed = self.cuts.recomputation(load, room, firsts[:, 0], ends)
-                again, possible = np.maximum(again, needed), possible & (needed >= 0)
+            if not self.cuts.fits_easily(load, available):
+                needed = self.cuts.recomputation(load, available, firsts[:, 0], ends)
+                recomputed, possible = np.maximum(recomputed, needed), possible & (needed >= 0)
         forward = busy = np.zeros(1)
         for forwards, passes in work.seconds:
             forward = np.maximum(forward, forwards[ends] - forwards[firsts])
             busy = np.maximum(
-                busy, passes[ends] + (forwards[again] - forwards[firsts] - passes[firsts])
+                busy, passes[ends] + (forwards[recomputed] - forwards[firsts] - passes[firsts])
             )
         size = cost_model.trainable_bytes[ends] - cost_model.trainable_bytes[firsts]
         after = size * work.optimizer_seconds_per_byte
@@ -289,17 +293,17 @@ class Estimator:
             )
         return np.stack([forward, np.where(possible, busy + work.overhead_seconds, np.inf), after])
 
-    def _work_of(self, group: Group) -> _Work:
-        cost_model = self._prices
+    def _costs_of(self, group: Group) -> _GroupCosts:
+        cost_model = self._cost_model
         slowest: dict[tuple[str, int], tuple[float, int]] = {}
         tightest: dict[Load, float] = {}
         for rank, rows in zip(group.ranks, group.counts, strict=True):
             capacity = cost_model.capacities[rank]
             entry = (capacity.speed, rank)
             slowest[capacity.kind, rows] = min(entry, slowest.get((capacity.kind, rows), entry))
-            if self.memory_binds:
+            if self.memory_is_tight:
                 key = self.load(rows, 1, len(group.ranks) > 1, capacity.on_gpu)
-                tightest[key] = min(self._rooms[rank], tightest.get(key, math.inf))
+                tightest[key] = min(self._available[rank], tightest.get(key, math.inf))
         seconds = [cost_model.seconds(rank, rows) for (_, rows), (_, rank) in slowest.items()]
         if group.servers:
             ranks, tightest = group.ranks + group.servers, {}
@@ -307,10 +311,10 @@ class Estimator:
             for rank, share in zip(ranks, group.features, strict=True):
                 key = self.load(self.rows, 1, False, cost_model.capacities[rank].on_gpu)
                 key = key._replace(part=share / sum(group.features), serving=rank in group.servers)
-                tightest[key] = min(self._rooms[rank], tightest.get(key, math.inf))
+                tightest[key] = min(self._available[rank], tightest.get(key, math.inf))
         network = cost_model.network
         summing = network.sum_cost(network.route(group.ranks, cost_model.trainable_bytes[-1] / 2))
-        return _Work(
+        return _GroupCosts(
             [(passes[FORWARD], passes.sum(0)) for passes in seconds],
             list(tightest.items()),
             PIECE_SECONDS / min(slowest.values())[0],
@@ -321,7 +325,7 @@ class Estimator:
 
     def _hop_between(self, before: Group, after: Group) -> Array:
         """For each cut: one microbatch's way there, there and back, and the queue of the others."""
-        cost_model = self._prices
+        cost_model = self._cost_model
         stops = [np.cumsum(group.counts) for group in (before, after)]
         marks = np.union1d(*stops)
         rows = np.diff(marks, prepend=0)
@@ -343,7 +347,7 @@ class Estimator:
         )
         turn = busy[0] + busy[1] if media[0] == media[1] >= 0 else np.maximum(*busy)
         hop = np.stack([latency[0], latency[0] + latency[1], (self.microbatches - 1) * turn])
-        changing = len(before.ranks) > 1 and before == self.own_rows(before.ranks)
+        changing = len(before.ranks) > 1 and before == self.local_group(before.ranks)
         alike = before.counts == after.counts and not changing
         return hop if alike else np.where(self._rigid, np.inf, hop)
 

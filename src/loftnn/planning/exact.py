@@ -18,7 +18,7 @@ from loftnn.plan import Plan
 from loftnn.planning import shares
 from loftnn.planning.cost_model import Problem
 from loftnn.planning.costs import FORWARD, running_total
-from loftnn.planning.estimate import Estimator, Group, Tails
+from loftnn.planning.estimate import Estimator, Group, Suffixes
 from loftnn.planning.network import Ranks
 
 MOST_DEVICES = 10
@@ -71,7 +71,7 @@ def _search(
     least = _least_seconds_per_row(estimator)
     rates = {rank: cost_model.capacities[rank].speed for rank in order}
     work = least.sum(0) * estimator.rows * estimator.microbatches
-    states: dict[tuple[Ranks, int], list[Tails]] = defaultdict(list)
+    states: dict[tuple[Ranks, int], list[Suffixes]] = defaultdict(list)
     states[order, -1].append(estimator.end)
     found = {}
     while states:
@@ -89,13 +89,13 @@ def _search(
             starts = np.flatnonzero(possible[:-1])
             bounds = allowed - least[FORWARD] * estimator.rows / speed
             for group in _groups(estimator, ranks) if len(starts) else ():
-                if tails := estimator.extend(group, rests, starts, bounds):
-                    if (whole := np.flatnonzero(tails.starts == 0)).size:
-                        place = int(whole[tails.totals[whole].argmin()])
-                        found[estimator.plan(tails, place)] = float(tails.totals[place])
-                        bound = min(bound, float(tails.totals[place]))
-                    if left and tails.starts.any():
-                        states[left, estimator.depth_class(tails.depth)].append(tails)
+                if suffixes := estimator.extend(group, rests, starts, bounds):
+                    if (whole := np.flatnonzero(suffixes.starts == 0)).size:
+                        place = int(whole[suffixes.totals[whole].argmin()])
+                        found[estimator.plan(suffixes, place)] = float(suffixes.totals[place])
+                        bound = min(bound, float(suffixes.totals[place]))
+                    if left and suffixes.starts.any():
+                        states[left, estimator.depth_class(suffixes.depth)].append(suffixes)
     return found
 
 
@@ -111,7 +111,7 @@ def _least_seconds_per_row(estimator: Estimator) -> Array:
 
 def _groups(estimator: Estimator, ranks: Ranks) -> list[Group]:
     ways = shares.number_of_sharings(estimator.rows, estimator.least_rows, len(ranks))
-    if ways > EVERY_SHARING or estimator.own_rows(ranks):
+    if ways > EVERY_SHARING or estimator.local_group(ranks):
         return estimator.groups(ranks)
     sharings = shares.all_sharings(estimator.rows, estimator.least_rows, estimator.limits(ranks))
     return [Group(ranks, counts) for counts in sharings] + estimator.sharded(ranks)

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from loftnn.errors import PlanError
 from loftnn.plan import Plan, row_shares, shares_of, stage_of
-from loftnn.planning.ambp import Fitting
+from loftnn.planning.ambp import MemoryFitter
 from loftnn.planning.compression import with_compression
 from loftnn.planning.cost_model import Problem
 from loftnn.planning.refusal import why_nothing_fits
@@ -17,27 +17,27 @@ from loftnn.planning.search import chosen_planner, find_plan, seconds_of
 from loftnn.planning.simulator import Simulation, Simulator
 from loftnn.units import format_bytes, format_ranks, format_rate, format_seconds, format_table
 
-_PEERS = {"none": "One device", "data": "Data parallelism", "pipeline": "A plain pipeline"}
+_BASELINES = {"none": "One device", "data": "Data parallelism", "pipeline": "A plain pipeline"}
 _MOST_REASONS = 4
 
 
 def explained_plan(problem: Problem) -> Plan:
     plan = find_plan(problem)
-    peers = {
+    baselines = {
         name: find_plan(
             replace(problem, options=replace(problem.options, parallelism=name)), quick=True
         )
-        for name in _PEERS
+        for name in _BASELINES
         if len(problem.ranks) > 1 and name != problem.options.parallelism
     }
     if problem.options.parallelism == "hybrid" and not problem.own_loop:
-        plan = min(filter(None, (plan, *peers.values())), key=seconds_of, default=None)
+        plan = min(filter(None, (plan, *baselines.values())), key=seconds_of, default=None)
     if plan is None:
         raise PlanError(why_nothing_fits(problem))
     plan = with_compression(
         replace(plan, channels_last=problem.cost_model.costs.channels_last), problem
     )
-    peaks = Fitting(plan, problem).peak_bytes()
+    peaks = MemoryFitter(plan, problem).peak_bytes()
     simulation = Simulator(plan, problem.cost_model, problem.rows).run()
     how = (
         f"the {chosen_planner(problem)} planner"
@@ -55,18 +55,16 @@ def explained_plan(problem: Problem) -> Plan:
         links = [f"{sender} to {receiver}" for sender, receiver in plan.compressed_links or ()]
         where = f"from rank {_brief(links, ', ')}" if links else "no link, since it pays on none"
         lines.append(f"{plan.compression} compresses {where}.")
-    for name, peer in peers.items():
-        verdict, some_hold_data = (
-            "does not fit",
-            len(problem.first_stage_ranks) < len(problem.ranks),
-        )
+    for name, baseline in baselines.items():
+        verdict = "does not fit"
+        some_hold_data = len(problem.first_stage_ranks) < len(problem.ranks)
         if (name == "data" and some_hold_data) or (name != "data" and len(problem.local_rows) > 1):
             verdict = "would move the data"
-        if peer:
-            ratio = seconds_of(peer) / seconds_of(plan)
-            verdict = f"takes {format_seconds(seconds_of(peer))}, {ratio:.2f} times as long"
-        which = f" (rank {peer.stages[0].ranks[0]})" if peer and name == "none" else ""
-        lines.append(f"{_PEERS[name]}{which} {verdict}.")
+        if baseline:
+            ratio = seconds_of(baseline) / seconds_of(plan)
+            verdict = f"takes {format_seconds(seconds_of(baseline))}, {ratio:.2f} times as long"
+        which = f" (rank {baseline.stages[0].ranks[0]})" if baseline and name == "none" else ""
+        lines.append(f"{_BASELINES[name]}{which} {verdict}.")
     if problem.options.parallelism == "hybrid":
         lines += [*_why_this_order(plan, problem), *_why_left_out(plan, problem)]
     for rank, capacity in enumerate(problem.cost_model.capacities):

@@ -31,7 +31,7 @@ class Load(NamedTuple):
     serving: bool = False  # it holds nothing else
 
 
-class Memory:
+class MemoryModel:
     def __init__(self, costs: BlockCosts) -> None:
         sizes, count = costs.sizes, len(costs.starts)
         self.segments = Segments(sizes)
@@ -39,9 +39,9 @@ class Memory:
         self._trainable = running_total(sizes.trainable)
         self._state = running_total(sizes.parameters)
         self._state += self._trainable * (1 + costs.optimizer_bytes_per_byte)
-        learning = np.divide(sizes.trainable, sizes.parameters.clip(1))
+        trainable_part = np.divide(sizes.trainable, sizes.parameters.clip(1))
         self._shardable = running_total(
-            sizes.shardable * (1 + learning * (1 + costs.optimizer_bytes_per_byte))
+            sizes.shardable * (1 + trainable_part * (1 + costs.optimizer_bytes_per_byte))
         )
         self._linear_values = running_total(sizes.linear_values)
         self._saved = running_total(sizes.saved)
@@ -70,8 +70,8 @@ class Memory:
         for tie in self._sizes.ties:
             owns = (firsts <= tie.source) & (tie.source < ends)
             uses = [(firsts <= user) & (user < ends) for user in tie.users]
-            borrows, lends = ~owns & np.any(uses, 0), owns & ~np.all(uses, 0)
-            total += tie.fixed_bytes * (2 * lends + 3 * borrows)
+            receives, sends = ~owns & np.any(uses, 0), owns & ~np.all(uses, 0)
+            total += tie.fixed_bytes * (2 * sends + 3 * receives)
         return total
 
     def stages(self, first: Any, end: Any) -> "StageMemory":
@@ -84,7 +84,7 @@ class Memory:
             end,
             self._saved,
             self._freed,
-            lasting=self._state[end] - self._state[first] + self._tied[first, end],
+            persistent=self._state[end] - self._state[first] + self._tied[first, end],
             output_per_row=(end == self._count) * 2 * self._output_per_row,
             trainable=self._trainable[end] - self._trainable[first],
             largest_parameter=parameter,
@@ -98,7 +98,7 @@ class Memory:
                 saved[end] - saved[first] + edge
                 for saved, edge in zip(self._saved, edges, strict=True)
             ],
-            passing=[per_row + 2 * edges[0], fixed + 2 * edges[1]],
+            transient=[per_row + 2 * edges[0], fixed + 2 * edges[1]],
         )
 
 
@@ -110,7 +110,7 @@ class StageMemory:
     end: Any
     saved: Array  # running totals over all blocks
     freed: Array
-    lasting: Array  # parameters, gradients and the optimizer's state
+    persistent: Array  # parameters, gradients and the optimizer's state
     output_per_row: Array
     trainable: Array
     largest_parameter: Array
@@ -121,7 +121,7 @@ class StageMemory:
     segment_per_row: Array
     compressing: bool
     piece: Sequence[Array]  # its activations, if all are kept
-    passing: Sequence[Array]  # what backward and the messages need on top
+    transient: Sequence[Array]  # what backward and the messages need on top
 
     def peak_bytes(self, load: Load, recomputed_end: Any) -> Array:
         """Above what the process holds without the model."""
@@ -136,16 +136,18 @@ class StageMemory:
         spike = np.maximum(0, spike - (saved[self.end] - before))
         # On a GPU torch's optimizers work on all parameters at once, and on a CPU on one.
         stepping = self.trainable if load.on_gpu else 2 * self._largest_parameter(load)
-        working = load.held * kept + spike + self._passing(load)
-        return np.asarray(self._lasting(load) + np.maximum(working, stepping))
+        working = load.held * kept + spike + self._transient(load)
+        return np.asarray(self._persistent(load) + np.maximum(working, stepping))
 
-    def least_recomputation(self, load: Load, room_bytes: float, allowed: bool) -> tuple[Any, Any]:
+    def least_recomputation(
+        self, load: Load, available_bytes: float, allowed: bool
+    ) -> tuple[Any, Any]:
         """The block at which recomputation can end, and whether the stage fits then."""
         first, end = self.first, self.end
         ends = first + 0 * end
         if allowed and not load.serving:
             saved, freed = _for_rows(self.saved, load.rows), _for_rows(self.freed, load.rows)
-            excess = self._lasting(load) + self._passing(load) - room_bytes
+            excess = self._persistent(load) + self._transient(load) - available_bytes
             excess = excess + load.held * _for_rows(self.piece, load.rows)
             needed = np.searchsorted(freed, freed[first] + excess / load.held)
             if load.held > 1:  # a segment is recomputed beside the other pieces' activations
@@ -153,26 +155,26 @@ class StageMemory:
                 short = excess + self.segment_per_row * load.rows - (saved[end] - saved[first])
                 needed = np.maximum(needed, np.searchsorted(gain, gain[first] + short))
             ends = np.where(excess > 0, np.minimum(np.maximum(needed, first), end), ends)
-        return ends, self.peak_bytes(load, ends) <= room_bytes
+        return ends, self.peak_bytes(load, ends) <= available_bytes
 
-    def _lasting(self, load: Load) -> Array:
+    def _persistent(self, load: Load) -> Array:
         residuals = self.trainable * (load.replicated and self.compressing)
         elsewhere = (1 - load.part) * self.shardable
         return np.asarray(
-            self.lasting - elsewhere + load.output_rows * self.output_per_row + residuals
+            self.persistent - elsewhere + load.output_rows * self.output_per_row + residuals
         )
 
     def _largest_parameter(self, load: Load) -> Array:
         return np.maximum(self.largest_unshardable, load.part * self.largest_parameter)
 
-    def _passing(self, load: Load) -> Array:
-        passing = _for_rows(self.passing, load.rows) + self._largest_parameter(load)
+    def _transient(self, load: Load) -> Array:
+        transient = _for_rows(self.transient, load.rows) + self._largest_parameter(load)
         if load.part < 1:
-            passing = passing + 2 * load.rows * self.largest_linear_per_row
+            transient = transient + 2 * load.rows * self.largest_linear_per_row
         if load.replicated:
             messages = np.minimum(2 * self.trainable, _COPIES_WHILE_REDUCING * BUCKET_BYTES)
-            passing = passing + self.largest_parameter + messages
-        return passing
+            transient = transient + self.largest_parameter + messages
+        return transient
 
 
 def _for_rows(sizes: Array | Sequence[Array], rows: int) -> Array:

@@ -68,7 +68,7 @@ class Network:
         return longest
 
     @functools.cached_property
-    def closeness(self) -> Array:
+    def link_quality(self) -> Array:
         """A link is as good as the time that it takes for a typical message."""
         lag = _TYPICAL_MESSAGE_BYTES / self.cluster.bytes_per_second + self.cluster.delay_seconds
         return np.asarray(1 / (np.maximum(lag, lag.T) + 1e-9))
@@ -77,16 +77,16 @@ class Network:
     def island_leaders(self) -> list[list[int]]:
         """For each rank, a rank that stands for its island. At the first level all devices are
         one island, and at each further one ever faster links hold an island together."""
-        closeness, count = self.closeness, len(self.closeness)
+        link_quality, count = self.link_quality, len(self.link_quality)
         # Prim's algorithm: the edges of the spanning tree with the fastest links.
-        reach, via = closeness[0].copy(), np.zeros(count, dtype=np.intp)
+        reach, via = link_quality[0].copy(), np.zeros(count, dtype=np.intp)
         outside, edges = np.arange(count) > 0, []
         for _ in range(count - 1):
             rank = int(np.where(outside, reach, -1).argmax())
             edges.append((rank, int(via[rank]), reach[rank]))
             outside[rank] = False
-            via[closeness[rank] > reach] = rank
-            reach = np.maximum(reach, closeness[rank])
+            via[link_quality[rank] > reach] = rank
+            reach = np.maximum(reach, link_quality[rank])
         levels = [[0] * count]
         for slower, faster in itertools.pairwise(sorted({rate for _, _, rate in edges})):
             if faster > _ISLAND_GAP * slower:
@@ -151,10 +151,10 @@ class Network:
     def _with_leaders(self, sites: Route, ranks: Sequence[int]) -> Route:
         """A leader has the best links to the others. Those of two sites have the best between."""
         if len(sites) == 2:
-            between = self.closeness[np.ix_(*sites)]
+            between = self.link_quality[np.ix_(*sites)]
             places = list(divmod(int(between.argmax()), len(sites[1])))
         else:
-            lags = (1 / self.closeness[list(s)][:, ranks] if len(s) > 1 else None for s in sites)
+            lags = (1 / self.link_quality[list(s)][:, ranks] if len(s) > 1 else None for s in sites)
             places = [0 if lag is None else int(lag.sum(1).argmin()) for lag in lags]
         pairs = zip(sites, places, strict=True)
         return tuple((site[n], *site[:n], *site[n + 1 :]) for site, n in pairs)

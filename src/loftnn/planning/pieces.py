@@ -56,8 +56,8 @@ def cut_local_rows(
     return sources, pieces
 
 
-def stays_in_place(plan: Plan, holders: Iterable[int]) -> bool:
-    return set(row_shares(plan.stages[0])) == set(holders)
+def stays_in_place(plan: Plan, data_ranks: Iterable[int]) -> bool:
+    return set(row_shares(plan.stages[0])) == set(data_ranks)
 
 
 def _microbatches(rows: int, most: int, least_rows: int) -> list[int]:

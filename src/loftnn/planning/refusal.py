@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from loftnn.plan import Plan, stage_of
-from loftnn.planning.ambp import Fitting
+from loftnn.planning.ambp import MemoryFitter
 from loftnn.planning.cost_model import CostModel, Problem
 from loftnn.planning.search import find_plan
 from loftnn.units import format_bytes
@@ -35,7 +35,7 @@ def _with_more_memory(problem: Problem, extra_bytes: float) -> Problem:
 
 
 def _shortage(plan: Plan, problem: Problem) -> str:
-    peaks, capacities = Fitting(plan, problem).peak_bytes(), problem.cost_model.capacities
+    peaks, capacities = MemoryFitter(plan, problem).peak_bytes(), problem.cost_model.capacities
     used = [rank for stage in plan.stages for rank in stage.ranks]
     rank = max(used, key=lambda rank: peaks[rank] / capacities[rank].limit_bytes)
     capacity = capacities[rank]
@@ -77,7 +77,7 @@ def _remedies(problem: Problem, extra_bytes: float) -> str:
         layers = [*costs.starts, len(costs.layer_names)][costs.sizes.first_private_cut]
         text += f" (with data='local', each rank with data keeps the first {layers} layers)"
     capacities = problem.cost_model.capacities
-    if all(capacities[rank].room_bytes > 0 for rank in problem.first_stage_ranks):
+    if all(capacities[rank].available_bytes > 0 for rank in problem.first_stage_ranks):
         text += ", or add a device"  # which cannot help if the process alone is too large
     return f"{text[0].upper()}{text[1:]}."
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from loftnn.plan import Plan, Stage, shares_of
 from loftnn.planning import exact
-from loftnn.planning.ambp import SLACKS, Fitting
+from loftnn.planning.ambp import SLACKS, MemoryFitter
 from loftnn.planning.cost_model import Problem
 from loftnn.planning.ecs import Layout, plan_ecs, plan_layouts
 from loftnn.planning.estimate import Cuts, Estimator
@@ -18,7 +18,7 @@ _MICROBATCH_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # BatchNorm runs on two values for each channel, but learns little from so few.
 _GOOD_NORM_VALUES = 16
 _AUTO_EXACT_DEVICES = 6
-_POLISHED_DEVICES = 32
+_LOCAL_SEARCH_DEVICES = 32
 _SIMULATED_PIECES = 60_000  # bounds the time that the simulator gets
 
 
@@ -55,7 +55,7 @@ def estimators_for(problem: Problem) -> Iterator[list[Estimator]]:
                 Estimator(problem, cuts, n, least_rows, most_held, sharding) for n in counts
             ]
             yield estimators
-            if not (problem.row_limits or any(e.memory_binds for e in estimators)):
+            if not (problem.row_limits or any(e.memory_is_tight for e in estimators)):
                 break
 
 
@@ -69,10 +69,12 @@ def find_plan(problem: Problem, quick: bool = False, layouts: Sequence[Layout] =
 
 
 def _fixed_layouts(problem: Problem) -> list[Layout]:
-    ranks, holders = tuple(problem.ranks), problem.first_stage_ranks
+    ranks, data_ranks = tuple(problem.ranks), problem.first_stage_ranks
     if not problem.own_loop:
-        ranks = tuple(sorted(ranks, key=lambda rank: rank not in holders))
-    distinct = {problem.cost_model.capacities[rank]: rank for rank in sorted(holders, reverse=True)}
+        ranks = tuple(sorted(ranks, key=lambda rank: rank not in data_ranks))
+    distinct = {
+        problem.cost_model.capacities[rank]: rank for rank in sorted(data_ranks, reverse=True)
+    }
     layouts: dict[str, list[Layout]] = {
         "none": [((rank,),) for rank in sorted(distinct.values())],
         "data": [(ranks,)],
@@ -102,21 +104,21 @@ def _decide(
 
     def fitted(plan: Plan, like: Plan | None = None) -> Plan | None:
         nonlocal budget
-        fitting, pieces = Fitting(plan, problem), _pieces(plan)
-        found = like and fitting.like(like)
+        fitter, pieces = MemoryFitter(plan, problem), _pieces(plan)
+        found = like and fitter.fit_like(like)
         if not found:
             several = len(plan.stages) > 1 and 100 * pieces < _SIMULATED_PIECES
-            found = fitting.best(SLACKS if several else SLACKS[:1])
+            found = fitter.best(SLACKS if several else SLACKS[:1])
             if found and 20 * len(plan.stages) * pieces < budget / 4:
-                found = fitting.tuned(found)
-        budget -= fitting.simulated_pieces
+                found = fitter.tuned(found)
+        budget -= fitter.simulated_pieces
         return found
 
     best = None
     for plan in finalists:
         if best is None or budget > 15 * _pieces(plan):
             best = min(best, fitted(plan), key=seconds_of)
-    if best is None or not thorough or len(problem.ranks) > _POLISHED_DEVICES:
+    if best is None or not thorough or len(problem.ranks) > _LOCAL_SEARCH_DEVICES:
         return best
     estimator = next(e for e in estimators if e.microbatches == best.num_microbatches)
     budget, tried = max(budget, _SIMULATED_PIECES // 3), set[Plan]()
@@ -131,7 +133,9 @@ def _decide(
                     break
         else:
             break
-    return Fitting(best, problem).tuned(best) if 80 * _pieces(best) < _SIMULATED_PIECES else best
+    return (
+        MemoryFitter(best, problem).tuned(best) if 80 * _pieces(best) < _SIMULATED_PIECES else best
+    )
 
 
 def seconds_of(plan: Plan | None) -> float:

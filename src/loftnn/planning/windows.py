@@ -16,7 +16,7 @@ _PAYLOAD = 0.95  # of a link's rate
 
 
 @dataclass(frozen=True)
-class Bridge:
+class SiteLink:
     """Between the lowest ranks of two sites. `windows` are the first ones."""
 
     sites: tuple[int, int]
@@ -24,17 +24,17 @@ class Bridge:
     windows: Sequence[Window]
 
 
-def bridges(cluster: Cluster, sites: Sequence[Sequence[int]]) -> Iterator[Bridge]:
+def site_links(cluster: Cluster, sites: Sequence[Sequence[int]]) -> Iterator[SiteLink]:
     for (first, (a, *_)), (second, (b, *_)) in itertools.combinations(enumerate(sites), 2):
         if contact := cluster.contact(a, b):
             windows = list(itertools.islice(contact.windows(), SHOWN_WINDOWS))
-            yield Bridge((first, second), (a, b), windows)
+            yield SiteLink((first, second), (a, b), windows)
 
 
-def explain(bridge: Bridge, cluster: Cluster, sizes: Mapping[str | None, float]) -> str:
+def explain(link: SiteLink, cluster: Cluster, sizes: Mapping[str | None, float]) -> str:
     """`sizes` has the bytes of an update under each compression, from the mildest."""
-    (a, b), names = bridge.ranks, [cluster.members[rank].name for rank in bridge.ranks]
-    if not (windows := bridge.windows):
+    (a, b), names = link.ranks, [cluster.members[rank].name for rank in link.ranks]
+    if not (windows := link.windows):
         return f"{names[0]} and {names[1]} are never in contact."
     length = statistics.median(end - start for start, end in windows)
     gaps = [later[0] - earlier[1] for earlier, later in itertools.pairwise(windows)]

@@ -55,9 +55,8 @@ class LanguageRecipe:
 
     def validate(self, trainer: Trainer) -> list[str]:
         windows = self._validation.unfold(0, self._window, self._window - 1)
-        windows = windows[
-            :: math.ceil(len(windows) / (_VALIDATION_BATCHES * self._batch_size))
-        ].long()
+        stride = math.ceil(len(windows) / (_VALIDATION_BATCHES * self._batch_size))
+        windows = windows[::stride].long()
         batches = windows.split(self._batch_size)
         loss = sum(trainer.evaluate(b[:, :-1], b[:, 1:]) * len(b) for b in batches) / len(windows)
         lines = [f"Validation loss {loss:.3f} ({loss / math.log(2):.2f} bits a character)"]

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from loftnn.errors import InputError
-from loftnn.files import replacing
+from loftnn.files import atomic_write
 
 FORMAT_VERSION = "1"
 
@@ -34,7 +34,7 @@ def write_weights(folder: Path, state: Mapping[str, Tensor], metadata: dict[str,
         tensors[name] = (tensor.clone() if id(tensor) in seen else tensor).contiguous()
         seen.add(id(tensor))
     file = folder / "model.safetensors"
-    with replacing(file) as partial:
+    with atomic_write(file) as partial:
         try:
             save_file(
                 tensors, partial, {"format": "pt", "format_version": FORMAT_VERSION, **metadata}

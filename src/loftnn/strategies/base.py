@@ -133,16 +133,16 @@ class TorchDistributedStrategy(abc.ABC):
 
     def gather(self, tensor: Tensor, dst_rank: int = 0) -> list[Tensor] | None:
         """The tensors of all workers, of any shapes, on `dst_rank`. The others get None."""
-        return self._move("gather", tensor, None, dst_rank, _checked_tensor, lambda x: x)
+        return self._send("gather", tensor, None, dst_rank, _checked_tensor, lambda x: x)
 
     def gather_obj(self, obj: Any, dst_rank: int = 0) -> list[Any] | None:
-        return self._move("gather_obj", obj, None, dst_rank, _to_bytes, _from_bytes)
+        return self._send("gather_obj", obj, None, dst_rank, _to_bytes, _from_bytes)
 
     def allgather_obj(self, obj: Any) -> list[Any]:
-        return self._move("allgather_obj", obj, None, None, _to_bytes, _from_bytes) or []
+        return self._send("allgather_obj", obj, None, None, _to_bytes, _from_bytes) or []
 
     def broadcast_obj(self, obj: Any, src_rank: int = 0) -> Any:
-        return (self._move("broadcast_obj", obj, src_rank, None, _to_bytes, _from_bytes) or [])[0]
+        return (self._send("broadcast_obj", obj, src_rank, None, _to_bytes, _from_bytes) or [])[0]
 
     @property
     def _job(self) -> Job:
@@ -161,7 +161,7 @@ class TorchDistributedStrategy(abc.ABC):
         self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
     ) -> tuple[nn.Module, Optimizer]: ...
 
-    def _move(
+    def _send(
         self,
         name: str,
         value: Any,
@@ -191,14 +191,14 @@ class TorchDistributedStrategy(abc.ABC):
         return found
 
 
-def engine(module: str, install: str) -> ModuleType:
+def import_engine(module: str, install: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise LoftError(f"Cannot import {module} ({error}). Install it: {install}") from None
 
 
-def only_options(strategy: str, options: dict[str, Any], known: Sequence[str]) -> None:
+def check_options(strategy: str, options: dict[str, Any], known: Sequence[str]) -> None:
     if unknown := sorted(set(options) - set(known)):
         raise InputError(
             f"The {strategy} strategy has no option {unknown[0]!r}. It takes "

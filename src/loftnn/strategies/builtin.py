@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from loftnn.api.data_parallel import DataParallel
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError
-from loftnn.strategies.base import TorchDistributedStrategy, only_options
+from loftnn.strategies.base import TorchDistributedStrategy, check_options
 
 
 class NonDistributedStrategy(TorchDistributedStrategy):
@@ -26,7 +26,7 @@ class NonDistributedStrategy(TorchDistributedStrategy):
     def _wrap(
         self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
     ) -> tuple[nn.Module, Optimizer]:
-        only_options(self.name, options, [])
+        check_options(self.name, options, [])
         return model, optimizer
 
 
@@ -38,7 +38,7 @@ class TorchDDPStrategy(TorchDistributedStrategy):
     def _wrap(
         self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
     ) -> tuple[nn.Module, Optimizer]:
-        only_options(
+        check_options(
             self.name, options, list(inspect.signature(DistributedDataParallel).parameters)[1:]
         )
         return DistributedDataParallel(model, **options), optimizer
@@ -55,7 +55,7 @@ class LoftStrategy(TorchDistributedStrategy):
     def _wrap(
         self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
     ) -> tuple[nn.Module, Optimizer]:
-        only_options(self.name, options, ["all_reduce", "compression"])
+        check_options(self.name, options, ["all_reduce", "compression"])
         self._wrappers.append(DataParallel(model, self._process, self.device(), **options))
         return self._wrappers[-1], optimizer
 

@@ -32,7 +32,7 @@ def create_dataloader(
             isinstance(sampler, DistributedSampler)
             and (sampler.rank, sampler.num_replicas) == place
         ):
-            options["sampler"] = _Epochs(sampler)
+            options["sampler"] = _AutoEpochSampler(sampler)
         elif size > 1:
             raise InputError(
                 f"LoftNN cannot tell whether your {own_order[0]} gives each worker its own part. "
@@ -50,7 +50,7 @@ def create_dataloader(
         )
     dropping = options.get("drop_last", False)
     parts: Any = DistributedSampler(dataset, size, rank, shuffle is not False, seed, dropping)
-    return DataLoader(dataset, batch_size, sampler=_Epochs(parts), **options)
+    return DataLoader(dataset, batch_size, sampler=_AutoEpochSampler(parts), **options)
 
 
 def _each_once(count: int, batch_size: int, rank: int, size: int) -> list[list[int]]:
@@ -65,7 +65,7 @@ def _each_once(count: int, batch_size: int, rank: int, size: int) -> list[list[i
     return [list(own[part.start : part.stop]) for part in spans(split(len(own), [1] * batches))]
 
 
-class _Epochs(Sampler[int]):
+class _AutoEpochSampler(Sampler[int]):
     """Starts the next epoch of a `DistributedSampler` whenever it is read."""
 
     def __init__(self, inner: "DistributedSampler[Any]") -> None:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from loftnn.errors import InputError, LoftError
 from loftnn.files import read_settings
 from loftnn.runtime.backward import after_each_backward
-from loftnn.strategies.base import TorchDistributedStrategy, engine, only_options
+from loftnn.strategies.base import TorchDistributedStrategy, check_options, import_engine
 from loftnn.trees import map_leaves
 
 _DEFAULTS = {"gradient_clipping": 0.0}  # DeepSpeed would clip at 1
@@ -44,7 +44,7 @@ class DeepSpeedStrategy(TorchDistributedStrategy):
         os.environ["PATH"] = (
             f"{os.environ.get('PATH', '')}{os.pathsep}{Path(sys.executable).parent}"
         )
-        self._deepspeed = engine("deepspeed", "pip install 'deepspeed>=0.20' ninja")
+        self._deepspeed = import_engine("deepspeed", "pip install 'deepspeed>=0.20' ninja")
 
     def _start(self) -> None:
         os.environ.setdefault("LOCAL_RANK", str(self._process.local_rank))
@@ -53,7 +53,7 @@ class DeepSpeedStrategy(TorchDistributedStrategy):
     def _wrap(
         self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
     ) -> tuple[nn.Module, Optimizer]:
-        only_options(self.name, options, ["config_params"])
+        check_options(self.name, options, ["config_params"])
         config = _configuration(options.get("config_params"))
         sharded = bool(config.get("zero_optimization", {}).get("stage"))
         _check_plain_loop(config)
@@ -63,25 +63,25 @@ class DeepSpeedStrategy(TorchDistributedStrategy):
         for buffer in model.buffers():
             dist.broadcast(buffer.data, 0)
         with self._job.on_own_interface():
-            running = self._deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
-        if running.gradient_accumulation_steps() > 1:
+            engine = self._deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+        if engine.gradient_accumulation_steps() > 1:
             raise InputError(
-                f"config_params accumulates over {running.gradient_accumulation_steps()} steps. "
+                f"config_params accumulates over {engine.gradient_accumulation_steps()} steps. "
                 "Drop that, and call loss.backward() several times before optimizer.step()."
             )
-        if running.fp16_enabled() or (running.bfloat16_enabled() and not sharded):
+        if engine.fp16_enabled() or (engine.bfloat16_enabled() and not sharded):
             raise InputError(
                 "A plain loss.backward() cannot train with fp16, or with bf16 under ZeRO stage 0. "
                 "Use bf16 with stage 1 or more, or torch.autocast in the loop."
             )
-        stepping = _EngineOptimizer(running, optimizer)
+        stepping = _EngineOptimizer(engine, optimizer)
         if sharded:
-            after_each_backward(model, stepping.note_backward)
-            if running.zero_optimization_stage() < 3:  # a step would bring the old weights back
-                refresh = running.optimizer.refresh_fp32_params
+            after_each_backward(model, stepping.record_backward)
+            if engine.zero_optimization_stage() < 3:  # a step would bring the old weights back
+                refresh = engine.optimizer.refresh_fp32_params
                 model.register_load_state_dict_post_hook(lambda *_: refresh())
-            return running, stepping
-        after_each_backward(model, running.allreduce_gradients)  # stage 0 has no hooks of its own
+            return engine, stepping
+        after_each_backward(model, engine.allreduce_gradients)  # stage 0 has no hooks of its own
         return model, stepping
 
     def full_state_dict(self) -> dict[str, Any]:
@@ -125,19 +125,19 @@ def _configuration(given: Any) -> dict[str, Any]:
 class _EngineOptimizer(Optimizer):
     """Steps the engine. All else, such as `param_groups`, is the caller's optimizer's."""
 
-    def __init__(self, running: Any, inner: Optimizer) -> None:
-        self._running, self._inner, self._has_gradients = running, inner, False
+    def __init__(self, engine: Any, inner: Optimizer) -> None:
+        self._engine, self._inner, self._has_gradients = engine, inner, False
         self._versions: list[int] = []
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__["_inner"], name)
 
-    def note_backward(self) -> None:
+    def record_backward(self) -> None:
         self._has_gradients, self._versions = True, self._gradient_versions()
 
     def _gradient_versions(self) -> list[int]:
         """Stage 1 leaves each worker's own gradients in `.grad`, and sums them in its step."""
-        found = self._running.parameters() if self._running.zero_optimization_stage() == 1 else ()
+        found = self._engine.parameters() if self._engine.zero_optimization_stage() == 1 else ()
         return [parameter.grad._version for parameter in found if parameter.grad is not None]
 
     def step(self, closure: Any = None) -> Any:
@@ -147,7 +147,7 @@ class _EngineOptimizer(Optimizer):
                 "Under ZeRO, .grad is not yet summed over the workers, so it must not be changed. "
                 "To clip, set gradient_clipping in config_params."
             )
-        self._running.step()
+        self._engine.step()
         self._has_gradients = False
         return loss
 
@@ -157,16 +157,16 @@ class _EngineOptimizer(Optimizer):
                 "Under ZeRO, gradients cannot be dropped once backward has run. Skip a batch "
                 "before loss.backward(), and call zero_grad() before it or after step()."
             )
-        self._running.zero_grad()
+        self._engine.zero_grad()
 
     def state_dict(self) -> Any:
         # ZeRO gives views that autograd tracks, which cannot be copied.
         return map_leaves(
             lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf,
-            self._running.optimizer.state_dict(),
+            self._engine.optimizer.state_dict(),
         )
 
     def load_state_dict(self, state_dict: Any) -> None:
-        if self._running.zero_optimization_stage():  # it picks this worker's from a list
+        if self._engine.zero_optimization_stage():  # it picks this worker's from a list
             state_dict = [state_dict] * dist.get_world_size()
-        self._running.optimizer.load_state_dict(state_dict)
+        self._engine.optimizer.load_state_dict(state_dict)

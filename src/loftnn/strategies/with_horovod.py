@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from loftnn.errors import InputError
 from loftnn.net.rendezvous import interface_of
 from loftnn.runtime.backward import after_each_backward
-from loftnn.strategies.base import TorchDistributedStrategy, engine, only_options
+from loftnn.strategies.base import TorchDistributedStrategy, check_options, import_engine
 
 _INSTALL = "run scripts/install-horovod.sh from LoftNN's sources, in this environment"
 _OPTIONS = ["compression", "op", "gradient_predivide_factor"]
@@ -25,7 +25,7 @@ class HorovodStrategy(TorchDistributedStrategy):
     name = "horovod"
 
     def _check(self) -> None:
-        self._horovod = engine("horovod.torch", _INSTALL)
+        self._horovod = import_engine("horovod.torch", _INSTALL)
 
     def _start(self) -> None:
         self._undo = contextlib.ExitStack()
@@ -42,7 +42,7 @@ class HorovodStrategy(TorchDistributedStrategy):
         """What horovodrun would tell this worker. Rank 0 holds the store."""
         transport, rank, port = self._job.transport, self.global_rank(), None
         if rank == 0:
-            store = http.server.ThreadingHTTPServer((transport.hosts[0], 0), _Store)
+            store = http.server.ThreadingHTTPServer((transport.hosts[0], 0), _RendezvousHandler)
             vars(store)["values"], port = {}, store.server_port
             threading.Thread(target=store.serve_forever, args=(0.05,), daemon=True).start()
             self._undo.callback(store.server_close)
@@ -68,7 +68,7 @@ class HorovodStrategy(TorchDistributedStrategy):
     def _wrap(
         self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
     ) -> tuple[nn.Module, Optimizer]:
-        only_options(self.name, options, _OPTIONS)
+        check_options(self.name, options, _OPTIONS)
         horovod, size = self._horovod, self.global_world_size()
         if options.get("op") == horovod.Adasum:
             raise InputError("op=Adasum needs Horovod's own training loop. Use Average or Sum.")
@@ -90,7 +90,7 @@ class HorovodStrategy(TorchDistributedStrategy):
         super().clean_up()
 
 
-class _Store(http.server.BaseHTTPRequestHandler):
+class _RendezvousHandler(http.server.BaseHTTPRequestHandler):
     """Horovod's own listens on every address of the machine, and this one on the job's."""
 
     server: Any

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from loftnn.errors import InputError
-from loftnn.files import PathLike, replacing
+from loftnn.files import PathLike, atomic_write
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -23,7 +23,7 @@ def new_figure(width_inches: float, height_inches: float) -> "Figure":
     return Figure((width_inches, height_inches), dpi=110, layout="constrained")
 
 
-def plain(text: str) -> str:
+def escape_math(text: str) -> str:
     """matplotlib would read what stands between dollar signs as a formula."""
     return text.replace("$", r"\$")
 
@@ -35,5 +35,5 @@ def check_format(path: PathLike) -> None:
 
 def save(figure: "Figure", path: PathLike) -> None:
     check_format(path)
-    with replacing(path) as partial:
+    with atomic_write(path) as partial:
         figure.savefig(partial)

@@ -1,13 +1,12 @@
 """A plan on its cluster's graph, above the predicted timeline of a step."""
 
 import itertools
-from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from loftnn.plan import Plan, shares_of
 from loftnn.planning.cost_model import Problem
 from loftnn.planning.simulator import Simulation, Simulator
-from loftnn.tools.figures import COLOURS, GREY, new_figure, plain
+from loftnn.tools.figures import COLOURS, GREY, escape_math, new_figure
 from loftnn.tools.timeline import draw_timeline, timeline_inches
 from loftnn.units import format_rate, format_seconds
 
@@ -53,7 +52,7 @@ def _draw_cluster(
         for place, rank in enumerate(ranks[:_SHOWN_RANKS]):
             places[rank] = (number, (len(ranks[:_SHOWN_RANKS]) - 1) / 2 - place)
             speed = problem.cost_model.capacities[rank].speed
-            text = f"{plain(cluster.members[rank].name)}\nspeed {speed:.2g}"
+            text = f"{escape_math(cluster.members[rank].name)}\nspeed {speed:.2g}"
             if used:
                 unit = "% of the features" if plan.stages[number].shard else " rows"
                 text += f", {shares_of(plan.stages[number])[place]:g}{unit}"
@@ -64,11 +63,8 @@ def _draw_cluster(
                 "lw": 2,
             }
             axes.text(*places[rank], text, ha="center", va="center", fontsize=9, bbox=box, zorder=3)
-    busy: Counter[tuple[int, ...]] = Counter()
-    for span in simulation.transfers:
-        busy[
-            tuple(sorted((span.rank, span.instruction.peer), key=lambda r: places.get(r, (0,))))
-        ] += 1
+    pairs = ((span.rank, span.instruction.peer) for span in simulation.transfers)
+    busy = {tuple(sorted(pair, key=lambda r: places.get(r, (0,)))) for pair in pairs}
     rings = {pair for stage in plan.stages for pair in itertools.pairwise(stage.ranks)}
     few = len(places) <= 8
     for a, b in itertools.combinations(

@@ -16,7 +16,7 @@ from loftnn.graph.inputs import Batch
 from loftnn.graph.layers import layers
 from loftnn.graph.state import ModelState
 from loftnn.runtime.trace import Trace
-from loftnn.tools.figures import COLOURS, FORMATS, GREY, new_figure, plain, save
+from loftnn.tools.figures import COLOURS, FORMATS, GREY, escape_math, new_figure, save
 from loftnn.tools.timeline import draw_trace
 
 if TYPE_CHECKING:
@@ -51,8 +51,9 @@ def plot_model(model: nn.Module, name: str, *inputs: Any) -> "Figure":
     sizes.set(xlabel="MiB", title="Output (layers with parameters in blue)")
     sizes.margins(x=0.18)
     _label_rows(flows, [f"{layer.name}  {layer.number}" for layer in found])
-    figure.suptitle(plain(Path(name).stem if Path(name).suffix.lower() in FORMATS else str(name)))
-    save(figure, name if Path(name).suffix.lower() in FORMATS else f"{name}.png")
+    has_format = Path(name).suffix.lower() in FORMATS
+    figure.suptitle(escape_math(Path(name).stem if has_format else str(name)))
+    save(figure, name if has_format else f"{name}.png")
     return figure
 
 
@@ -83,7 +84,9 @@ def plot_trace(trace: Trace, path: PathLike) -> "Figure":
 
 def _label_rows(axes: Any, labels: list[str]) -> None:
     every = math.ceil(len(labels) / _MOST_LABELS) or 1
-    axes.set_yticks(range(0, len(labels), every), list(map(plain, labels[::every])), fontsize=7)
+    axes.set_yticks(
+        range(0, len(labels), every), list(map(escape_math, labels[::every])), fontsize=7
+    )
     axes.set_ylim(len(labels) or 1, -1)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from loftnn.planning.schedule import Instruction, Op
 from loftnn.planning.simulator import Simulation, Span
 from loftnn.runtime.trace import Trace
-from loftnn.tools.figures import COLOURS, new_figure, plain
+from loftnn.tools.figures import COLOURS, escape_math, new_figure
 from loftnn.units import format_seconds
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def draw_timeline(axes: Any, names: Mapping[int, str], step: Simulation, title: 
         draw(
             [s for s in step.transfers if s.rank == rank], (row + 0.24, 0.12), "sending", "#444444"
         )
-    axes.set_yticks(range(len(names)), list(map(plain, names.values())))
+    axes.set_yticks(range(len(names)), list(map(escape_math, names.values())))
     axes.set(xlim=(0, step.step_seconds), ylim=(len(names) - 0.5, -0.5), xlabel="Seconds")
     axes.set_title(f"{title}: {format_seconds(step.step_seconds)}", loc="left", fontsize=10)
     place = {"loc": "lower right", "bbox_to_anchor": (1, 1), "frameon": False, "fontsize": 8}

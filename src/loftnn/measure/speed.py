@@ -20,11 +20,11 @@ _SECONDS = 0.4
 _MOST_BYTES = 256 << 20
 
 
-def pace(
+def measure_speed(
     blocks: Blocks,
     profile: Profile | Timings,
     sizes: Footprints,
-    room_bytes: float,
+    available_bytes: float,
     clock: Callable[[torch.device], float],
     ready: Callable[[], object] = lambda: None,
 ) -> float | None:
@@ -37,7 +37,7 @@ def pace(
     held = (sizes.parameters + sizes.trainable + rows * sizes.saved[0] + sizes.saved[1]).cumsum()
     held += np.maximum.accumulate(2 * sizes.largest_trainable + rows * sizes.working[0])
     quick = seconds <= max(_PASS_SECONDS, min(seconds[-1] / 4, _SECONDS))
-    count = int((quick & (held <= min(room_bytes / 2, _MOST_BYTES))).sum())
+    count = int((quick & (held <= min(available_bytes / 2, _MOST_BYTES))).sum())
     if not count or seconds[count - 1] < min(seconds[-1], _PASS_SECONDS) / 4:
         ready()
         return None
@@ -58,7 +58,9 @@ def pace(
 def _run(blocks: Blocks, count: int, rows: int) -> None:
     live: Values = {}
     for block in range(count):
-        produced, _, ends = blocks.forward(block, rows, {n: live[n] for n in blocks.needs(block)})()
+        produced, _, ends = blocks.forward(
+            block, rows, {n: live[n] for n in blocks.received(block)}
+        )()
         live = {**blocks.still_needed(live, block), **produced}
     if roots := [x for x in (*ends, *live.values()) if isinstance(x, Tensor) and x.requires_grad]:
         with torch.autocast(blocks.device.type, enabled=False):

@@ -14,7 +14,7 @@ _LAST_OUTPUT_SECONDS = 30.0
 _LONGEST_LINE_BYTES = 1 << 16
 
 
-class Labels:
+class PrefixedOutput:
     """It writes in threads, so that a slow reader never holds up the network."""
 
     def __init__(self, names: Sequence[str]) -> None:
@@ -22,11 +22,11 @@ class Labels:
         self._threads: list[threading.Thread] = []
         self._own = ThreadPoolExecutor(1)
 
-    def follow(self, name: str, process: "subprocess.Popen[bytes]") -> None:
-        label = f"[{name}]".ljust(self._width).encode()
+    def relay(self, name: str, process: "subprocess.Popen[bytes]") -> None:
+        prefix = f"[{name}]".ljust(self._width).encode()
         for pair in ((process.stdout, sys.stdout.buffer), (process.stderr, sys.stderr.buffer)):
             self._threads.append(
-                threading.Thread(target=self._copy, args=(label, *pair), daemon=True)
+                threading.Thread(target=self._copy, args=(prefix, *pair), daemon=True)
             )
             self._threads[-1].start()
 
@@ -39,10 +39,10 @@ class Labels:
         with contextlib.suppress(Exception):
             self._own.submit(int).result(_LAST_OUTPUT_SECONDS)
 
-    def _copy(self, label: bytes, source: IO[bytes], sink: IO[bytes]) -> None:
+    def _copy(self, prefix: bytes, source: IO[bytes], sink: IO[bytes]) -> None:
         with source, contextlib.suppress(OSError):  # a closed reader reaches the command too
             while line := source.readline(_LONGEST_LINE_BYTES):
-                self._write(sink, label + line.removesuffix(b"\n") + b"\n")
+                self._write(sink, prefix + line.removesuffix(b"\n") + b"\n")
 
     def _write(self, sink: IO[bytes], line: bytes) -> None:
         with self._lock:
