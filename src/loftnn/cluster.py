@@ -29,7 +29,7 @@ OWN_MEDIUM = -1
 
 @dataclass(frozen=True)
 class Member:
-    """One rank's device. It has a `speed` against one core of this machine, or `gflops`."""
+    """One rank's device, with either its `speed` relative to one core here, or its `gflops`."""
 
     name: str
     speed: float | None = None
@@ -41,10 +41,11 @@ class Member:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Cluster:
-    """Members by rank. The arrays are indexed [sender, receiver].
+    """The devices of a job by rank, and the links between them, indexed [sender, receiver].
 
-    Pairs with the same number in `media` take turns on one link. A link that is only up at times
-    has the place of its contact in `contact_places`, and any other has -1.
+    Pairs with the same number in `media` take turns on one shared link; -1 is a link of the pair's
+    own. `contact_places` has an index into `contacts` for a link that is only up at times, and -1
+    for any other.
     """
 
     members: tuple[Member, ...]
@@ -56,6 +57,7 @@ class Cluster:
 
     @classmethod
     def load(cls, path: PathLike) -> "Cluster":
+        """Reads a cluster file."""
         text = read_settings(path)
         try:
             data = tomllib.loads(text)
@@ -68,6 +70,7 @@ class Cluster:
             raise InputError(f"{path}, {error}.") from None
 
     def of_ranks(self, ranks: Sequence[int]) -> "Cluster":
+        """The cluster of those ranks alone, numbered from 0 in the order given."""
         if list(ranks) == list(range(len(self.members))):
             return self
         pairs = np.ix_(ranks, ranks)
@@ -78,13 +81,15 @@ class Cluster:
         return replace(part, contacts=self.contacts, contact_places=self.contact_places[pairs])
 
     def contact(self, sender: int, receiver: int) -> Contact | None:
+        """When the link between two ranks is up, or None if it always is."""
         place = -1 if self.contact_places is None else self.contact_places[sender, receiver]
         return self.contacts[place] if place >= 0 else None
 
     def sites(self) -> list[list[int]]:
-        """Groups of ranks whose links are always up. Those with one `site` stay together.
+        """Groups the ranks so that the links inside each group are always up.
 
-        Where there are contacts, sites that no link joins count as out of each other's reach.
+        Devices with the same `site` stay together. Where there are contacts, sites that no link
+        joins count as out of each other's reach.
         """
         names = np.array([member.site for member in self.members], dtype=object)
         groups: list[list[int]] = []
@@ -105,6 +110,7 @@ class Cluster:
 
 
 def unshared(members: Sequence[Member], rates: Array, delays: Array) -> Cluster:
+    """A cluster in which every pair of devices has a link of its own that is always up."""
     return Cluster(tuple(members), rates, delays, np.full(rates.shape, OWN_MEDIUM, dtype=np.int32))
 
 
@@ -121,7 +127,7 @@ def _from_file(file: schemas.ClusterFile) -> Cluster:
     if sum(table.count for table in file.device) > MOST_DEVICES:
         raise ValueError(f"count: a cluster has at most {MOST_DEVICES} devices")
     members: list[Member] = []
-    # What a link can name, and how closely: a link between devices overrules one between sites.
+    # The names that a link can use, and how specific each is: devices overrule sites.
     places: dict[str, tuple[list[int], int]] = {}
     for number, table in enumerate(file.device, 1):
         ranks = list(range(len(members), len(members) + table.count))
@@ -180,7 +186,10 @@ def _apply_link(
     link: schemas.LinkTable,
     number: int,
 ) -> tuple[Any, Any]:
-    """Gives the senders and the receivers that it has joined, one way."""
+    """Enters a [[link]] in the tables, except where a more specific one applies.
+
+    Returns the senders and the receivers that it has set, in one direction.
+    """
     inside = first == second
     if inside and (len(first) == 1 or link.rate[0] != link.rate[1]):
         problem = "between: a device has no link to itself" if len(first) == 1 else "rate: give one"
@@ -202,7 +211,7 @@ def _apply_link(
 
 
 def as_toml(cluster: Cluster) -> str:
-    """Of a measured cluster, whose members have gflops and memory."""
+    """The text of a cluster file for a measured cluster, whose members have gflops and memory."""
     lines = [f"format_version = {schemas.CLUSTER_FORMAT}"]
     for member in cluster.members:
         lines += ["", "[[device]]", f"name = {json.dumps(member.name, ensure_ascii=False)}"]

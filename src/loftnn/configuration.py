@@ -1,4 +1,4 @@
-"""What the wrappers are told about the job and the pipeline."""
+"""The settings that callers pass in: for the process, recovery, sites and the pipeline wrappers."""
 
 import math
 import os
@@ -27,6 +27,7 @@ def is_available() -> bool:
 
 
 def integer_variable(name: str) -> int:
+    """The value of an environment variable that must be a whole number."""
     text = os.environ.get(name, "")
     try:
         return int(text)
@@ -65,7 +66,7 @@ class ProcessConfiguration:
 
     @classmethod
     def from_env(cls) -> "ProcessConfiguration":
-        """From the launcher's variables and TIMEOUT_SECONDS; a world of one without a launcher."""
+        """Reads a launcher's variables and TIMEOUT_SECONDS. Without a launcher: a world of one."""
         timeout = _timeout_from_env()
         adopt_launcher(timeout.total_seconds())
         placed = os.environ.get("RANK", "0") != "0" or os.environ.get("WORLD_SIZE", "1") != "1"
@@ -82,6 +83,7 @@ class ProcessConfiguration:
 
 
 def checked_process(process: ProcessConfiguration | None) -> ProcessConfiguration:
+    """The caller's `process_config` after a type check, or else the one from the environment."""
     if not (process is None or isinstance(process, ProcessConfiguration)):
         raise InputError(f"process_config must be a loftnn.ProcessConfiguration, not {process!r}.")
     return process or ProcessConfiguration.from_env()
@@ -105,7 +107,7 @@ def _timeout_from_env() -> timedelta:
 
 @dataclass(frozen=True)
 class Recovery:
-    """Lets a `Trainer` outlive lost ranks.
+    """Lets a `Trainer` go on when ranks are lost.
 
     Every `snapshot_every` steps, each part of the state is copied to `copies` other ranks. None is
     as often as idle link time allows. If the ranks that are left cannot go on, they write a
@@ -159,6 +161,8 @@ class Sites:
 
 
 class HybridPipelinePlanningAlgorithm(str, Enum):
+    """The planners of `HybridPipelineParallel`: the exact one, and edge-cloud-space."""
+
     exact = "exact"
     ecs = "ecs"
 
@@ -168,7 +172,10 @@ class HybridPipelinePlanningAlgorithm(str, Enum):
 
 @dataclass
 class PipelineConfiguration:
-    """`split_points` are the first layers of the stages after the first, as numbers or names."""
+    """The settings of a `PipelineParallel`.
+
+    `split_points` are the first layers of the stages after the first, as numbers or names.
+    """
 
     split_points: Sequence[int | str] | None
     num_microbatches: int
@@ -186,6 +193,8 @@ class PipelineConfiguration:
 
 @dataclass
 class HybridPipelineConfiguration:
+    """The settings of a `HybridPipelineParallel`, whose `planner` chooses the stages."""
+
     planner: HybridPipelinePlanningAlgorithm | str
     num_microbatches: int
     microbatch_sample: Any

@@ -1,4 +1,4 @@
-"""When a link is up. Times are seconds from the start of a run."""
+"""The windows in which a link is up. Times are seconds from the start of a run."""
 
 import itertools
 from collections.abc import Iterator
@@ -16,6 +16,8 @@ _PREDICTED_DAYS = 30  # a TLE is of no use for longer
 
 @dataclass(frozen=True)
 class PeriodicContact:
+    """A link that is up for `up_seconds` of every `every_seconds`, from `after_seconds` on."""
+
     up_seconds: float
     every_seconds: float
     after_seconds: float = 0.0
@@ -27,6 +29,8 @@ class PeriodicContact:
 
 @dataclass(frozen=True)
 class ListedContact:
+    """A link that is up in the listed (start, end) windows."""
+
     times: tuple[Window, ...]
 
     def windows(self) -> Iterator[Window]:
@@ -35,7 +39,10 @@ class ListedContact:
 
 @dataclass(frozen=True)
 class SatellitePasses:
-    """Of a satellite over a ground station. Without a `start`, time runs from the TLE's epoch."""
+    """A link that is up while a satellite is above `elevation_degrees` at a ground station.
+
+    The orbit is a two-line element set (TLE). Without a `start`, time runs from its epoch.
+    """
 
     tle: tuple[str, str]
     latitude_degrees: float

@@ -22,7 +22,7 @@ class CheckpointError(LoftError):
 
 
 class NoCheckpointError(CheckpointError):
-    """The folder holds no checkpoint. So a script can tell its first run from a damaged one."""
+    """The folder holds no checkpoint, which lets a script tell a first run from a damaged one."""
 
 
 class RankFailedError(LoftError):

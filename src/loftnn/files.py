@@ -1,4 +1,4 @@
-"""Reading files however they were saved, and writing them whole or not at all."""
+"""Reading text files however they were saved, and writing files atomically."""
 
 import codecs
 import contextlib
@@ -12,7 +12,7 @@ from loftnn.errors import InputError
 PathLike = str | os.PathLike[str]
 
 _LARGEST_SETTINGS_BYTES = 16 << 20
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+# UTF-32's little-endian byte order mark begins with UTF-16's, so it comes first.
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -22,7 +22,7 @@ _BOMS = (
 
 
 def decode(data: bytes, file: PathLike) -> str | None:
-    """The text with plain line ends, or None if the bytes are no text at all."""
+    """Decodes UTF-8, UTF-16 or UTF-32, with plain line ends. Returns None for binary data."""
     encoding = next((name for mark, name in _BOMS if data.startswith(mark)), "utf-8-sig")
     unmarked = encoding == "utf-8-sig" and b"\0" in data
     if unmarked:  # UTF-16 without a mark, or no text at all
@@ -46,7 +46,7 @@ def _is_binary(text: str) -> bool:
 
 
 def read_settings(path: PathLike) -> str:
-    """The text of a cluster file or of a plan."""
+    """Reads a small text file of the user's, such as a cluster file or a plan."""
     try:
         with Path(path).open("rb") as file:
             data = file.read(_LARGEST_SETTINGS_BYTES + 1)
@@ -60,7 +60,7 @@ def read_settings(path: PathLike) -> str:
 
 @contextlib.contextmanager
 def atomic_write(path: PathLike) -> Iterator[Path]:
-    """Gives a file to write, which takes the place of `path` once it is whole."""
+    """Yields a temporary path to write to, which replaces `path` if the block does not raise."""
     target = Path(path)
     partial = target.parent / f".{uuid.uuid4().hex}{target.suffix}"
     try:
@@ -77,5 +77,6 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
 
 
 def write_text(path: PathLike, text: str) -> None:
+    """Writes UTF-8 text atomically, and makes the folders that are missing."""
     with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8")

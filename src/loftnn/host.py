@@ -6,18 +6,23 @@ from pathlib import Path
 
 
 def usable_cores() -> list[int]:
+    """The numbers of the cores that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
 
 
 def peak_resident_bytes(process: int | str = "self") -> int:
-    """On Linux. getrusage would also count the peak of the process that started that one."""
+    """A process's peak resident memory, on Linux.
+
+    getrusage would also count the peak of the process that started it.
+    """
     line = Path(f"/proc/{process}/status").read_text(errors="replace").partition("VmHWM:")[2]
     return 1024 * int(line.split()[0]) if line else 0
 
 
 def free_port() -> int:
+    """A TCP port that was free on loopback a moment ago."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         return int(server.getsockname()[1])
 

@@ -19,9 +19,9 @@ _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # from here on: batch scripts and interactive
 
 
 def adopt_launcher(timeout_seconds: float) -> None:
-    """Sets the five variables under horovodrun, mpirun or srun, unless they are set already.
+    """Sets `LAUNCH_VARIABLES` under horovodrun, mpirun or srun, unless they are set already.
 
-    The order matters, since each of those may run inside an allocation of the next.
+    It looks for the launchers in that order, since each may run inside an allocation of the next.
     """
     if os.environ.get("RANK") or os.environ.get("WORLD_SIZE"):
         return
@@ -34,6 +34,7 @@ def adopt_launcher(timeout_seconds: float) -> None:
 
 
 def slurm_variables() -> dict[str, str]:
+    """The values of `LAUNCH_VARIABLES` for a task that srun started."""
     # A batch script has SLURM_PROCID too. Only a task has a step.
     names = ("SLURM_PROCID", "SLURM_LOCALID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_ID")
     *place, step = _required(names, "srun")
@@ -43,6 +44,7 @@ def slurm_variables() -> dict[str, str]:
 
 
 def open_mpi_variables() -> dict[str, str]:
+    """The values of `LAUNCH_VARIABLES` for a process that Open MPI's mpirun started."""
     names = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "LOCAL_RANK", "SIZE", "LOCAL_SIZE"))
     *place, local_size = _required(tuple(names), "mpirun")
     address = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if local_size == place[2] else None)
@@ -54,7 +56,7 @@ def open_mpi_variables() -> dict[str, str]:
 
 
 def _horovod_variables(timeout_seconds: float) -> dict[str, str]:
-    """Rank 0 leaves its address in horovodrun's key-value store."""
+    """The values of `LAUNCH_VARIABLES`. Rank 0 leaves its address in horovodrun's store."""
     place = _required(("HOROVOD_RANK", "HOROVOD_LOCAL_RANK", "HOROVOD_SIZE"), "horovodrun")
     if os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT"):
         return _variables(place, os.environ["MASTER_ADDR"], "")
@@ -100,7 +102,7 @@ def _variables(place: list[str], address: str, port: str) -> dict[str, str]:
 
 
 def _first_slurm_node() -> str:
-    """Its address, since a node's name need not resolve."""
+    """The address of the step's first node, since a node's name need not resolve."""
 
     def show(*what: str) -> str:
         return subprocess.check_output(["scontrol", "show", *what], text=True, timeout=60)

@@ -23,19 +23,21 @@ BUCKET_BYTES = 2 << 20  # replicas sum their gradients in parts of about this si
 
 
 def whole_number(value: Any, name: str, least: int) -> int:
-    """`value` as an int, or an error that says what `name` takes."""
+    """`value` as an int of at least `least`, or an error that says what `name` takes."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least:
         return operator.index(value)
     raise PlanError(f"{name} must be a whole number of {least} or more, not {value!r}.")
 
 
 def listed(values: Any, name: str) -> tuple[Any, ...]:
+    """An iterable other than a string as a tuple, or an error that says what `name` takes."""
     if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
         raise PlanError(f"{name} must be a list, such as [{values!r}], not {values!r}.")
     return tuple(values)
 
 
 def one_of(value: Any, name: str, choices: Sequence[str]) -> str:
+    """The choice that equals `value`, or an error that lists what `name` takes."""
     if value not in choices:
         raise PlanError(f"{name} must be one of {', '.join(choices)}; it is {value!r}.")
     return choices[choices.index(value)]
@@ -159,10 +161,12 @@ class Plan:
             object.__setattr__(self, "compressed_links", tuple(links))
 
     def save(self, path: PathLike) -> None:
+        """Writes the plan as JSON."""
         write_text(path, json.dumps(to_json(self), indent=2) + "\n")
 
     @classmethod
     def load(cls, path: PathLike) -> "Plan":
+        """Reads a plan that `save` wrote."""
         try:
             return from_json(json.loads(read_settings(path)), path)
         except (json.JSONDecodeError, RecursionError) as error:
@@ -182,6 +186,7 @@ def _link(link: Any, ranks: Collection[int]) -> tuple[int, int]:
 
 
 def codec_between(plan: Plan, sender: int, receiver: int) -> str | None:
+    """The compression that the plan uses on that link, if any."""
     chosen = plan.compressed_links is None or (sender, receiver) in plan.compressed_links
     return plan.compression if chosen else None
 
@@ -192,6 +197,7 @@ def to_json(plan: Plan) -> dict[str, Any]:
 
 
 def from_json(data: Any, source: PathLike) -> Plan:
+    """The plan in what `to_json` gave. Errors name `source` as the place that it came from."""
     fields = schemas.validated(schemas.PlanFile, data, source, schemas.PLAN_FORMAT).model_dump()
     del fields["format_version"]
     fields["stages"] = [Stage(**stage) for stage in fields["stages"]]
@@ -199,6 +205,7 @@ def from_json(data: Any, source: PathLike) -> Plan:
 
 
 def shares_of(stage: Stage) -> Sequence[float]:
+    """A stage's `shares`, which are never None once it is made."""
     assert stage.shares is not None  # filled in when the stage was made
     return stage.shares
 
@@ -215,6 +222,7 @@ def ranks_of(plan: Plan) -> set[int]:
 
 
 def renumbered(plan: Plan, numbers: Mapping[int, int]) -> Plan:
+    """The plan with each rank replaced by its entry in `numbers`."""
     if all(old == new for old, new in numbers.items()):
         return plan
     links, peaks = plan.compressed_links, plan.predicted_peak_bytes
@@ -232,6 +240,7 @@ def stage_of(plan: Plan, rank: int) -> int | None:
 
 
 def memory_limit_bytes(limit: Any, name: str) -> int | None:
+    """Parses a memory limit: bytes, or text such as "2 GiB". Errors call it `name`."""
     if limit is None:
         return None
     if isinstance(limit, str) and limit.strip().isdecimal():

@@ -36,7 +36,7 @@ def _number(value: Any) -> Any:
 
 
 def _tle(value: Any) -> tuple[str, ...]:
-    """Also takes one string, and a first line with the satellite's name."""
+    """Checks a TLE's two lines. It also takes one string, and a first line with a name."""
     given = value.splitlines() if isinstance(value, str) else value
     lines = [str(line).strip() for line in given if line] if isinstance(given, list) else []
     lines = list(filter(None, lines))
@@ -57,7 +57,7 @@ Degrees = Annotated[float, BeforeValidator(parse_degrees)]
 
 
 class Table(BaseModel):
-    """Its keys may have any letter case, and none may be unknown."""
+    """The base of all tables in a file. Keys may have any letter case, and none may be unknown."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -82,6 +82,8 @@ class Table(BaseModel):
 
 
 class DeviceTable(Table):
+    """A [[device]] of a cluster file."""
+
     name: Name
     speed: Positive | None = None
     gflops: Positive | None = None
@@ -98,11 +100,15 @@ class DeviceTable(Table):
 
 
 class DefaultLinkTable(Table):
+    """The [default_link] of a cluster file, for the pairs that no [[link]] joins."""
+
     rate: Annotated[float, BeforeValidator(parse_bytes_per_second)] | None = None
     delay: Seconds = 0.0
 
 
 class ContactTable(Table):
+    """The `contact` of a link: periodic, a list of windows, or a satellite's passes."""
+
     up: Seconds | None = None
     every: Seconds | None = None
     after: Seconds | None = None
@@ -141,6 +147,8 @@ class ContactTable(Table):
 
 
 class LinkTable(Table):
+    """A [[link]] of a cluster file."""
+
     between: Annotated[list[Name], Field(min_length=2, max_length=2)]
     rate: Rates
     delay: Seconds = 0.0
@@ -149,6 +157,8 @@ class LinkTable(Table):
 
 
 class ClusterFile(Table):
+    """A whole cluster file."""
+
     format_version: int = CLUSTER_FORMAT
     device: Annotated[list[DeviceTable], Field(min_length=1)]
     link: list[LinkTable] = []
@@ -156,6 +166,8 @@ class ClusterFile(Table):
 
 
 class StageEntry(Table):
+    """One stage of a saved plan."""
+
     start: int | str
     ranks: list[int]
     shares: list[int | float] | None = None
@@ -166,6 +178,8 @@ class StageEntry(Table):
 
 
 class PlanFile(Table):
+    """A whole saved plan."""
+
     format_version: int
     stages: list[StageEntry]
     num_microbatches: int = 1
@@ -183,6 +197,7 @@ Schema = TypeVar("Schema", bound=Table)
 
 
 def validated(schema: type[Schema], data: Any, path: PathLike, newest_format: int) -> Schema:
+    """Checks a file's `data` against `schema`. An error names the first fault and its place."""
     version = data.get("format_version") if isinstance(data, dict) else None
     if isinstance(version, int) and not 1 <= version <= newest_format:
         raise InputError(

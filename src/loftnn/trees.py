@@ -8,13 +8,14 @@ from typing import Any
 
 @dataclasses.dataclass(frozen=True)
 class Structure:
-    """A nest without its leaves. `kind` is None for a leaf."""
+    """The containers of a nested value, without its leaves. `kind` is None for a leaf."""
 
     kind: Any = None
     keys: tuple[Hashable, ...] = ()
     children: tuple["Structure", ...] = ()
 
     def build(self, leaves: Iterable[Any]) -> Any:
+        """The inverse of `flatten`: puts `leaves` into containers of this structure."""
         return self._build(iter(leaves))
 
     def _build(self, leaves: Iterator[Any]) -> Any:
@@ -38,6 +39,7 @@ class Structure:
 
 
 def flatten(nest: Any) -> tuple[list[Any], Structure]:
+    """The leaves of nested containers, in order, and the structure that holds them."""
     leaves: list[Any] = []
     return leaves, _walk(nest, leaves)
 

@@ -16,7 +16,7 @@ class Device(str, Enum):
 
 @dataclass(frozen=True)
 class Worker:
-    """A rank as the planner saw it. `compute_capacity` is its speed against the fastest rank."""
+    """A rank as the planner saw it. `compute_capacity` is its speed relative to the fastest."""
 
     rank: int
     compute_capacity: float

@@ -1,4 +1,4 @@
-"""Quantities from text, and as text."""
+"""Parsing quantities with units, and formatting them."""
 
 import math
 import re
@@ -33,7 +33,7 @@ def _scaled(number: float, match: re.Match[str], text: object) -> float:
 
 
 def parse_bytes(text: object) -> int:
-    """Memory is never counted in bits, so the case of the letters does not matter."""
+    """Parses a size such as "2 GiB". Memory is never in bits, so letter case does not matter."""
     number, unit = _split(text, "2 GiB")
     if not (match := _SIZE.fullmatch(unit)):
         raise ValueError(f'{text!r} is no size. Write it like "2 GiB" or "1.5 GB"')
@@ -41,6 +41,7 @@ def parse_bytes(text: object) -> int:
 
 
 def parse_bytes_per_second(text: object) -> float:
+    """Parses a rate such as "100 Mbit/s", and refuses one that could be either bits or bytes."""
     number, unit = _split(text, "100 Mbit/s")
     match = _RATE.fullmatch(unit)
     if not match or (match[3] in "bB" and not match[4]):
@@ -74,12 +75,12 @@ def parse_degrees(text: object) -> float:
 
 
 def dtype_name(dtype: object) -> str:
-    """Its attribute of torch, such as float32."""
+    """A dtype's name as an attribute of torch, such as "float32"."""
     return str(dtype).removeprefix("torch.")
 
 
 def printable(text: str) -> str:
-    """Text from a user's files must not steer the terminal."""
+    """Replaces control characters, so that text from a user's files cannot steer the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else "?" for c in text)
 
 
@@ -100,10 +101,12 @@ def format_rate(bytes_per_second: float) -> str:
 
 
 def format_seconds(seconds: float) -> str:
+    """Formats a short time, in seconds or milliseconds."""
     return f"{seconds:.2f} s" if seconds >= 0.9995 else f"{seconds * 1000:.3g} ms"
 
 
 def format_duration(seconds: float) -> str:
+    """Formats a long time, in seconds, minutes or hours."""
     for unit, size in (("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
             return f"{seconds / size:.1f} {unit}"
@@ -116,7 +119,7 @@ def format_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
-    """'rank 1', or 'ranks 1, 2 and 5'."""
+    """Formats ranks for a message: 'rank 1', or 'ranks 1, 2 and 5'."""
     *rest, last = sorted(ranks)
     if len(rest) > 8:
         return f"ranks {', '.join(map(str, rest[:5]))} and {len(rest) - 4} more"

@@ -13,14 +13,14 @@ _SAVE_EVERY = 100
 
 
 class Checkpoints:
-    """Every rank makes one. It does nothing without `--out`."""
+    """Resumes a run and saves it as it goes. Every rank makes one; without `--out` it is idle."""
 
     def __init__(
         self, trainer: Trainer, settings: TrainSettings, recipe: Recipe, display: Display
     ) -> None:
         self._trainer, self._settings, self._display = trainer, settings, display
         self._folder = settings.out and settings.out / "checkpoint"
-        # What the order of the data and the learning rate follow from.
+        # These decide the order of the data and the learning rate, so a resumed run must match.
         self._run_flags = {
             "--seed": settings.seed,
             "--batch-size": settings.batch_size,
@@ -38,6 +38,7 @@ class Checkpoints:
             )
 
     def after_step(self) -> None:
+        """Saves if a checkpoint is due, and exits after saving if a rank was asked to stop."""
         trainer, settings = self._trainer, self._settings
         due = not trainer.steps % (settings.save_every or _SAVE_EVERY)
         if self._folder and (due or trainer.should_stop or trainer.steps == settings.steps):
@@ -47,7 +48,7 @@ class Checkpoints:
             sys.exit(128 + signal.SIGTERM)
 
     def _checkpoint_exists(self) -> bool:
-        """Only the lowest rank has the folder, and loading tells all."""
+        """Finds out by loading, which tells all ranks, since only the lowest has the folder."""
         assert self._folder is not None
         try:
             self._trainer.load(self._folder)

@@ -15,7 +15,7 @@ _LONGEST_SILENCE_SECONDS = 30.0
 
 
 class Display:
-    """Shows nothing if `quiet`, as on all ranks but the first."""
+    """Prints a command's output, or nothing if `quiet`, as on all ranks but the first."""
 
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(quiet=quiet, markup=False, emoji=False, highlight=False)
@@ -29,6 +29,7 @@ class Display:
         self._console.print(shown, soft_wrap=True)
 
     def cluster(self, cluster: Cluster) -> None:
+        """Prints a table of the devices and their worst links."""
         rows = [
             [
                 str(rank),
@@ -45,7 +46,7 @@ class Display:
 
     @contextlib.contextmanager
     def progress(self, first: int, steps: int) -> Iterator[Callable[[float, int], None]]:
-        """Gives a function to call after each step, with its loss and its number of samples."""
+        """Shows progress. Yields a function to call after each step with its loss and samples."""
         columns = (
             BarColumn(),
             MofNCompleteColumn(),

@@ -13,6 +13,7 @@ from loftnn.tools.timeline import draw_trace
 
 
 def write_trace(trace: Trace, folder: Path, display: Display) -> None:
+    """Writes a trace and its picture into `folder`, and prints its summary."""
     trace.save(folder / "trace.json")
     save(draw_trace(trace), folder / "trace.png")
     display.say(f"\n{trace.summary}\nWrote {folder / 'trace.json'} and {folder / 'trace.png'}\n")
@@ -20,7 +21,10 @@ def write_trace(trace: Trace, folder: Path, display: Display) -> None:
 
 @contextlib.contextmanager
 def tensorboard(folder: Path | None) -> Iterator[Callable[[int, float, float, int], None]]:
-    """Gives a function of a step's number, its loss, its learning rate and its samples."""
+    """Yields a function that logs a step's number, loss, learning rate and number of samples.
+
+    Without a `folder`, that function does nothing.
+    """
     if folder is None:
         yield lambda *_: None
         return

@@ -271,7 +271,7 @@ app.command()(slurm)
 
 
 def _launch_or_join(nproc: int | None, keep_going: bool = False, any_success: bool = False) -> None:
-    """Returns in each rank. A process that starts ranks ends when they have."""
+    """Starts `nproc` ranks of this command and exits with their status, or returns in a rank."""
     world_size = ProcessConfiguration.from_env().world_size
     if nproc in (None, world_size):
         return
@@ -286,6 +286,7 @@ def _launch_or_join(nproc: int | None, keep_going: bool = False, any_success: bo
 
 
 def main() -> None:
+    """Runs the `loftnn` command, printing LoftNN's errors and all warnings without a traceback."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
 
     def tell(kind: str, message: object) -> None:

@@ -39,6 +39,7 @@ def plan(
     out: Path | None,
     picture: Path | None,
 ) -> None:
+    """Plans a model for each site of a cluster, prints the explanations and writes the files."""
     display = Display()
     loss_fn, optimizer = None, None
     if ":" in model_name:
@@ -76,6 +77,7 @@ def plan(
 
 
 def _update_bytes(state: ModelState) -> dict[str | None, float]:
+    """The size of an update between sites, under each compression."""
     buffers = sum(state[name].nbytes for name in state.buffers)
     weights = [state[name] for name in state.parameters if state[name].requires_grad]
     return {
@@ -106,6 +108,7 @@ def _from_function(name: str) -> tuple[nn.Module, Any, Any]:
 
 
 def probe(out: Path, device: str | None) -> None:
+    """Measures the job's devices and links, and writes the cluster file on rank 0."""
     process = ProcessConfiguration.from_env()
     job = Job(process, resolve_device(device, process.local_rank))
     try:

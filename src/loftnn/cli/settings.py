@@ -17,6 +17,8 @@ BATCH_SIZES = {"gpt": 32, "vision": 96}
 
 @dataclass(frozen=True)
 class TrainSettings:
+    """The options of one `loftnn train` run."""
+
     recipe: str
     data: Path | None
     model: str
@@ -42,6 +44,7 @@ class TrainSettings:
     def checked(
         cls, recipe: str, model: str | None, batch_size: int | None, **rest: Any
     ) -> "TrainSettings":
+        """Fills in the recipe's defaults, and raises if the options contradict each other."""
         name = one_of((model or MODELS[recipe][0]).lower(), f"--model for {recipe}", MODELS[recipe])
         settings = cls(recipe, model=name, batch_size=batch_size or BATCH_SIZES[recipe], **rest)
         if settings.image_size and recipe != "vision":
@@ -62,7 +65,7 @@ class TrainSettings:
 def sites_for(
     text: str | None, cluster: Cluster | None, sync_every: int | None, compression: str | None
 ) -> Sites | None:
-    """From --sites, or else from a cluster file with contact windows."""
+    """The sites that --sites names, or else that a cluster file's contact windows imply, if any."""
     if text is None and not (cluster and cluster.contacts):
         if sync_every or compression:
             raise InputError("--sync-every and --sync-compression are for --sites. Add that.")

@@ -1,4 +1,4 @@
-"""`loftnn slurm`."""
+"""The `loftnn slurm` command."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""One rank of `loftnn train`."""
+"""What each rank of `loftnn train` runs."""
 
 import contextlib
 import dataclasses
@@ -32,6 +32,7 @@ _SITES_DIFFER = "Some sites are out of contact, so their models differ. --wait w
 
 
 def run(settings: TrainSettings) -> None:
+    """Loads the recipe, then trains, saves and validates it as one rank of the job."""
     process = dataclasses.replace(ProcessConfiguration.from_env(), backend=settings.backend)
     with contextlib.ExitStack() as stack:
         with _reporting_startup_errors(process, alone=bool(settings.sites or settings.recovery)):
@@ -131,7 +132,7 @@ def _run_steps(
 
 
 def describe(plan: Plan) -> str:
-    """For a plan that no planner made."""
+    """Lists the stages of a plan that has no explanation, since no planner made it."""
     lines = [
         f"Stage {n}: from layer {s.start} on {format_ranks(s.ranks)}"
         for n, s in enumerate(plan.stages)
@@ -159,6 +160,7 @@ def load_recipe(
 
 @contextlib.contextmanager
 def _reporting_startup_errors(process: ProcessConfiguration, alone: bool) -> Iterator[None]:
+    """Tells the other ranks if this one fails before it has joined the job, unless `alone`."""
     try:
         yield
     except LoftError as error:

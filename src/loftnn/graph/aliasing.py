@@ -1,4 +1,4 @@
-"""In-place writes and the views that see them, since a cut turns views into copies."""
+"""Tracking in-place writes and the views that see them, since a cut turns views into copies."""
 
 import operator
 from collections import defaultdict
@@ -10,12 +10,18 @@ from loftnn.graph.nodes import Kind, Node, map_nodes, nodes_in
 
 
 def after_write(value: Any, _write: Any) -> Any:
-    """The same tensor under a new name, which belongs to the stage that wrote to it."""
+    """Returns `value`. As a node, it names a tensor after an in-place write to it.
+
+    The new name belongs to the stage that wrote, so that is the stage which sends it on.
+    """
     return value
 
 
 class Aliases:
-    """Groups the nodes that may share memory, and renames values after each write to them."""
+    """Groups the nodes that may share memory, and renames values after each write to them.
+
+    `nodes` and `outputs` are the graph with those renamings.
+    """
 
     def __init__(self, nodes: list[Node], outputs: list[Any]) -> None:
         self._parent: dict[Node, Node] = {}
@@ -50,16 +56,17 @@ class Aliases:
         self.outputs: list[Any] = current(outputs)
 
     def group(self, node: Node) -> Node:
+        """The one node that represents all those which may share memory with `node`."""
         while node in self._parent:
             node = self._parent[node]
         return node
 
     def last_write(self, node: Node) -> int | None:
-        """The last layer that writes to the node's memory."""
+        """The last layer that writes to the node's memory, or None if no layer does."""
         return self._last_write.get(self.group(node))
 
     def _join_with_arguments(self, node: Node) -> list[Node]:
-        """Returns the arguments that the node writes to."""
+        """Groups a call with the arguments that it may alias, and returns those it writes to."""
         shared, written = [], []
         if isinstance(node.target, EagerCall):
             shared = [node.args[0][index] for index in node.target.record.aliased]

@@ -1,4 +1,4 @@
-"""Capturing a model faithfully, and capturing it again when a batch or the model calls for that."""
+"""Capturing a model as a verified graph, and again when the batch or the model has changed."""
 
 import functools
 import warnings
@@ -37,12 +37,12 @@ _TRIAL_ROWS = (3, 2)
 
 @dataclass(frozen=True)
 class Outline:
-    """What splitting a batch needs to know of a model, with or without a graph."""
+    """What splitting a batch needs to know about a model. It comes from trials, not a graph."""
 
-    norm_values: float
+    norm_values: float  # the fewest values that a BatchNorm gets for a channel from one row
     output_structure: Structure
-    output_row_dims: tuple[int | None, ...]
-    has_scalars: bool  # among the outputs; such as a loss
+    output_row_dims: tuple[int | None, ...]  # for each output, its dimension of samples if any
+    has_scalars: bool  # whether some output is a scalar, such as a loss
 
     @classmethod
     def of(cls, trials: Sequence[Trial]) -> "Outline":
@@ -61,18 +61,21 @@ def _growing_dim(first: Any, second: Any) -> int | None:
 
 @dataclass(eq=False)
 class Capture:
+    """A graph, with the conditions under which it stands for the model."""
+
     graph: Graph
     outline: Outline
     example: Batch
-    dynamic: list[set[int]]
-    context: Hashable
-    settings: dict[nn.Module, Any]
+    dynamic: list[set[int]]  # for each input tensor, its symbolic dimensions
+    context: Hashable  # the batch's form, autocast, the modules' modes and the memory layout
+    settings: dict[nn.Module, Any]  # the attributes that the graph holds as constants
 
 
 class Captures:
-    """The graphs of one model: for training, for evaluation, for other shapes and settings.
+    """A cache of one model's graphs: for training, for evaluation, for other shapes and settings.
 
-    The rows are symbolic from the start. Another dimension becomes so when it first changes.
+    The number of rows is symbolic from the start. Another dimension becomes symbolic when its size
+    first changes.
     """
 
     def __init__(self, state: ModelState, device: torch.device) -> None:
@@ -83,7 +86,7 @@ class Captures:
         self._outlines: dict[Hashable, Outline] = {}
 
     def outline(self, batch: Batch) -> Outline:
-        """For running the model whole. This needs no graph."""
+        """The model's `Outline` for such a batch, without tracing: for a model that is not cut."""
         has_norm = any(isinstance(module, BATCH_NORMS) for module in self.state.modules.values())
         key = (self._context(batch), batch.rows == 1, has_norm and batch.row_shapes())
         if key not in self._outlines:
@@ -93,7 +96,7 @@ class Captures:
         return self._outlines[key]
 
     def for_batch(self, batch: Batch) -> Capture:
-        """A graph that does what one process does on the whole of `batch`."""
+        """A capture that does what the model does on the whole of `batch`, cached if possible."""
         context, shapes = self._context(batch), shapes_of(batch.tensors)
         related = [capture for capture in self._kept if capture.context == context]
         for capture in reversed(related):
@@ -162,7 +165,7 @@ class Captures:
     def _verified_graph(
         self, stand_ins: StandIns, batch: Batch, dynamic: list[set[int]], trials: list[Trial]
     ) -> Graph:
-        """Keeps one module after another whole, until the rest can be traced."""
+        """Traces and verifies, leaving one more module eager after each failure."""
         model = self.state.model
         whole = dict(self._changing_modules)
         for trial in trials:
@@ -176,7 +179,7 @@ class Captures:
                 return graph
             except Untraceable as error:
                 failed, cause = error.module or model, error.__cause__
-                # Its siblings would fail alike, at the price of one attempt each.
+                # Other modules of its class would fail alike, and each would cost an attempt.
                 general = failed is not model and not isinstance(failed, nn.Sequential)
                 for module in self.state.modules.values():
                     alike = general and type(module) is type(failed) and module is not model
@@ -190,7 +193,7 @@ class Captures:
 
 
 def _settings(module: nn.Module) -> Any:
-    """What a graph has baked in of a module."""
+    """The hooks, children and attributes of a module that a graph treats as constant."""
     found: list[Any] = [has_hooks(module), *module.children()]
     for name, value in vars(module).items():
         if isinstance(value, Tensor):
@@ -201,7 +204,10 @@ def _settings(module: nn.Module) -> Any:
 
 
 def _verify(graph: Graph, stand_ins: StandIns, trial: Trial) -> None:
-    """The net under all other checks: the graph must give the model's outputs."""
+    """Raises unless the graph gives the model's outputs and reaches the same parameters.
+
+    This catches whatever the more specific checks miss.
+    """
     batch = trial.batch.resized(trial.batch.rows, stand_ins.device)
     if not graph.sizes.accepts(shapes_of(batch.tensors)):
         return  # the trial took another branch than the whole batch does
@@ -222,6 +228,7 @@ def _verify(graph: Graph, stand_ins: StandIns, trial: Trial) -> None:
 
 
 def is_close(ours: Any, theirs: Tensor) -> bool:
+    """Whether `ours` equals `theirs` in shape, in `requires_grad`, and in value up to rounding."""
     if not isinstance(ours, Tensor) or ours.shape != theirs.shape:
         return False
     if ours.requires_grad != theirs.requires_grad:

@@ -1,4 +1,4 @@
-"""Python source for a run of nodes. It is far quicker than interpreting them."""
+"""Compiling a list of nodes to Python code, which runs far faster than interpreting them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,9 +9,10 @@ from loftnn.graph.nodes import Node, nodes_in
 def generate(
     arguments: Sequence[Node], body: Sequence[Node], results: Sequence[Any], swappable: set[Any]
 ) -> Callable[..., list[Any]]:
-    """`function(values, swap)`: takes the arguments' values out of a list, and returns `results`.
+    """Compiles `body` into `function(values, swap)`, which returns the values of `results`.
 
-    An operation in `swappable` runs as `swap(operation, *args)`.
+    `values` is a list with a value for each of `arguments`, and the function empties it. An
+    operation in `swappable` runs as `swap(operation, *args)`.
     """
     names = {node: f"v{number}" for number, node in enumerate([*arguments, *body])}
     scope: dict[str, Any] = {}

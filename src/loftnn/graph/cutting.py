@@ -21,20 +21,21 @@ from loftnn.graph.sizes import shapes_of
 
 
 def call_plainly(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The `swap` that changes nothing: it runs the operation as it is."""
     return operation(*args, **kwargs)
 
 
 @dataclass(frozen=True)
 class StageCode:
-    """One stage's forward pass."""
+    """One stage's forward pass, as generated code."""
 
     graph: Graph
     received: list[Node]
     sent: list[Node]
-    sources: list[Node]
+    sources: list[Node]  # the inputs, state, sizes and constants that it reads
     function: Callable[..., list[Any]]
     first_layer: int
-    repeatable: bool
+    repeatable: bool  # whether it may run again, for recomputation
     written_state: set[str]
 
     def writes_to(self, node: Node) -> bool:
@@ -44,13 +45,13 @@ class StageCode:
 
     @property
     def inputs_read(self) -> set[int]:
-        """Of the other input tensors only the shapes matter."""
+        """The indices of the input tensors whose values it reads. The rest give only shapes."""
         return {node.target for node in self.sources if node.kind is Kind.INPUT}
 
     def __call__(
         self, inputs: Sequence[Tensor], received: dict[Node, Any], swap: Any = None
     ) -> tuple[dict[Node, Any], list[Any]]:
-        """The values that later stages need, and on the last stage the model's outputs."""
+        """Runs the stage. Returns the values for later stages, and the model's outputs if last."""
         expressions = tuple(node.target for node in self.sources if node.kind is Kind.SIZE)
         sizes = iter(self.graph.sizes.evaluate(expressions, shapes_of(inputs)))
         values = [received[node] for node in self.received]
@@ -66,7 +67,11 @@ class StageCode:
 
 
 class Cutting:
-    """The stages of a graph that begin at the layers in `starts`, and what crosses between them."""
+    """A graph cut into stages that begin at the layers in `starts`.
+
+    `code(stage)` gives a stage's `StageCode`, `crossings` the values that go between each pair of
+    stages, and `state_used` the names of each stage's parameters and buffers.
+    """
 
     def __init__(self, graph: Graph, starts: Sequence[int]) -> None:
         self.graph, self.starts = graph, list(starts)
@@ -94,7 +99,7 @@ class Cutting:
         self.code = functools.cache(self._code)
 
     def operations(self, stage: int) -> str:
-        """Equal for two stages that do the same to values and weights of the same form."""
+        """A key that is equal for stages with the same operations on the same shapes and dtypes."""
 
         def form(node: Node) -> object:
             trains = node.kind is Kind.STATE and self.graph.state[node.target].requires_grad
@@ -130,7 +135,7 @@ class Cutting:
 
 
 def resolve_starts(graph: Graph, starts: Sequence[int | str]) -> list[int]:
-    """Layer numbers for the stages' starts, or an error that tells which would work."""
+    """Turns the stages' starts, numbers or module names, into checked layer numbers."""
     numbers = [_layer_number(graph, start) for start in starts]
     labels = [
         f"{start!r} (layer {number})" if isinstance(start, str) else f"layer {number}"
@@ -175,14 +180,14 @@ def _layer_number(graph: Graph, start: int | str) -> int:
 
 
 def starts_in(graph: Graph, base: Graph, starts: Sequence[int]) -> list[int]:
-    """Where the stages that have those `starts` in `base` start in another capture of the model."""
+    """Translates `starts` from the layers of `base` to those of another capture of the model."""
     stage_of = {key: bisect.bisect_right(starts, n) - 1 for n, key in enumerate(base.layer_keys())}
     stages = list(itertools.accumulate((stage_of.get(key, 0) for key in graph.layer_keys()), max))
     return [bisect.bisect_left(stages, stage) for stage in range(len(starts))]
 
 
 def check_cuts(cutting: Cutting, shares: Sequence[Sequence[float]]) -> None:
-    """Raises if a cut would change the result."""
+    """Raises if a cut would change the result, and names the nearest layers where none would."""
     graph = cutting.graph
 
     def refuse(cut: int, reason: str, unusable: set[int], remedy: str = "") -> PlanError:

@@ -1,4 +1,4 @@
-"""Backward for the inputs now, and backward for the weights later."""
+"""Splitting backward: the gradients of inputs now, and those of weights later."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,12 +13,17 @@ _CONVOLUTION_DEFAULTS: list[Any] = [[1], [0], [1], 1]  # stride, padding, dilati
 
 
 class Deferred:
-    """Give `swap` to a stage's forward. Backward then leaves the large weights' gradients here."""
+    """Postpones the weight gradients of linear layers and convolutions until `run`.
+
+    Pass `swap` to a stage's forward pass. Its backward pass then leaves here what those gradients
+    need.
+    """
 
     def __init__(self) -> None:
         self._pending: list[tuple[Any, Tensor, Tensor, Tensor]] = []
 
     def swap(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
+        """Runs one of `DEFERRABLE_OPS`, and defers its weight gradient where that is safe."""
         transposed = operation is aten.addmm.default
         padded: list[Any] = [*args, None]
         bias, x, weight = padded[:3] if transposed else [padded[2], *padded[:2]]
@@ -42,11 +47,12 @@ class Deferred:
         return _InputGrads.apply(x, weight, bias, config, self._pending, lambda: operation(*args))
 
     def weights(self) -> list[Tensor]:
+        """The weights whose gradients are pending, once for each use."""
         return [weight for *_, weight in self._pending]
 
     @torch.no_grad()
     def run(self, done: Callable[[Tensor], None] = lambda _: None) -> None:
-        """Adds the gradients to `.grad` one weight after another, and tells when each is whole."""
+        """Adds the pending gradients to `.grad`, and calls `done` as it finishes each weight."""
         by_weight: dict[Tensor, list[tuple[Any, Tensor, Tensor]]] = {}
         for entry in self._pending:
             by_weight.setdefault(entry[3], []).append(entry[:3])
@@ -63,7 +69,7 @@ class Deferred:
 def _joined(
     uses: list[tuple[Any, Tensor, Tensor]], weight: Tensor
 ) -> list[tuple[Any, Tensor, Tensor]]:
-    """Each call passes over the whole weight, which costs more than joining small pieces."""
+    """Concatenates a weight's small uses, which costs less than a pass over the weight for each."""
     config, gradient, x = uses[0]
     alike = all(use[0] == config and use[2].shape[1:] == x.shape[1:] for use in uses)
     passes = 4 if isinstance(config, tuple) else 0.5
@@ -97,7 +103,10 @@ def _add_gradient(weight: Tensor, config: Any, gradient: Tensor, x: Tensor) -> N
 
 
 class _InputGrads(torch.autograd.Function):
-    """`form` is a convolution's arguments, or whether a matrix is stored inputs first."""
+    """An operation whose backward skips the weight's gradient, and appends it to `pending`.
+
+    `config` is a convolution's arguments, or else whether the matrix is stored as [in, out].
+    """
 
     @staticmethod
     def forward(

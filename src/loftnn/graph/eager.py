@@ -1,4 +1,4 @@
-"""Calls that stay whole inside a graph, and run as the model wrote them."""
+"""Calls that are not traced: each is one node of the graph, and runs as the model wrote it."""
 
 import functools
 import itertools
@@ -17,7 +17,7 @@ from loftnn.trees import Structure, flatten
 
 
 class Untraceable(Exception):
-    """The module that is running, or `module`, cannot be turned into a faithful graph."""
+    """No graph would do what `module` does. Without a `module`, the running one is meant."""
 
     def __init__(self, reason: str, module: nn.Module | None = None) -> None:
         super().__init__(reason)
@@ -25,11 +25,16 @@ class Untraceable(Exception):
 
 
 class SizesUnclear(Exception):
-    """An eager call's output sizes do not follow from the input sizes in a way that can be told."""
+    """Some sizes, such as an eager call's outputs', cannot be expressed in the input sizes."""
 
 
 @dataclass(eq=False)
 class EagerCall:
+    """A node's target that calls a module or a custom autograd function without tracing it.
+
+    It raises if the result has other shapes or constants than the graph expects.
+    """
+
     name: str
     record: CallRecord
     structure: Structure
@@ -75,7 +80,10 @@ class EagerCall:
 
 
 def outermost_eager(trial: Trial, whole: dict[nn.Module, str]) -> list[CallRecord]:
-    """The visits that become eager calls, in order."""
+    """The trial's calls that become eager calls, in order, without those nested in another.
+
+    They are those of the modules in `whole`, and of custom autograd functions.
+    """
     found, covered = [], set()
     for record in trial.records:
         if record.caller in covered:
@@ -89,7 +97,7 @@ def outermost_eager(trial: Trial, whole: dict[nn.Module, str]) -> list[CallRecor
 def describe_call(
     name: str, record: CallRecord, args: Any, kwargs: Any
 ) -> tuple[EagerCall, Any, Any]:
-    """The call, and its arguments that the graph supplies: tensors, and sizes."""
+    """Builds an `EagerCall`. Also returns the tensors and the sizes that the graph passes it."""
     leaves, structure = flatten((args, kwargs))
     for entry in (*record.inputs, *record.outputs):
         if isinstance(entry, OpaqueObject):
@@ -105,9 +113,9 @@ def describe_call(
 def output_shapes(
     records: Sequence[CallRecord], symbolic: Sequence[Tensor], seen: Sequence[Sequence[Any]]
 ) -> list[list[Any]]:
-    """The symbolic shape of each output tensor, from the same call in trials of several sizes.
+    """Infers the symbolic shapes of a call's outputs from its records in trials of several sizes.
 
-    `seen` has, for each trial, the tensors that correspond to `symbolic`. A size must be a
+    `seen` has, for each trial, the tensors that correspond to `symbolic`. An output size must be a
     constant times at most two of their sizes.
     """
     basis: dict[tuple[int, ...], Any] = {(1,) * len(records): 1}

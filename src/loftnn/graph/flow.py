@@ -11,6 +11,8 @@ from loftnn.graph.sizes import ROWS, Sizes
 
 
 class Travel(Enum):
+    """How a value gets to a later stage, whose ranks may share the samples differently."""
+
     LOCAL = auto()  # each stage has it, or computes it from its own sizes and buffers
     ROWS = auto()  # one dimension is the samples, so it can be sliced anew for the next stage
     WHOLE = auto()  # the same for every piece, so any rank's copy will do
@@ -18,7 +20,7 @@ class Travel(Enum):
 
 
 _LOOKUPS = ("index", "index_select", "gather", "embedding", "index_put", "index_put_")
-# With the place of that argument.
+# Operations along a dimension, with the position of the argument that names it.
 _ALONG_A_DIMENSION = {"roll": 2, "flip": 1, "cumsum": 1, "softmax": 1, "log_softmax": 1}
 _SIZE_ARITHMETIC = ("_operator", "math", "builtins")
 
@@ -57,7 +59,11 @@ def _is_pure(node: Node) -> bool:
 
 
 class FlowAnalysis:
-    """`changing` names the state that differs from step to step."""
+    """Finds each node's `Travel`, and the first layer that mixes samples (`mixes_rows_at`).
+
+    `batched` tells which inputs have a row for each sample, and `changing` names the state that
+    differs from step to step.
+    """
 
     def __init__(
         self, aliases: Aliases, sizes: Sizes, batched: Sequence[bool], changing: set[str]
@@ -68,7 +74,7 @@ class FlowAnalysis:
         per_piece: set[Node] = set()  # differs between pieces
         from_data: set[Node] = set()
         numbered: set[Node] = set()  # holds row numbers, which start anew in each piece
-        pooled: set[Node] = set()  # sums up the rows of a piece
+        pooled: set[Node] = set()  # reduces over the rows of a piece
         for node in aliases.nodes:
             if node.kind is not Kind.CALL:
                 self.travel[node] = Travel.LOCAL

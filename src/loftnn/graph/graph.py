@@ -17,7 +17,11 @@ from loftnn.graph.trial import Trial
 
 
 class Graph:
-    """`whole` has the modules that run eagerly, each with the reason."""
+    """A model's forward pass as a list of nodes, each in a numbered layer.
+
+    `whole` has the modules that run eagerly, and `blocked_cuts` the layers at which no stage can
+    start, each with the reason.
+    """
 
     def __init__(
         self, state: ModelState, trace: TracedModel, trial: Trial, whole: dict[nn.Module, str]
@@ -63,7 +67,10 @@ class Graph:
         return self.state.module_names[self.layers[number]]
 
     def layer_keys(self) -> list[tuple[nn.Module, int]]:
-        """Names for the layers that hold in another capture, which may have more or fewer."""
+        """For each layer, its module and which call of that module it is.
+
+        Unlike its number, this identifies a layer in a capture that has more or fewer.
+        """
         calls: Counter[nn.Module] = Counter()
         keys = []
         for module in self.layers:
@@ -72,13 +79,13 @@ class Graph:
         return keys
 
     def state_of(self, node: Node) -> set[str]:
-        """The parameters and buffers that a node is, or that its eager module holds."""
+        """The names of the parameters and buffers that a node is, or that its eager module uses."""
         if node.kind is Kind.STATE:
             return {node.target} & self.state.first_name.keys()
         return self._eager_state.get(node.target, set()) if node.kind is Kind.CALL else set()
 
     def is_repeatable(self, node: Node) -> bool:
-        """Whether running it again changes nothing but buffers: no hook, attribute or parameter."""
+        """Whether running a node again changes only buffers: no hook, attribute or parameter."""
         if not self.written_state.isdisjoint(
             self.state_of(node).intersection(self.state.parameters)
         ):
@@ -87,13 +94,14 @@ class Graph:
         return not isinstance(callee, nn.Module) or self._untraceable.isdisjoint(callee.modules())
 
     def build_output(self, computed: Sequence[Any]) -> Any:
+        """Puts the last stage's results back into the structure that the model returns."""
         values = iter(computed)
         return self.output_structure.build(
             next(values) if leaf is Tensor else leaf for leaf in self._output_leaves
         )
 
     def rigid_cuts(self) -> set[int]:
-        """The layers at which a stage can only start if it has the same pieces as earlier ones."""
+        """The layers at which a stage can start only with the same shares as the stages before."""
         return {
             cut
             for node, users in self.users.items()

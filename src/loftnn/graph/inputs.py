@@ -1,4 +1,4 @@
-"""A batch of model inputs or targets, and its rows."""
+"""A batch of model inputs or targets, and taking rows out of it."""
 
 from collections import UserDict
 from collections.abc import Callable, Container
@@ -21,7 +21,7 @@ def is_plain(value: Any) -> bool:
 
 @dataclass(frozen=True)
 class Batch:
-    """A nest of values. Those marked in `batched` have one row for each sample."""
+    """Nested inputs or targets, flattened. Each `batched` leaf has one row for each sample."""
 
     leaves: tuple[Any, ...]
     structure: Structure
@@ -30,7 +30,10 @@ class Batch:
 
     @classmethod
     def of_inputs(cls, inputs: Any, like: "Batch | None" = None) -> "Batch":
-        """The first tensor gives the number of rows. What `like` shares among rows stays shared."""
+        """Flattens a model's inputs. The first tensor gives the number of rows.
+
+        A tensor that has no rows in `like` gets none here, even if its length happens to match.
+        """
         if isinstance(inputs, Batch):
             return inputs
         leaves, structure = flatten(inputs)
@@ -50,6 +53,7 @@ class Batch:
 
     @classmethod
     def of_targets(cls, targets: Any, rows: int) -> "Batch":
+        """Flattens the targets for inputs of that many rows. Some tensor must have as many."""
         leaves, structure = flatten(targets)
         batched = tuple(_has_rows(leaf, rows) for leaf in leaves)
         if targets is not None and not any(batched):
@@ -67,11 +71,12 @@ class Batch:
 
     @property
     def batched_tensors(self) -> list[bool]:
+        """For each of `tensors`, whether it has a row for each sample."""
         pairs = zip(self.leaves, self.batched, strict=True)
         return [batched for leaf, batched in pairs if isinstance(leaf, Tensor)]
 
     def form(self) -> tuple[Any, ...]:
-        """All but the sizes and the contents of the tensors."""
+        """A key for everything about the batch but the sizes and the contents of its tensors."""
         leaves = tuple(
             (leaf.dim(), leaf.dtype)
             if isinstance(leaf, Tensor)
@@ -90,16 +95,16 @@ class Batch:
     def piece(
         self, rows: range, device: torch.device, only: Container[int] | None = None
     ) -> "Batch":
-        """A copy of those rows, which the model is free to write to.
+        """A copy of those rows on `device`, which the model is free to write to.
 
-        With `only`, the tensors at other places just have the right shape.
+        With `only`, the tensors at all other indices become `meta` tensors of the right shape.
         """
         return self._select(lambda leaf: leaf[rows.start : rows.stop], len(rows), device, only)
 
     def resized(
         self, rows: int, device: torch.device, only: Container[int] | None = None
     ) -> "Batch":
-        """A copy with that many rows, repeating the ones there are."""
+        """A copy with that many rows, repeating its own if need be. `only` is as for `piece`."""
         return self._select(lambda leaf: leaf[torch.arange(rows) % self.rows], rows, device, only)
 
     def with_tensors(self, tensors: list[Tensor]) -> "Batch":
@@ -108,10 +113,11 @@ class Batch:
         return replace(self, leaves=tuple(leaves))
 
     def nest(self) -> Any:
+        """The values in the structure that the caller gave them."""
         return self.structure.build(self.leaves)
 
     def feed(self, model: Callable[..., Any]) -> Any:
-        """A tuple is the model's arguments, and a dict its keywords."""
+        """Calls `model` on the batch: a tuple as its arguments, and a dict as its keywords."""
         nest = self.nest()
         if isinstance(nest, (dict, UserDict)):
             return model(**nest)

@@ -14,7 +14,10 @@ from loftnn.graph.trial import TensorInfo, run_trial
 
 @dataclass(frozen=True)
 class Layer:
-    """`parameters` counts numbers. The output is that for the batch given to `layers`."""
+    """One layer of a model, as `loftnn.layers` lists it.
+
+    `parameters` counts elements. The output's shapes and bytes are for the batch given to `layers`.
+    """
 
     number: int
     name: str

@@ -18,7 +18,10 @@ from loftnn.trees import flatten
 
 
 def gains_from_channels_last(state: ModelState, device: torch.device) -> bool:
-    """oneDNN and cuDNN convolve in that layout, and else convert to theirs on every call."""
+    """Whether the model has convolutions that run faster with channels-last weights.
+
+    oneDNN and cuDNN convolve in that layout, and convert from any other on every call.
+    """
     weights = [m.weight for m in state.modules.values() if isinstance(m, nn.Conv2d)]
     return (
         bool(weights)
@@ -28,7 +31,10 @@ def gains_from_channels_last(state: ModelState, device: torch.device) -> bool:
 
 
 def allows_channels_last(state: ModelState, sample: Batch, device: torch.device) -> bool:
-    """Code that counts on strides, as `view` does, raises or gives other outputs there."""
+    """Whether the model gives the same outputs with channels-last weights, by trying both.
+
+    Code that relies on strides, as `view` does, raises or gives other outputs.
+    """
     addresses = [state[name].data_ptr() for name in state.parameters if state[name].dim() == 4]
     if len(set(filter(None, addresses))) < len(list(filter(None, addresses))):
         return False  # two parameters on the same memory would each get their own
@@ -53,7 +59,7 @@ def allows_channels_last(state: ModelState, sample: Batch, device: torch.device)
 
 
 class _UsualLayout(TorchFunctionMode):
-    """Each operation gets contiguous copies of its weights, so only one copy exists at a time."""
+    """Gives each operation contiguous copies of its weights, so only one copy exists at a time."""
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None

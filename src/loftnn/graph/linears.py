@@ -10,12 +10,17 @@ from loftnn.graph.nodes import Kind, Node, nodes_in
 
 
 class Linear(NamedTuple):
+    """A linear layer that can be sharded: the name of its bias, and the nodes that call it."""
+
     bias: str | None
     calls: list[Node]
 
 
 def find_linears(graph: Graph) -> dict[str, Linear]:
-    """By the name of the weight. Nothing but those calls may use the weight or the bias."""
+    """The shardable linear layers, by the name of the weight.
+
+    A layer counts only if nothing but its own calls uses its weight or its bias.
+    """
     parameters = set(graph.state.parameters) - graph.written_state
 
     def name_of(value: object) -> str | None:

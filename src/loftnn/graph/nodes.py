@@ -18,19 +18,23 @@ aten = torch.ops.aten
 
 
 class Kind(Enum):
-    INPUT = auto()  # the target is its place among the input tensors
+    """What a node is, which decides what its `target` holds."""
+
+    INPUT = auto()  # its index among the input tensors
     STATE = auto()  # its name in the model
     CONSTANT = auto()  # its value
     SIZE = auto()  # its expression in the input sizes
     CALL = auto()  # the function
 
 
-# A way to enter a region of no_grad or autocast: the context manager and its arguments.
+# A no_grad or autocast block around a node: the context manager and its arguments.
 Region = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 @dataclass(eq=False, repr=False)
 class Node:
+    """One value of a graph: a source such as an input, or the result of a call."""
+
     kind: Kind
     target: Any
     args: list[Any] = field(default_factory=list)
@@ -46,6 +50,7 @@ class Node:
 
 
 def nodes_in(value: Any) -> Iterator[Node]:
+    """The nodes in nested lists and tuples."""
     if isinstance(value, Node):
         yield value
     elif isinstance(value, (list, tuple)):
@@ -54,6 +59,7 @@ def nodes_in(value: Any) -> Iterator[Node]:
 
 
 def map_nodes(function: Callable[[Any], Any], value: Any, kind: type = Node) -> Any:
+    """Applies `function` to each instance of `kind` in nested containers. Tuples become lists."""
     if isinstance(value, dict):
         return {key: map_nodes(function, item, kind) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -62,7 +68,7 @@ def map_nodes(function: Callable[[Any], Any], value: Any, kind: type = Node) -> 
 
 
 class Lowering:
-    """Turns an exported program into `nodes` and `outputs`."""
+    """Turns an exported program into one flat list of `nodes`, and its `outputs`."""
 
     def __init__(self, trace: TracedModel, sizes: Sizes, parameters: dict[int, str]) -> None:
         self.nodes: list[Node] = []
@@ -160,7 +166,7 @@ def _constant_source(value: Any, parameters: dict[int, str]) -> tuple[Kind, Any]
 
 
 def _squeezed_dims(args: list[Any]) -> list[int]:
-    """Those of size 1 in the whole batch. A piece of one row must keep its rows."""
+    """The dimensions that `squeeze` drops on the whole batch, so a one-row piece keeps its rows."""
     shape = args[0].shape
     dims = range(len(shape)) if len(args) == 1 else args[1]
     return [dim for dim in ([dims] if isinstance(dims, int) else dims) if shape[dim] == 1]

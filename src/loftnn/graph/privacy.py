@@ -1,4 +1,4 @@
-"""How far into a graph its inputs reach before a trainable layer has mixed them."""
+"""How far into a graph its raw inputs reach, before a trainable layer has mixed them."""
 
 from loftnn.graph.eager import EagerCall
 from loftnn.graph.graph import Graph

@@ -14,7 +14,7 @@ from loftnn.graph.state import ModelState
 
 
 class StandIns:
-    """Made-up parameters, which are the same on every rank, whichever weights it still holds.
+    """Dummy parameters, which are the same on every rank, whichever real weights it still holds.
 
     They are views of a few shared pools, so that they cost about as much as the largest layer.
     """
@@ -28,7 +28,7 @@ class StandIns:
         self._pools = {key: _new_pool(*key, size).to(device) for key, size in sizes.items()}
 
     def tensors(self) -> dict[str, Tensor]:
-        """Stand-ins for the parameters, and copies of all other tensors."""
+        """Stand-ins for the parameters, and copies of the model's other tensors, by name."""
         state, tensors = self.state, dict[str, Tensor]()
         for name in state.parameters:
             real = state[name]
@@ -48,7 +48,10 @@ class StandIns:
 
     @contextlib.contextmanager
     def installed(self, keep_frozen: bool = False) -> Iterator[dict[str, Tensor]]:
-        """The model runs on the stand-ins, with gradients on and a fixed random stream."""
+        """Makes the model run on the stand-ins, with gradients on and a fixed random stream.
+
+        All need gradients, unless `keep_frozen` leaves the frozen parameters frozen.
+        """
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -64,7 +67,7 @@ class StandIns:
 
 
 def _pool_key(parameter: Tensor) -> tuple[torch.dtype, int]:
-    """The dtype, and how often to halve the values so that activations keep their size."""
+    """A parameter's dtype, and how often to halve its values to keep the activations' scale."""
     if parameter.dim() < 2:
         return parameter.dtype, 0
     return parameter.dtype, 1 + math.ceil(math.log(max(math.prod(parameter.shape[1:]), 1), 4))
@@ -79,9 +82,10 @@ def _new_pool(dtype: torch.dtype, halvings: int, size: int) -> Tensor:
 
 @contextlib.contextmanager
 def substituted(state: ModelState, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-    """The modules hold `tensors` and copies of their own containers, until all is put back.
+    """Swaps `tensors` into the model by name, and restores every module afterwards.
 
-    So hooks that are added, and attributes that are set, are gone afterwards.
+    The modules also get copies of their containers and generators. So hooks that are added, and
+    attributes that are set, are gone afterwards.
     """
     others: dict[int, Any] = {id(state[name]): tensor for name, tensor in tensors.items()}
 

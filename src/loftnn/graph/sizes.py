@@ -14,7 +14,11 @@ Shapes = tuple[tuple[int, ...], ...]
 
 
 class Sizes:
-    """`examples` are the graph's symbolic inputs. Their rows all become the one symbol ROWS."""
+    """The symbolic sizes of a graph's inputs, `examples`. Their rows become the one symbol `ROWS`.
+
+    `accepts(shapes)` tells whether the graph is valid for inputs of those shapes, and
+    `evaluate(expressions, shapes)` gives the values of sizes for them.
+    """
 
     def __init__(self, examples: Sequence[Tensor], batched: Sequence[bool]) -> None:
         symbolic: list[Any] = [
@@ -41,15 +45,17 @@ class Sizes:
 
     @property
     def follow_from_inputs(self) -> bool:
+        """Whether each symbol in the inputs' shapes is itself the size of some input."""
         return all(self.knows(size) for shape in self.input_shapes for size in shape)
 
     def expression(self, size: Any) -> sympy.Expr:
+        """An int or a `SymInt` as a sympy expression."""
         return (
             self._rename(size.node.expr) if isinstance(size, torch.SymInt) else sympy.Integer(size)
         )
 
     def _accepts(self, shapes: Shapes) -> bool:
-        """Whether one process would take the graph's branches on inputs of these shapes."""
+        """Whether the model would take the graph's branches on inputs of these shapes."""
         values = self._values(shapes)
         for symbolic, shape in zip(self.input_shapes, shapes, strict=True):
             if tuple(size.xreplace(values) for size in symbolic) != shape:
@@ -74,6 +80,7 @@ class Sizes:
         return expression.xreplace(self._renamed)
 
     def knows(self, expression: Any) -> bool:
+        """Whether an expression follows from the input shapes, and not from the data."""
         return bool(expression.free_symbols <= self._symbols)
 
 

@@ -1,4 +1,4 @@
-"""One attempt to export a model, with marks between its layers and holes for its eager calls."""
+"""One attempt to export a model, with markers between its layers and for its eager calls."""
 
 import builtins
 import contextlib
@@ -53,7 +53,7 @@ EAGER_CALL = torch.fx.has_side_effect(torch.ops.loftnn.eager.default)
 
 @dataclass
 class TracedModel:
-    """The program takes the tensors in `state_names`, and then the input tensors."""
+    """An export's result. Its `program` takes the tensors in `state_names`, then the inputs."""
 
     program: Any = None
     state_names: list[str] = field(default_factory=list)
@@ -70,7 +70,10 @@ def trace(
     trials: Sequence[Trial],
     whole: dict[nn.Module, str],
 ) -> TracedModel:
-    """Raises `Untraceable` with the innermost module that is at fault."""
+    """Exports the model, leaving the modules in `whole` eager and the sizes in `dynamic` symbolic.
+
+    On a failure it raises `Untraceable` with the innermost module that is at fault.
+    """
     tracer = _Tracer(stand_ins.state, batch, trials, whole)
 
     class Flat(nn.Module):  # It has no parameters, so that export cannot untie or rename any.
@@ -101,13 +104,15 @@ def trace(
 
 
 class _Unreadable:
-    """Stands for an attribute that an eager module sets, so that traced code cannot use it."""
+    """Replaces an attribute that an eager module sets, so that traced code cannot use it."""
 
     def __bool__(self) -> bool:
         raise Untraceable("it reads an attribute that one of its submodules sets while it runs")
 
 
 class _Tracer:
+    """Runs the model under `torch.export`, inserting the markers for layers and eager calls."""
+
     def __init__(
         self, state: ModelState, batch: Batch, trials: Sequence[Trial], whole: dict[nn.Module, str]
     ) -> None:
@@ -214,15 +219,21 @@ class _Tracer:
 
 
 def is_cache(value: Any) -> bool:
-    """Hugging Face models return their key-value cache unless told not to. Training has no use
-    for it, and it would have to leave every stage."""
+    """Whether a value is a Hugging Face key-value cache, which a graph returns as None.
+
+    Those models return one unless told not to. Training has no use for it, and it would have to
+    leave every stage.
+    """
     cache_utils = sys.modules.get("transformers.cache_utils")
     return cache_utils is not None and isinstance(value, cache_utils.Cache)
 
 
 @contextlib.contextmanager
 def _symbolic_len(state: ModelState) -> Iterator[None]:
-    """Python's `len` must return an int, which would fix the batch size."""
+    """Gives the model's source files a `len` that keeps a tensor's length symbolic.
+
+    Python's own must return an int, which would fix the batch size.
+    """
 
     def length(value: Any) -> Any:
         return value.shape[0] if isinstance(value, Tensor) and value.dim() else builtins.len(value)
@@ -240,7 +251,7 @@ def _symbolic_len(state: ModelState) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """A failed attempt is ordinary here, and torch would print the whole graph for each."""
+    """Silences torch, which would print the graph for each failed attempt. Those are normal."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

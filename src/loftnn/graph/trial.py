@@ -25,7 +25,7 @@ BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """What is kept of a tensor."""
+    """What a trial records of a tensor, in place of the tensor."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -35,14 +35,14 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class OpaqueObject:
-    """What is kept of an object that is neither a tensor nor a constant."""
+    """What a trial records of an object that is neither a dense tensor nor a constant."""
 
     type_name: str
 
 
 @dataclass(eq=False)
 class CallRecord:
-    """One call of a module or of a custom autograd function."""
+    """What a trial saw of one call of a module or of a custom autograd function."""
 
     callee: nn.Module | Function
     caller: "CallRecord | None"
@@ -53,8 +53,8 @@ class CallRecord:
     end_layer: int = 0
     outputs: list[Any] = field(default_factory=list)
     output_structure: Structure = field(default_factory=Structure)
-    written: list[int] = field(default_factory=list)  # among the tensor inputs
-    aliased: list[int] = field(default_factory=list)
+    written: list[int] = field(default_factory=list)  # indices among the tensor inputs
+    aliased: list[int] = field(default_factory=list)  # those that share memory with an output
     state_used: set[str] = field(default_factory=set)  # parameters and buffers, its own or not
 
     @property
@@ -68,19 +68,21 @@ class CallRecord:
 
 @dataclass
 class Trial:
+    """What one eager run of the model showed: its calls, its layers and its side effects."""
+
     batch: Batch
     records: list[CallRecord] = field(default_factory=list)
     layers: list[CallRecord] = field(default_factory=list)
     untraceable: dict[nn.Module, str] = field(default_factory=dict)  # with the reason
-    assigned: dict[nn.Module, set[str]] = field(default_factory=dict)
+    assigned: dict[nn.Module, set[str]] = field(default_factory=dict)  # attributes set in forward
     written_buffers: set[str] = field(default_factory=set)
     norm_values: float = math.inf  # the fewest that a BatchNorm gets for a channel from one row
     output: Any = None
-    reached: set[str] = field(default_factory=set)
+    reached: set[str] = field(default_factory=set)  # see `reached_by_backward`
 
 
 def without_saving() -> Any:
-    """Autograd records as usual, but keeps no activation."""
+    """A context in which autograd records as usual, but keeps no activation."""
     return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
 
 
@@ -102,6 +104,7 @@ def reached_by_backward(outputs: Sequence[Any], tensors: dict[str, Tensor]) -> s
 
 
 def run_trial(stand_ins: StandIns, batch: Batch, rows: int) -> Trial:
+    """Runs the model once on stand-in weights, with `batch` resized to `rows`."""
     state = stand_ins.state
     with stand_ins.installed() as tensors:
         before = {name: state[name].clone() for name in state.buffers}
@@ -123,6 +126,8 @@ def run_trial(stand_ins: StandIns, batch: Batch, rows: int) -> Trial:
 
 
 class _Observer(TorchFunctionMode):
+    """Fills in a `Trial` from the calls of modules, autograd functions and torch operations."""
+
     def __init__(
         self, trial: Trial, names: dict[nn.Module, str], tensors: dict[str, Tensor]
     ) -> None:
@@ -167,6 +172,7 @@ class _Observer(TorchFunctionMode):
         return output
 
     def check_late_changes(self) -> None:
+        """Marks the model as untraceable if it set a submodule's attribute after its last call."""
         for module in self._names:
             if changed := self._changed(module):
                 root = self.trial.records[0].module
@@ -285,7 +291,7 @@ def _python_generators() -> Any:
 
 
 def _open_checkpoints() -> list[FrameType]:
-    """Innermost first."""
+    """The frames of `torch.utils.checkpoint` on the call stack, innermost first."""
     frame, found = inspect.currentframe(), []
     while frame is not None:
         if frame.f_code.co_filename == torch.utils.checkpoint.__file__:

@@ -1,7 +1,7 @@
-"""Seeing a model call its modules and its custom autograd functions.
+"""Intercepting a model's calls of its modules and of its custom autograd functions.
 
-torch has no public way to list a module's hooks, or to put its own first, so this file reads
-the dictionaries that hold them.
+torch has no public way to list a module's hooks, or to put its own first, so this file reads the
+dictionaries that hold them.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ Function = type[torch.autograd.Function]
 
 
 def is_layer(module: nn.Module) -> bool:
-    """A module without children, or one of torch.nn that is no container."""
+    """Whether a module is one layer: it has no children, or is torch.nn's and no container."""
     built_in = type(module).__module__.startswith("torch.nn.")
     return (built_in and not isinstance(module, _CONTAINERS)) or not any(
         True for _ in module.children()
@@ -32,7 +32,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def drop_hooks(module: nn.Module) -> None:
-    """Only for a module inside the sandbox."""
+    """Removes a module's hooks. Call it only inside `sandbox.substituted`, which restores them."""
     for name in _HOOKS:
         vars(module)[name].clear()
 
@@ -42,7 +42,10 @@ def watch_modules(
     enter: Callable[[nn.Module, Any, Any], None],
     leave: Callable[[nn.Module, Any, Any], None],
 ) -> None:
-    """Calls `enter` before a module's own hooks, and `leave` after them. Only in the sandbox."""
+    """Calls `enter` before each module's own hooks, and `leave` after them.
+
+    Call it only inside `sandbox.substituted`, which removes them again.
+    """
     for module in modules:
         module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
         module.register_forward_hook(leave)
@@ -50,6 +53,7 @@ def watch_modules(
 
 @contextlib.contextmanager
 def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Sets an attribute for the length of a `with` block."""
     missing = object()
     before = vars(owner).get(name, missing)
     setattr(owner, name, value)
@@ -67,10 +71,10 @@ def watch_functions(
     around: Callable[[Function, tuple[Any, ...], Callable[[], Any]], Any],
     on_new: Callable[[], None] = lambda: None,
 ) -> Any:
-    """`around(function, args, run)` takes the place of each custom function's forward.
+    """Calls `around(function, args, run)` in place of each custom autograd function's forward.
 
-    Forward is the place, and not `apply`, because models keep aliases of `apply`. A function
-    that is defined in the meantime is not watched, and calls `on_new`.
+    It patches `forward`, and not `apply`, because models keep aliases of `apply`. A function that
+    is defined in the meantime is not watched, and triggers `on_new`.
     """
     thread = threading.get_ident()
 

@@ -1,1 +1,1 @@
-"""Starting ranks."""
+"""Starting ranks: on this machine, on an emulated cluster, and under Slurm."""

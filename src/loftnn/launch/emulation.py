@@ -38,7 +38,10 @@ def emulate(
     faults: Sequence[TimedFault],
     time_scale: float,
 ) -> int:
-    """`speeds` are in cores. Returns the status of the first device that failed by itself, or 0."""
+    """Runs `command` for each device, in network namespaces. `speeds` are in cores.
+
+    Returns the status of the first device that failed by itself, or 0.
+    """
     if len(speeds) > MOST_LOCAL_RANKS:
         raise InputError(
             f"The cluster has {len(speeds)} devices. Emulate at most {MOST_LOCAL_RANKS}, or use "
@@ -67,6 +70,7 @@ def _supervise(
     command: Sequence[str],
     timetable: Timetable,
 ) -> int:
+    """Starts the devices, then forwards packets, throttles and applies faults until they end."""
     names = _host_names(cluster.members)
     name_hosts({name: address_of(rank) for rank, name in enumerate(names)})
     devices = [
@@ -136,11 +140,13 @@ def _change_links(switch: Switch, fault: Fault) -> None:
 
 
 def _device_pids() -> list[int]:
-    """The processes of the devices, which are all that this PID namespace shows."""
+    """The processes of all devices, which are all the others in this PID namespace."""
     return [process for process in psutil.pids() if process != os.getpid()]
 
 
 class _Device:
+    """One emulated device: its network namespace, its share of the cores and its memory limit."""
+
     def __init__(self, rank: int, member: Member, host: Host, share: CpuShare) -> None:
         self.member, self.host, self.throttle = member, host, Throttle(share)
         self._rank, self._cores, self.killed = rank, share.cores, False
@@ -188,7 +194,7 @@ class _Device:
         ranks.kill(self._rank)
 
     def check(self, processes: Sequence[int]) -> None:
-        """Finds this device's processes among those, and kills any that is over its memory."""
+        """Tells the throttle which `processes` are this device's, and kills any over its memory."""
         groups, limit = set(), self.member.memory_bytes
         for process in filter(self.host.contains, processes):
             with contextlib.suppress(OSError):  # it has just ended

@@ -15,7 +15,7 @@ _FORMS = "cut A B, cut A to B, slow A B 10Mbit/s, mend A B, slow A 3, mend A, ki
 
 @dataclass(frozen=True)
 class Fault:
-    """On `links`, which are (sender, receiver) pairs, or else on `ranks`.
+    """An action on `links`, which are (sender, receiver) pairs, or else on `ranks`.
 
     `value` is a link's bytes a second, or how many times slower a device gets.
     """
@@ -28,6 +28,7 @@ class Fault:
 
 
 def parse_timed(text: str, cluster: Cluster) -> tuple[float, Fault]:
+    """Parses a fault with its time, such as "30s: cut A B". The time is in seconds."""
     when, colon, what = text.partition(":")
     try:
         if not colon:
@@ -40,6 +41,7 @@ def parse_timed(text: str, cluster: Cluster) -> tuple[float, Fault]:
 
 
 def parse(text: str, cluster: Cluster) -> Fault:
+    """Parses a fault without a time, such as "cut A B"."""
     try:
         return _parse(text.strip(), cluster)
     except ValueError as error:
@@ -70,7 +72,7 @@ def _parse(text: str, cluster: Cluster) -> Fault:
 
 
 def _ranks(name: str, cluster: Cluster) -> tuple[int, ...]:
-    """Of a device, of all with one name and a count, of a site, or of a rank's number."""
+    """The ranks that a name means: a device, a [[device]] with a count, a site, or a number."""
     wanted, members = name.casefold(), list(enumerate(cluster.members))
     for found in (
         [rank for rank, member in members if member.name.casefold() == wanted],

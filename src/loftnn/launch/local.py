@@ -25,6 +25,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def rank_environment(rank: int, count: int, port: int) -> dict[str, str]:
+    """This process's environment, with the launcher's variables for one of `count` local ranks."""
     return {
         "OMP_NUM_THREADS": str(max(1, len(usable_cores()) // count)),
         **os.environ,
@@ -37,9 +38,9 @@ def rank_environment(rank: int, count: int, port: int) -> dict[str, str]:
 
 
 class RankProcesses(contextlib.ExitStack):
-    """Processes that get this one's Ctrl-C and SIGTERM, and that end with the `with` block.
+    """Child processes that get this one's Ctrl-C and SIGTERM, and end with the `with` block.
 
-    With `survivors`, the others go on when one fails.
+    With `keep_going`, the others go on when one fails.
     """
 
     def __init__(self, keep_going: bool) -> None:
@@ -59,7 +60,7 @@ class RankProcesses(contextlib.ExitStack):
         prepare: Callable[[], None] = lambda: None,
         **streams: Any,
     ) -> "subprocess.Popen[bytes]":
-        """`prepare` runs in the new process, before the command."""
+        """Starts a rank's process. `prepare` runs in the new process, before the command."""
 
         def in_child() -> None:
             end_with_parent()
@@ -79,7 +80,7 @@ class RankProcesses(contextlib.ExitStack):
         return process
 
     def outcome(self) -> int | None:
-        """Once it is over: the status of the first rank that failed, or 0."""
+        """Polls the ranks: None while the run lasts, then the first failure's status, or 0."""
         codes = {rank: process.poll() for rank, process in self.processes.items()}
         for rank, code in codes.items():
             if code and rank not in self._reported and self._deadline == math.inf:
@@ -95,7 +96,7 @@ class RankProcesses(contextlib.ExitStack):
         return self._status if over else None
 
     def kill(self, rank: int) -> None:
-        """On purpose, so it is no failure."""
+        """Kills a rank on purpose, which does not count as a failure."""
         self._reported.add(rank)
         self.processes[rank].kill()
         self.processes[rank].wait()
@@ -115,9 +116,10 @@ class RankProcesses(contextlib.ExitStack):
 def run_ranks(
     command: Sequence[str], count: int, keep_going: bool = False, any_success: bool = False
 ) -> int:
-    """Returns the status of the first rank that failed, or 0. No rank outlives this call.
+    """Runs `command` as `count` ranks, and returns the status of the first that failed, or 0.
 
-    With `one_will_do` it is 0 if any rank gets to the end.
+    With `keep_going` the others go on after a failure, and with `any_success` the status is 0 if
+    any rank gets to the end. No rank outlives this call.
     """
     port = free_port()
     with RankProcesses(keep_going) as ranks:
@@ -130,5 +132,6 @@ def run_ranks(
 
 
 def end_with_parent() -> None:
+    """Has Linux kill this process when its parent dies."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

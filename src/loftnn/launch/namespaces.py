@@ -1,4 +1,4 @@
-"""Linux namespaces without names: they, and all processes in them, go when their maker goes."""
+"""Unnamed Linux namespaces. They and their processes end with the process that made them."""
 
 import contextlib
 import ctypes
@@ -70,7 +70,10 @@ def run_isolated(function: Callable[[], int]) -> int:
 
 
 def _in_child(function: Callable[[], int]) -> int:
-    """The child gets this process's signals, and its LoftError is raised here."""
+    """Runs `function` in a forked child, and returns its status.
+
+    The child gets this process's signals, and its LoftError is raised here.
+    """
     sys.stdout.flush()
     reading, writing = os.pipe()
     if not (child := os.fork()):
@@ -96,7 +99,7 @@ def _in_child(function: Callable[[], int]) -> int:
 
 
 def name_hosts(addresses: Mapping[str, str]) -> None:
-    """Lays another /etc/hosts over the machine's, for the processes of `run_isolated` alone."""
+    """Mounts an /etc/hosts with those names, which only the processes of `run_isolated` see."""
     with tempfile.NamedTemporaryFile("w") as file:
         file.writelines(
             f"{a} {name}\n" for name, a in {"localhost": "127.0.0.1", **addresses}.items()
@@ -109,7 +112,7 @@ def name_hosts(addresses: Mapping[str, str]) -> None:
 
 
 class Host:
-    """A network namespace with one interface, whose packets are read from and written to `port`.
+    """A network namespace with one interface, whose packets are read and written on `tun_fd`.
 
     Each packet has a virtio header, so that one can carry 64 KiB of TCP segments.
     """
@@ -140,10 +143,12 @@ class Host:
         self._identity = os.fstat(self._handles[0]).st_ino
 
     def enter(self) -> None:
+        """Moves the calling process into this host's namespaces."""
         for handle in self._handles:
             _call_libc("setns", handle, 0)
 
     def contains(self, process: int) -> bool:
+        """Whether the process with that id runs in this host's network namespace."""
         try:
             return Path(f"/proc/{process}/ns/net").stat().st_ino == self._identity
         except OSError:

@@ -15,7 +15,10 @@ _LONGEST_LINE_BYTES = 1 << 16
 
 
 class PrefixedOutput:
-    """It writes in threads, so that a slow reader never holds up the network."""
+    """Copies the output of processes to this one's, with a name before each line.
+
+    It writes in threads, so that a slow reader never holds up the emulated network.
+    """
 
     def __init__(self, names: Sequence[str]) -> None:
         self._lock, self._width = threading.Lock(), max(map(len, names)) + 3
@@ -23,6 +26,7 @@ class PrefixedOutput:
         self._own = ThreadPoolExecutor(1)
 
     def relay(self, name: str, process: "subprocess.Popen[bytes]") -> None:
+        """Starts copying a process's stdout and stderr."""
         prefix = f"[{name}]".ljust(self._width).encode()
         for pair in ((process.stdout, sys.stdout.buffer), (process.stderr, sys.stderr.buffer)):
             self._threads.append(
@@ -31,9 +35,11 @@ class PrefixedOutput:
             self._threads[-1].start()
 
     def say(self, text: str) -> None:
+        """Writes a line of the emulator's own to stderr, without waiting."""
         self._own.submit(self._write, sys.stderr.buffer, f"{printable(text)}\n".encode())
 
     def finish(self) -> None:
+        """Waits, for a limited time, until all output is written."""
         for thread in self._threads:
             thread.join(_LAST_OUTPUT_SECONDS)
         with contextlib.suppress(Exception):

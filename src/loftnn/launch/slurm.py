@@ -27,7 +27,10 @@ _SUBMIT_SECONDS = 120
 
 @dataclass(frozen=True)
 class JobRequest:
-    """None leaves a value to Slurm, or for the rendezvous to LoftNN."""
+    """The checked options of `loftnn slurm`.
+
+    None leaves a value to Slurm, or to LoftNN if it is about the rendezvous.
+    """
 
     command: Sequence[str]
     job_name: str
@@ -64,7 +67,7 @@ class JobRequest:
 
 
 def batch_script(request: JobRequest, strategy: str) -> str:
-    """For any strategy but hybrid, `--strategy` is added to the command."""
+    """The text of an sbatch script. For any strategy but hybrid, the command gets `--strategy`."""
     command = list(request.command)
     trains = ("loftnn", "train") in itertools.pairwise(Path(word).name for word in command)
     keep_going = trains and "--recover" in command
@@ -116,7 +119,7 @@ def batch_script(request: JobRequest, strategy: str) -> str:
 
 
 def submit(script: Path) -> str:
-    """Gives the job's number."""
+    """Submits a script with sbatch, and returns the job's number."""
     try:
         done = subprocess.run(
             ["sbatch", "--parsable", script.absolute()],
@@ -134,7 +137,7 @@ def submit(script: Path) -> str:
 
 
 def _quoted(word: str) -> str:
-    """On one line, since sbatch refuses a script with a carriage return."""
+    """Quotes a word for bash on one line, since sbatch refuses a script with a carriage return."""
     if word.isprintable():
         return shlex.quote(word)
     data = word.encode(errors="surrogateescape")

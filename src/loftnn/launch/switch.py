@@ -29,10 +29,16 @@ _BURST_PACKETS = 16
 
 
 def address_of(rank: int) -> str:
+    """The IP address of a rank's emulated host."""
     return f"10.77.0.{rank + 1}"
 
 
 class Switch:
+    """Forwards packets between the hosts' TUN devices, at each link's rate and with its delay.
+
+    A link drops all packets while `down` has a reason for it, and `rate_caps` slows it.
+    """
+
     def __init__(self, cluster: Cluster, tun_fds: Sequence[int]) -> None:
         self._tun_fds = list(tun_fds)
         self._links = {
@@ -51,7 +57,10 @@ class Switch:
         self._numbers = itertools.count()
 
     def run_until(self, deadline: float, wake_fd: int) -> bool:
-        """By `time.monotonic`. It ends early, with True, when the file `alarm` can be read."""
+        """Forwards packets until `deadline`, by `time.monotonic`.
+
+        It returns True early if `wake_fd` becomes readable.
+        """
         in_flight = self._in_flight
         while (now := time.monotonic()) < deadline:
             wake = min(deadline, in_flight[0][0]) if in_flight else deadline
@@ -96,7 +105,7 @@ class Switch:
 
 
 def _is_acknowledgement(packet: bytes) -> bool:
-    """A TCP segment over IPv4 with no data and no other flag."""
+    """Whether a packet is a TCP acknowledgement over IPv4, with no data and no other flag."""
     ip = packet[_OFFLOAD_HEADER.size : _OFFLOAD_HEADER.size + 100]
     if not (40 <= len(ip) < 100 and ip[0] == 0x45 and ip[9] == socket.IPPROTO_TCP):
         return False

@@ -12,7 +12,7 @@ _CYCLE_SECONDS = 0.02
 
 @dataclass(frozen=True)
 class CpuShare:
-    """A device runs on `cores` for the part `duty` of each cycle, from `phase` on."""
+    """A device's processor time: on `cores`, the fraction `duty` of each cycle, from `phase` on."""
 
     cores: Sequence[int]
     phase: float
@@ -20,7 +20,10 @@ class CpuShare:
 
 
 def allot(speeds: Sequence[float], cores: Sequence[int]) -> tuple[list[CpuShare], dict[int, float]]:
-    """Devices that share a core take turns. Also gives each core's load, which may exceed 1."""
+    """Gives each speed its share of the cores. Devices that share a core take turns.
+
+    Also returns each core's load, which may exceed 1.
+    """
     loads, found = dict.fromkeys(cores, 0.0), {}
     for rank in sorted(range(len(speeds)), key=lambda rank: -speeds[rank]):
         chosen = sorted(cores, key=loads.__getitem__)[: math.ceil(speeds[rank])]
@@ -31,7 +34,7 @@ def allot(speeds: Sequence[float], cores: Sequence[int]) -> tuple[list[CpuShare]
 
 
 class Throttle:
-    """Of one device. `groups` are its process groups."""
+    """Holds one device to its share, by stopping and continuing its process `groups`."""
 
     def __init__(self, share: CpuShare) -> None:
         self._share = share
@@ -40,7 +43,7 @@ class Throttle:
         self.slowdown = 1.0
 
     def act(self, now: float) -> float:
-        """Stops or continues the device, and tells when to do so again."""
+        """Stops or continues the device, and returns the time at which to call this again."""
         duty = self._share.duty / self.slowdown
         if duty >= 1 and not self._stopped:
             return math.inf

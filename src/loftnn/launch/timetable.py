@@ -19,7 +19,11 @@ TimedFault = tuple[float, Fault]
 
 
 class Timetable(contextlib.ExitStack):
-    """Contact windows run `time_scale` times as fast. A line in the pipe `path` is a fault now."""
+    """The faults and the contact windows of an emulated run, in the order of their times.
+
+    Contact windows run `time_scale` times as fast. A line that is written to the named pipe at
+    `path` is a fault that happens at once.
+    """
 
     def __init__(self, cluster: Cluster, faults: Sequence[TimedFault], time_scale: float) -> None:
         super().__init__()
@@ -43,12 +47,14 @@ class Timetable(contextlib.ExitStack):
         return any(fault.action == "restart" for fault in self.faults_left)
 
     def due(self, seconds: float) -> Iterator[Fault]:
+        """Yields and removes the events up to that many seconds from the start."""
         while self._next and self._next[0] <= seconds:
             fault, self._next = self._next[1], next(self._upcoming, None)
             self.faults_left = [other for other in self.faults_left if other is not fault]
             yield fault
 
     def written(self) -> Iterator[Fault]:
+        """Yields the faults that have been written to the pipe since the last call."""
         with contextlib.suppress(BlockingIOError):
             *lines, self._unread = (self._unread + os.read(self.pipe, 1 << 16)).split(b"\n")
             for line in filter(bytes.strip, lines):

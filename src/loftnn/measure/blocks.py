@@ -1,4 +1,4 @@
-"""A model as a row of blocks that can run one at a time."""
+"""A model as a sequence of blocks that can run one at a time."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -17,9 +17,10 @@ Values = dict[Node, Any]
 
 
 class Blocks:
-    """A block is the layers from one possible cut to the next. Without a graph there is one.
+    """A model cut at every possible place. A block is the layers from one cut to the next.
 
-    A caller's loss may count what it sees, so without `loss` a softmax stands in for it.
+    Without a graph the whole model is one block. `loss` is a loss function and its targets. A
+    caller's function may count what it sees, so it can be left out, and a softmax stands in for it.
     """
 
     def __init__(
@@ -51,14 +52,16 @@ class Blocks:
         return len(self.starts)
 
     def recomputable(self) -> list[bool]:
+        """For each block, whether it may run a second time in backward."""
         cutting = self._cutting
         return [cutting is not None and cutting.code(n).repeatable for n in range(len(self))]
 
     def received(self, block: int) -> list[Node]:
+        """The values that a block takes from earlier blocks."""
         return self._cutting.code(block).received if self._cutting else []
 
     def timing_key(self, block: int, live: Values) -> Hashable:
-        """Equal for two blocks that take equally long."""
+        """A key that is equal for two blocks which do the same work, and so take equally long."""
         if self._cutting is None or block == len(self) - 1:  # the last one has the loss
             return block
         tracked = tuple(
@@ -67,12 +70,17 @@ class Blocks:
         return self._cutting.operations(block), tracked
 
     def still_needed(self, live: Values, block: int) -> Values:
+        """The values in `live` that some block after this one reads."""
         return {node: value for node, value in live.items() if max(self.users[node]) > block}
 
     def forward(
         self, block: int, rows: int, received: Values, swap: Any = None
     ) -> Callable[[], tuple[Values, list[Tensor], list[Tensor]]]:
-        """A function that gives the values for later blocks, the model's outputs, and the loss."""
+        """Prepares a block's inputs, and returns a function that runs only its forward pass.
+
+        That function returns the values for later blocks, the model's outputs, and the losses. The
+        last two are empty before the last block.
+        """
         code = self._cutting.code(block) if self._cutting else None
         batch = self.sample.resized(rows, self.device, code.inputs_read if code else None)
         targets = self.loss[1].resized(rows, self.device).nest() if self.loss else None

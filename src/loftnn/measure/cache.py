@@ -1,4 +1,4 @@
-"""Profiles on disk, by model and kind of device. One that cannot be read is measured again."""
+"""Caching profiles on disk, by model and kind of device. An unreadable one is measured again."""
 
 import contextlib
 import hashlib
@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 
 
 def cache_file(blocks: Blocks, least_rows: int, most_rows: int) -> Path:
+    """The path for a profile. Its name is a hash of the device, the model and the batch's form."""
     state = blocks.state
     loss_fn = blocks.loss[0] if blocks.loss else None
     nodes = blocks.graph.nodes if blocks.graph else []
@@ -44,6 +45,7 @@ def as_json(profile: Profile) -> dict[str, object]:
 
 
 def from_json(data: dict[str, object], blocks: int) -> Profile | None:
+    """The profile in `data`, or None if it is damaged, or of another format or number of blocks."""
     try:
         rows, seconds, rate = (
             np.array(data[key], dtype=float) for key in ("rows", "seconds", "gflops")

@@ -1,4 +1,4 @@
-"""What compression costs a device."""
+"""Measuring the time that compression takes on a device."""
 
 import torch
 
@@ -9,7 +9,7 @@ _VALUES = 1 << 18
 
 
 def measure_codec(codec: str | None, dtype: torch.dtype, device: torch.device) -> float:
-    """Seconds for each byte: the mean of encoding and decoding."""
+    """The seconds that a codec takes for each byte, as the mean of encoding and decoding."""
     if codec is None:
         return 0.0
     values, seconds = torch.linspace(-1, 1, _VALUES, device=device).to(dtype), []

@@ -13,7 +13,7 @@ from loftnn.accelerator import gpu_name, is_gpu, wall_clock
 
 
 def kind_of(device: torch.device) -> str:
-    """Devices of one kind need the same time for a layer, up to a factor."""
+    """Names a device's kind. Devices of one kind take the same time for a layer, up to a factor."""
     if is_gpu(device):
         return f"{gpu_name(device)}, torch {torch.__version__}"
     info = Path("/proc/cpuinfo")
@@ -30,14 +30,17 @@ def kind_of(device: torch.device) -> str:
 
 
 def work_clock(device: torch.device) -> float:
-    """It stands still while others have the processor, so what it measures is worth caching."""
+    """A clock in seconds which, on a CPU, counts only the time that this thread runs.
+
+    Other processes do not disturb what it measures, so that is worth caching.
+    """
     return wall_clock(device) if is_gpu(device) else time.thread_time()
 
 
 def gflops(
     device: torch.device, clock: Callable[[torch.device], float], seconds: float = 0.06
 ) -> float:
-    """In float32 matrix products."""
+    """Measures a device's GFLOPS in float32 matrix products, for about `seconds`."""
     side = 2048 if is_gpu(device) else 256
     matrix = torch.ones(side, side, dtype=torch.float32, device=device)
     result = torch.mm(matrix, matrix, out=torch.empty_like(matrix))
@@ -49,7 +52,7 @@ def gflops(
 
 
 def core_gflops() -> float:
-    """Of one core of this machine, which is what a speed of 1 means in a cluster file."""
+    """Measures the GFLOPS of one core here, which is what a speed of 1 means in a cluster file."""
     with one_thread():
         return statistics.median(gflops(torch.device("cpu"), work_clock) for _ in range(5))
 

@@ -23,7 +23,7 @@ _ROWS = (2, 3)  # two sizes tell what grows with the rows from what does not
 
 
 def measure_footprints(blocks: Blocks) -> Footprints:
-    """By forward passes that keep nothing, so it needs the memory of one block."""
+    """Measures each block's bytes. Its passes keep nothing, so it needs one block's memory."""
     state = blocks.state
     parameters, trainable, largest = np.zeros((3, len(blocks)))
     ties = []
@@ -59,7 +59,7 @@ def measure_footprints(blocks: Blocks) -> Footprints:
 
 
 def _linears(blocks: Blocks) -> tuple[Array, Array]:
-    """For each block, the bytes of its shardable parameters, and of those layers' values."""
+    """Each block's bytes of shardable parameters, and of those layers' values for each row."""
     parameters, values = np.zeros(len(blocks)), np.zeros((2, len(blocks)))
     if not (graph := blocks.graph):
         return parameters, values
@@ -76,7 +76,10 @@ def _linears(blocks: Blocks) -> tuple[Array, Array]:
 
 
 def _measure(blocks: Blocks, stand_ins: StandIns, rows: int) -> tuple[Array, list[Crossing], int]:
-    """Each block's saved and working bytes, the crossings, and the bytes of the outputs."""
+    """Runs all blocks forward on that many rows, and counts bytes.
+
+    Returns each block's saved and working bytes, the crossings, and the bytes of the outputs.
+    """
     sizes, crossings = np.zeros((2, len(blocks))), []
     live: Values = {}
     with stand_ins.installed(keep_frozen=True) as tensors:

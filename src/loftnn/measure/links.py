@@ -17,7 +17,10 @@ _SMALLEST_BYTES, _LARGEST_BYTES = 8 << 10, 8 << 20
 
 
 def probe_links(call: Call) -> tuple[Array, Array]:
-    """Every rank calls this, and gets bytes a second and delays, indexed [sender, receiver]."""
+    """Measures bytes a second and delays in seconds, both indexed [sender, receiver].
+
+    Every rank calls this, and gets the same tables.
+    """
     count = len(call.ranks)
     found = []
     for pair in probed_pairs(count):
@@ -30,7 +33,10 @@ def probe_links(call: Call) -> tuple[Array, Array]:
 
 
 def network_for(call: Call, groups: Sequence[Sequence[int]], algorithm: str) -> Network:
-    """Every rank calls this. It probes only if a group has a choice of routes between hosts."""
+    """The `Network` on which to choose routes for sums within `groups`. Every rank calls this.
+
+    It probes the links only if some group has a choice of routes between hosts.
+    """
     hosts = call.connections.hosts
     rates, delays = np.full((len(hosts),) * 2, _LOCAL_BYTES_PER_SECOND), np.zeros((len(hosts),) * 2)
     spread = (len(group) > 2 and len({hosts[rank] for rank in group}) > 1 for group in groups)
@@ -40,9 +46,9 @@ def network_for(call: Call, groups: Sequence[Sequence[int]], algorithm: str) -> 
 
 
 def probed_pairs(count: int) -> Iterator[tuple[int, int]]:
-    """All pairs of up to 6 ranks. Beyond that, a rank has a logarithmic number of partners.
+    """The pairs to probe: all for up to 6 ranks, and beyond that O(log n) for each rank.
 
-    They come in rounds in which no rank is twice, and every rank keeps to this order.
+    They come in rounds in which no rank occurs twice, and every rank keeps to this order.
     """
     for distance in (1, 2, 3, 4, 5, *(2**power for power in range(3, count.bit_length()))):
         for turn in range(2):
@@ -52,8 +58,11 @@ def probed_pairs(count: int) -> Iterator[tuple[int, int]]:
 
 
 def fill_in(measured: Sequence[Sequence[Sequence[Any]]]) -> tuple[Array, Array]:
-    """From each sender's (receiver, rate, delay). Sites form a tree, so a pair that was not
-    probed is taken to be as good as the worst link on the best path between the two."""
+    """Builds full tables of rates and delays from each sender's (receiver, rate, delay) entries.
+
+    Sites form a tree, so a pair that was not probed is taken to be as good as the worst link on the
+    best path between the two.
+    """
     count = len(measured)
     tables = np.full((2, count, count), np.inf)  # seconds a byte, and delay
     for sender, entries in enumerate(measured):

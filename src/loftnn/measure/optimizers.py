@@ -15,11 +15,14 @@ from loftnn.trees import flatten
 OptimizerFactory = Callable[[list[tuple[str, nn.Parameter]]], torch.optim.Optimizer]
 
 _SAMPLED_PARAMETERS = 12
-_MOST_NUMBERS = 1 << 18  # of each
+_MOST_NUMBERS = 1 << 18  # of each sampled parameter
 
 
 def fused_where_free(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
-    """Adam's fused kernel is several times quicker, and torch leaves it off unless asked."""
+    """Turns on Adam's fused kernel in the groups that allow it and have made no choice.
+
+    It is several times quicker, and torch leaves it off unless asked.
+    """
     if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) and not optimizer.state:
         for group in optimizer.param_groups:
             chosen = group["fused"] is not None or group["foreach"] is not None
@@ -43,7 +46,10 @@ def _can_fuse(parameter: Tensor) -> bool:
 
 
 def takes_any_layout(factory: OptimizerFactory | None, state: ModelState) -> bool:
-    """torch's own optimizers do. Others may `view` a gradient."""
+    """Whether the optimizer is safe with channels-last parameters.
+
+    torch's own are. Others may `view` a gradient.
+    """
     named = [(name, nn.Parameter(torch.ones([1] * state[name].dim()))) for name in state.parameters]
     try:
         with randomness.protected(torch.device("cpu")), warnings.catch_warnings():
@@ -56,7 +62,10 @@ def takes_any_layout(factory: OptimizerFactory | None, state: ModelState) -> boo
 def measure_optimizer(
     factory: OptimizerFactory | None, state: ModelState, device: torch.device, fuse: bool
 ) -> tuple[float, float]:
-    """Seconds of a step, and bytes of state. On stand-ins for a few of the parameters."""
+    """The seconds of an optimizer's step and the bytes of its state, for each parameter byte.
+
+    It measures them on stand-ins for a few of the largest parameters.
+    """
     names = [name for name in state.parameters if state[name].requires_grad and state[name].numel()]
     names = sorted(names, key=lambda name: -state[name].numel())[:_SAMPLED_PARAMETERS]
     if not names:

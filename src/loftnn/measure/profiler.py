@@ -25,7 +25,10 @@ _RUNS = 3  # of each size: to warm up, alone, and in turn with the others
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """`seconds` is indexed [place in rows, pass, block], and holds for a device of `gflops`."""
+    """The measured time of each block, at each number of `rows`, on a device of `gflops`.
+
+    `seconds` is indexed [index in rows, pass, block].
+    """
 
     rows: list[int]
     seconds: Array
@@ -33,7 +36,10 @@ class Profile:
 
 
 def profile(blocks: Blocks, least_rows: int, most_rows: int) -> Profile:
-    """At growing numbers of rows, for as long as that is quick, and then at all of them in turn."""
+    """Times each block at growing numbers of rows, for as long as that is quick.
+
+    It then times all those sizes again in turn, so that they can be compared.
+    """
     rows, apart, rates = [least_rows], [], [gflops(blocks.device, work_clock)]
     with StandIns(blocks.state, blocks.device).installed(keep_frozen=True), progress() as show:
         spent = 0.0
@@ -53,7 +59,10 @@ def profile(blocks: Blocks, least_rows: int, most_rows: int) -> Profile:
 
 
 def _rescaled_to(least: Array, in_turn: Array) -> Array:
-    """A device's speed changes within seconds, so only sizes that were timed in turn compare."""
+    """Scales the best times of one size to the level of those that were timed in turn.
+
+    A device's speed changes within seconds, so only sizes that were timed in turn compare.
+    """
     totals = least.sum(0)
     large = (totals >= min(totals.mean(), totals.max())) & (totals > 0)
     return least * (np.median(in_turn.sum(0)[large] / totals[large]) if large.any() else 1.0)
@@ -102,7 +111,7 @@ def _detached(value: Any) -> Any:
 
 
 class _WritableInput(torch.autograd.Function):
-    """A tensor that needs a gradient and may be written to, and whose gradient costs nothing."""
+    """Copies a tensor into one that needs a gradient and may be written to. Backward is free."""
 
     @staticmethod
     def forward(ctx: Any, value: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ log = logging.getLogger("loftnn")
 
 @contextlib.contextmanager
 def progress() -> Iterator[Callable[[str, float], None]]:
-    """Gives a function that takes what is being done, and the part of it that is done."""
+    """Yields a function to call with what is being done, and the fraction of it that is done."""
     console = Console(stderr=True)
     # Drawn only between measurements, since a thread for it would disturb them.
     bar = Progress(console=console, transient=True, auto_refresh=False)

@@ -1,4 +1,4 @@
-"""How fast a device gets through the model, beside what the times of its blocks add up to.
+"""Measuring how fast a device runs the model, relative to the sum of its blocks' times.
 
 A block that is timed alone finds its data in the processor's cache, and a matrix product hardly
 notices a busy neighbour. So this runs the first blocks in one go, as a stage would.
@@ -28,9 +28,10 @@ def measure_speed(
     clock: Callable[[torch.device], float],
     ready: Callable[[], object] = lambda: None,
 ) -> float | None:
-    """1 is as fast as `profile` says. None if not even a block fits the time and the room.
+    """The device's speed, where 1 is as fast as `profile` says.
 
-    `ready` is called once in any case, just before the timing.
+    It is None if too little of the model fits the time and `available_bytes`. `ready` is called
+    once in any case, just before the timing.
     """
     place = min(1, len(profile.rows) - 1)
     rows, seconds = profile.rows[place], profile.seconds[place].sum(0).cumsum()

@@ -36,18 +36,18 @@ _SPEED_SECONDS = 0.4
 _SAME_SPEED = 1.2  # a short measurement cannot tell closer speeds apart
 # Kernels' code and scratch space, and the links' buffers, which the first steps still bring in.
 _RUNTIME_BYTES = 48 << 20
-_FRESH_PROCESS_BYTES = 720 << 20  # more than this is the planning process's own affair
+_FRESH_PROCESS_BYTES = 720 << 20  # a rank would not hold more, even if this process does
 
 
 @dataclass(frozen=True)
 class Subject:
-    """What is measured. `most_rows` is the largest piece that a plan can have."""
+    """The model to be measured, with the optimizer, memory limit and codec that it trains with."""
 
     blocks: Blocks
-    norm_values: float
-    most_rows: int
+    norm_values: float  # the fewest values that a BatchNorm gets for a channel from one row
+    most_rows: int  # of the largest piece that a plan can have
     optimizer: OptimizerFactory | None
-    limit_bytes: int | None  # this process's
+    limit_bytes: int | None  # of this process's memory
     compression: str | None
     own_loop: bool  # the caller builds and steps the optimizer
 
@@ -57,13 +57,13 @@ class Subject:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the largest parameter, which stands for all that travels."""
+        """The dtype of the largest float parameter, which is assumed for all that is sent."""
         tensors = (self.blocks.state[name] for name in self.blocks.state.parameters)
         floats = (tensor for tensor in tensors if tensor.is_floating_point())
         return max(floats, key=torch.numel, default=torch.empty(0)).dtype
 
     def measure_byte_costs(self) -> tuple[float, float, float]:
-        """For each byte: the optimizer's seconds and its state, and the codec's seconds."""
+        """For each byte: the optimizer's seconds, the bytes of its state, the codec's seconds."""
         state, device = self.blocks.state, self.blocks.device
         return (
             *measure_optimizer(self.optimizer, state, device, not self.own_loop),
@@ -72,7 +72,10 @@ class Subject:
 
 
 def measure_members(call: Call, seconds: float = _SPEED_SECONDS) -> list[Member]:
-    """Every rank calls this at once, so that ranks which share a processor see that."""
+    """Measures each rank's GFLOPS and memory, and names the ranks.
+
+    Every rank calls this at once, so that ranks which share a processor see that.
+    """
     device = call.device
     kinds = call.exchange(kind_of(device))
     place = (socket.gethostname(), str(device))
@@ -95,12 +98,16 @@ def measure_members(call: Call, seconds: float = _SPEED_SECONDS) -> list[Member]
 
 
 def survey(call: Call, subject: Subject, given: Cluster | None) -> CostModel:
-    """Every rank calls this. One rank of each kind times the model, unless one has it cached."""
+    """Measures the model, the devices and the links of a job. Every rank calls this.
+
+    One rank of each kind of device times the model, unless one has it cached. A `given` cluster
+    takes the place of measuring speeds and links.
+    """
     device, blocks = call.device, subject.blocks
     if subject.limit_bytes or given:
         gc.collect()  # a capture leaves stand-in weights in reference cycles
     sizes = measure_footprints(blocks)
-    members = measure_members(call, _SPEED_SECONDS / 4)  # their pace counts, where it can be taken
+    members = measure_members(call, _SPEED_SECONDS / 4)  # `measure_speed` counts, if it can run
     in_file = given.members[call.rank].memory_bytes if given else None
     limit = min(
         filter(None, [subject.limit_bytes, in_file]), default=members[call.rank].memory_bytes or 0
@@ -161,7 +168,7 @@ def _speed_and_links(
 
 
 def survey_again(call: Call, blocks: Blocks, cost_model: CostModel) -> CostModel:
-    """Every rank calls this, and gets `cost_model` with the speeds and the links of this moment."""
+    """`cost_model` with the speeds and the links measured anew. Every rank calls this."""
     own, costs = cost_model.capacities[call.rank], cost_model.costs
     speed, (rates, delays) = _speed_and_links(
         call, blocks, costs.timings[own.kind], costs.sizes, own.limit_bytes
@@ -175,7 +182,11 @@ def survey_again(call: Call, blocks: Blocks, cost_model: CostModel) -> CostModel
 
 
 def survey_here(subject: Subject, cluster: Cluster) -> CostModel:
-    """One core of this machine stands in for all devices. The limit is for each of them."""
+    """Builds the cost model for a cluster file in this one process.
+
+    One core of this machine stands in for all devices, and the subject's memory limit holds for
+    each of them.
+    """
     blocks = subject.blocks
     sizes = measure_footprints(blocks)
     with one_thread():
@@ -201,7 +212,7 @@ def survey_here(subject: Subject, cluster: Cluster) -> CostModel:
 
 
 def _profile_within(subject: Subject, sizes: Footprints, limit_bytes: int) -> Profile:
-    """With no more rows than its hungriest block can take inside the limit."""
+    """Profiles with no more rows than the block that needs most memory can take in the limit."""
     blocks = subject.blocks
     live = over_each_cut(sizes.values, len(blocks))[0, 0, :-1]
     per_row = (sizes.saved[0] + 2 * sizes.working[0] + live).max()
@@ -225,7 +236,7 @@ def _available_bytes(blocks: Blocks, limit_bytes: float) -> float:
 
 
 def _base_bytes(blocks: Blocks) -> float:
-    """What the process holds without the parameters, and with all buffers on the device."""
+    """The memory that the process holds without the parameters, with all buffers on the device."""
     state, device = blocks.state, blocks.device
     here = sum(state[name].nbytes for name in state.parameters if state[name].device == device)
     coming = sum(state[name].nbytes for name in state.buffers if state[name].device != device)
@@ -260,6 +271,7 @@ def _costs(
 
 
 def _average_similar(speeds: Sequence[float], kinds: Sequence[str]) -> list[float]:
+    """Replaces nearly equal speeds of one kind of device by their mean."""
     groups: list[list[int]] = []
     for rank in sorted(range(len(speeds)), key=lambda rank: (kinds[rank], speeds[rank])):
         first = groups[-1][0] if groups else None
@@ -275,7 +287,7 @@ def _average_similar(speeds: Sequence[float], kinds: Sequence[str]) -> list[floa
 
 
 def measure_cluster(call: Call) -> Cluster:
-    """Every rank calls this, and gets the same."""
+    """Measures the devices and links, for a cluster file. Every rank calls it and gets the same."""
     members, limits = measure_members(call), call.exchange(process_memory.stated_limit())
     limited = [
         replace(m, memory_bytes=limit or m.memory_bytes)

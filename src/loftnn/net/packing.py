@@ -1,4 +1,4 @@
-"""Many tensors as one run of bytes, and back."""
+"""Packing many tensors into one buffer of bytes, and unpacking them."""
 
 import hashlib
 import json
@@ -21,10 +21,10 @@ def _aligned(count: int) -> int:
 
 
 class Layout:
-    """Where each value lies in the bytes.
+    """Where each of a list of values lies in a buffer of bytes.
 
-    A value is a tensor, or anything that JSON can hold. A tensor keeps the order of its
-    dimensions in memory, so channels-last stays channels-last.
+    A value is a tensor, or anything that JSON can hold, which stays in `entries`. A tensor keeps
+    the order of its dimensions in memory, so channels-last stays channels-last.
     """
 
     def __init__(self, entries: list[dict[str, Any]]) -> None:
@@ -51,6 +51,7 @@ class Layout:
         return values
 
     def fill(self, data: Tensor, values: Sequence[Any]) -> None:
+        """Copies the tensors among `values` into `data`, and zeroes the padding between them."""
         written = 0
         for start, end, _ in [*self._spans.values(), (self.size_bytes, 0, None)]:
             if start > written:
@@ -69,7 +70,7 @@ def _describe(value: Any) -> dict[str, Any]:
 
 
 def memory_order(tensor: Tensor) -> list[int]:
-    """The dimensions, from the outermost in memory to the innermost."""
+    """A tensor's dimensions, from the outermost in memory to the innermost."""
     strides, order = tensor.stride(), list(range(tensor.dim()))
     if not tensor.is_contiguous() and 0 not in strides:
         order.sort(key=lambda dim: -strides[dim])
@@ -77,7 +78,7 @@ def memory_order(tensor: Tensor) -> list[int]:
 
 
 def restored(flat: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
-    """A view of values that lie in that memory order."""
+    """Views a flat tensor in `shape`, with its dimensions in that `memory_order`."""
     strides, stride = [0] * len(shape), 1
     for dim in reversed(order):
         strides[dim], stride = stride, stride * max(shape[dim], 1)
@@ -86,7 +87,7 @@ def restored(flat: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor
 
 
 def new_message(head: dict[str, Any], body_bytes: int, pinned: bool) -> tuple[Tensor, Tensor]:
-    """A message that starts with `head` as JSON, and the view of it that takes the body."""
+    """Allocates a message that starts with `head` as JSON. Returns it and a view of its body."""
     text = json.dumps(head, separators=(",", ":")).encode()
     prefix = _LENGTH.pack(len(text)) + text
     start = _aligned(len(prefix))
@@ -96,13 +97,14 @@ def new_message(head: dict[str, Any], body_bytes: int, pinned: bool) -> tuple[Te
 
 
 def open_message(message: Tensor) -> tuple[dict[str, Any], Tensor]:
+    """The head of a message that `new_message` made, and a view of its body."""
     data = message.numpy().data
     end = _LENGTH.size + _LENGTH.unpack_from(data)[0]
     return json.loads(bytes(data[_LENGTH.size : end])), message[_aligned(end) :]
 
 
 def pack(values: Sequence[Any]) -> Tensor:
-    """A copy on the CPU, for `unpack`."""
+    """Copies tensors and JSON values into one message on the CPU, for `unpack`."""
     layout = Layout.of(values)
     message, body = new_message({"layout": layout.entries}, layout.size_bytes, False)
     layout.fill(body, values)
@@ -110,12 +112,13 @@ def pack(values: Sequence[Any]) -> Tensor:
 
 
 def unpack(message: Tensor) -> list[Any]:
+    """The values that `pack` was given. The tensors are views of the message."""
     head, body = open_message(message)
     return Layout(head["layout"]).views(body)
 
 
 def digest(tensor: Tensor) -> str:
-    """Equal for tensors with the same bytes."""
+    """A short hash of a tensor's bytes."""
     flat = tensor.detach().resolve_conj().cpu().contiguous().view(-1)
     if not flat.numel():
         return ""

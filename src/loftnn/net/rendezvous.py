@@ -32,11 +32,11 @@ class Rendezvous(Protocol):
     global_ranks: Sequence[int]
 
     def exchange(self, topic: str, text: str) -> list[str]:
-        """Every rank calls this, and gets the text of each."""
+        """Every rank calls this with its own text, and gets the texts of all, by rank."""
 
 
 class StoreRendezvous:
-    """One gathering of all ranks at a store. A store can host one after another."""
+    """A rendezvous through a torch store. One store can serve several, one after another."""
 
     def __init__(
         self,
@@ -91,11 +91,13 @@ class StoreRendezvous:
 
 
 def address_towards(host: str) -> str:
+    """This rank's own address: that of GLOO_SOCKET_IFNAME, or else the one that reaches `host`."""
     chosen = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
     return _address_of(chosen) if chosen else route_to(host)
 
 
 def master_address(world_size: int) -> tuple[str, int]:
+    """MASTER_ADDR and MASTER_PORT, checked."""
     if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
         raise InputError(
             f"A world of {world_size} needs MASTER_ADDR and MASTER_PORT: the address of "
@@ -108,11 +110,12 @@ def master_address(world_size: int) -> tuple[str, int]:
 
 
 def fixed_port(master_port: int, number: int) -> int:
-    """Ports that every rank can work out, so that it finds a process which has just started."""
+    """A port that every rank can work out, so that it finds a process which has just started."""
     return _FIRST_FIXED_PORT + (131 * master_port + number) % _FIXED_PORTS
 
 
 def listen_on_fixed_port(process: ProcessConfiguration) -> socket.socket:
+    """Opens a listening socket on this rank's `fixed_port`."""
     master, master_port = master_address(process.world_size)
     host, port = address_towards(master), fixed_port(master_port, process.rank)
     if _is_loopback(host) and not is_local(master):
@@ -127,7 +130,7 @@ def listen_on_fixed_port(process: ProcessConfiguration) -> socket.socket:
 
 
 def is_local(host: str) -> bool:
-    """Whether a job that meets there is on one machine."""
+    """Whether `host` is loopback, so that a job which meets there is on one machine."""
     return host in ("localhost", "::1") or host.startswith("127.")
 
 
@@ -157,6 +160,7 @@ _stores: dict[tuple[str, int, bool], dist.Store] = {}
 def store_at(
     host: str, port: int, hosting: bool, timeout: timedelta, check: Check, host_rank: int = 0
 ) -> dist.Store:
+    """Hosts the store at that address, or connects to it. Each is opened once in a process."""
     if (key := (host, port, hosting)) not in _stores:
         _stores[key] = (
             _host_store(host, port, timeout, host_rank)
@@ -204,6 +208,7 @@ def _host_store(host: str, port: int, timeout: timedelta, rank: int) -> dist.Sto
 
 
 def interface_of(address: str) -> str | None:
+    """The name of the network interface that has this address, if one has."""
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             return name

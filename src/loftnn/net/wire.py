@@ -1,4 +1,4 @@
-"""Numbered JSON notes on TCP sockets, for an asyncio loop."""
+"""Numbered JSON messages, called notes, on TCP sockets in an asyncio loop."""
 
 import asyncio
 import json
@@ -41,10 +41,12 @@ def _prepared(connection: socket.socket) -> socket.socket:
 
 
 def listen(host: str, port: int = 0) -> socket.socket:
+    """Opens a non-blocking listening socket. Forked children do not keep it open."""
     return _prepared(socket.create_server((host, port), family=_family(host), backlog=1024))
 
 
 def socket_for(address: Address) -> socket.socket:
+    """A non-blocking socket of the right family for `address`, not yet connected."""
     return _prepared(socket.socket(_family(address[0])))
 
 
@@ -57,13 +59,17 @@ def encode(note: Note) -> bytes:
 
 
 async def write(connection: socket.socket, body: bytes, number: int = 0) -> None:
+    """Sends an encoded note, after a header with its length and its number."""
     await asyncio.get_running_loop().sock_sendall(
         connection, _HEADER.pack(len(body), number) + body
     )
 
 
 async def read(connection: socket.socket, longest_bytes: int) -> tuple[int, Note]:
-    """Raises ValueError for what is no note."""
+    """Receives a note, and returns its number and its content.
+
+    Raises ValueError if it is too long, or is no JSON object.
+    """
     length, number = _HEADER.unpack(await _exactly(connection, _HEADER.size))
     if length > longest_bytes:
         raise ValueError("the note is too long")

@@ -8,8 +8,11 @@ from typing import Any
 
 
 class Workers:
-    """Tasks start in order. Python would wait at exit for a `ThreadPoolExecutor`'s threads,
-    before the other ranks have been told why this one ends."""
+    """A pool of up to `most` daemon threads, which start tasks in order.
+
+    Python would wait at exit for a `ThreadPoolExecutor`'s threads, before the other ranks have been
+    told why this one ends.
+    """
 
     def __init__(self, most: int, name: str) -> None:
         self._most, self._name, self._count = most, name, 0
@@ -26,7 +29,7 @@ class Workers:
         return future
 
     def close(self) -> None:
-        """The threads end after the tasks that are queued."""
+        """Lets the threads end after the tasks that are queued, without waiting for them."""
         for _ in range(self._count):
             self._tasks.put(None)
         self._count = 0

@@ -1,1 +1,1 @@
-"""Schedules, their price, and the search for a plan. Numbers only: no model, no network."""
+"""Schedules, their predicted cost, and the search for a plan. It uses no model and no network."""

@@ -1,7 +1,8 @@
 """AMBP, the activation memory budget planner.
 
-For a plan's cuts and shares it finds each stage's number in flight, and the least recomputation
-with which that number fits the stage's tightest rank. The simulator weighs one against the other.
+For a plan's cuts and shares it finds each stage's number of microbatches in flight, and the least
+recomputation with which that number fits the stage's tightest rank. The simulator weighs one
+against the other.
 """
 
 import functools
@@ -16,15 +17,19 @@ from loftnn.planning.pieces import cut_into_pieces
 from loftnn.planning.schedule import deferred_microbatches
 from loftnn.planning.simulator import Simulator, first_blocks, simulated_seconds
 
-# Times the number in flight that covers the links in theory. The first leaves room for jitter.
+# Factors on the number in flight that covers the links in theory. The first allows for jitter.
 SLACKS = (1.5, 1.0, 2.0, 3.0)
 _SETUP_PIECES = 10  # a simulation takes as long to start as for this many pieces
 _HELD_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
-_LEAST_GAIN = 1.003  # for which a stage holds more
+_LEAST_GAIN = 1.003  # the least speed-up for which a stage holds more microbatches
 
 
 class MemoryFitter:
-    """Of a plan whose stages start at layer numbers."""
+    """Chooses each stage's `budget`, `in_flight` and `deferred` so that a plan fits in memory.
+
+    The plan's stages must start at layer numbers. `simulated_pieces` counts the simulator's work so
+    far.
+    """
 
     def __init__(self, plan: Plan, problem: Problem) -> None:
         self._plan, self._problem, self._cost_model = plan, problem, problem.cost_model
@@ -45,7 +50,10 @@ class MemoryFitter:
         }
 
     def best(self, slacks: Sequence[float] = SLACKS) -> Plan | None:
-        """With its predictions. Among times within 1%, the one with the earliest of `slacks`."""
+        """The fastest version of the plan that fits, with its predicted time; None if none fits.
+
+        Among times within 1%, it takes the least recomputation, then the earliest of `slacks`.
+        """
         simulator = Simulator(self._plan, self._cost_model, self._problem.rows)
         count = len(self._blocks)
         requests = [simulator.in_flight(slack) for slack in slacks]
@@ -63,7 +71,7 @@ class MemoryFitter:
         return replace(chosen, predicted_step_seconds=seconds[chosen])
 
     def tuned(self, plan: Plan) -> Plan:
-        """A result of `best`, whose stages hold more microbatches where that fits and pays."""
+        """Improves a result of `best` by holding more microbatches where that fits and pays."""
         count, most = len(plan.stages), self._microbatches
         if count == 1:  # it runs the model as it is
             return plan
@@ -77,13 +85,18 @@ class MemoryFitter:
         return plan
 
     def fit_like(self, other: Plan) -> Plan | None:
-        """Holding as many microbatches as a similar plan, if that needs no recomputation."""
+        """Starts from a similar plan's numbers in flight and deferred.
+
+        Returns None if those would need recomputation.
+        """
         found = self._with_held(self._plan, _held(other))
         return self._deferring_more(found) if found and len(found.stages) > 1 else found
 
     def _deferring_more(self, plan: Plan) -> Plan:
-        """Deferring often pays only on several stages at once, and with more in flight. Not on the
-        first, since no stage waits for its gradients."""
+        """Tries deferring on several stages at once, with more in flight: often only that pays.
+
+        It leaves out the first stage, since no stage waits for its gradients.
+        """
         count, most = len(plan.stages), self._microbatches
         for deferred, first in itertools.product((most // 4, most // 2, most), {1, count - 1}):
             held = [(most, deferred * (number >= first)) for number in range(count - 1)]
@@ -91,6 +104,7 @@ class MemoryFitter:
         return plan
 
     def _better(self, plan: Plan, held: Sequence[Sequence[int]]) -> Plan:
+        """The plan with `held`, an (in flight, deferred) for each stage, if that fits and pays."""
         if not (other := self._with_held(plan, held)):
             return plan
         more = sum(map(sum, _held(other))) > sum(map(sum, _held(plan)))
@@ -122,7 +136,7 @@ class MemoryFitter:
         return simulated_seconds(plan, self._problem)
 
     def peak_bytes(self) -> dict[int, int]:
-        """Of every rank while it trains, under the plan's own budgets and numbers in flight."""
+        """Every rank's peak memory in training, under the plan's budgets and numbers in flight."""
         memory, capacities = self._cost_model.memory, self._cost_model.capacities
         peaks = {rank: capacity.base_bytes for rank, capacity in enumerate(capacities)}
         for number, (stage, (first, end)) in enumerate(
@@ -156,6 +170,7 @@ class MemoryFitter:
         return Plan(stages, self._plan.num_microbatches)
 
     def _budget(self, number: int, held: int, recompute: bool) -> float | None:
+        """The largest budget with which a stage can hold that many microbatches, if any."""
         stage, (first, end) = self._plan.stages[number], self._blocks[number]
         memory, capacities = self._memory[number], self._cost_model.capacities
         tightest: dict[Load, float] = {}

@@ -14,9 +14,10 @@ _MOST_TRIALS = 12
 
 
 def with_compression(plan: Plan, problem: Problem) -> Plan:
-    """Starts from the links that it makes quicker, and drops those that the step never waits for.
+    """The plan with compression on the links where it pays, if the options allow any.
 
-    All links from one stage to another go together, and so do those of a sum.
+    It starts from the links that compression makes quicker, and drops those that the step never
+    waits for. All links from one stage to another go together, and so do those of a sum.
     """
     if not problem.options.compression:
         return plan

@@ -1,4 +1,4 @@
-"""A model's costs on a cluster, and what is asked of a plan for them."""
+"""What a model costs on a cluster, and the problem that a planner is given."""
 
 import functools
 import math
@@ -23,21 +23,24 @@ _USABLE_MEMORY = 0.96  # the rest is for the error of the prediction
 
 @dataclass(frozen=True)
 class Capacity:
-    """What a rank can do. A layer takes it the time measured for its `kind`, over `speed`."""
+    """A rank's speed and memory. A layer takes the time measured for its `kind`, over `speed`."""
 
     kind: str
     speed: float = 1.0
     limit_bytes: float = math.inf
     base_bytes: float = 0.0  # the process itself, with the model's buffers
-    earlier_peak_bytes: float = 0.0
+    earlier_peak_bytes: float = 0.0  # the process's peak before training
     on_gpu: bool = False
 
     @property
     def available_bytes(self) -> float:
+        """The memory that a stage may use on this rank."""
         return _USABLE_MEMORY * self.limit_bytes - self.base_bytes
 
 
 class CostModel:
+    """Predicts times, bytes and memory for a model's blocks on the ranks of a cluster."""
+
     def __init__(self, costs: BlockCosts, cluster: Cluster, capacities: Sequence[Capacity]) -> None:
         self.costs, self.cluster, self.capacities = costs, cluster, capacities
         self.blocks, self.memory = len(costs.starts), MemoryModel(costs)
@@ -54,6 +57,7 @@ class CostModel:
         )
 
     def of_ranks(self, ranks: Sequence[int]) -> "CostModel":
+        """The cost model of those ranks alone, numbered from 0 in the order given."""
         capacities = [self.capacities[rank] for rank in ranks]
         return CostModel(self.costs, self.cluster.of_ranks(ranks), capacities)
 
@@ -67,12 +71,12 @@ class CostModel:
         return bool(max(gains) > _NOTABLE_GAIN * min(gains))
 
     def seconds(self, rank: int, rows: int) -> Array:
-        """Running totals over the blocks, for each pass."""
+        """A rank's time for a piece of `rows`, as running totals indexed [pass, block]."""
         capacity = self.capacities[rank]
         return self._totals(capacity.kind, rows) / capacity.speed
 
     def whole_seconds(self, rank: int, rows: int) -> float:
-        """Forward and backward of the whole model."""
+        """A rank's time for forward and backward of the whole model, on a piece of `rows`."""
         capacity = self.capacities[rank]
         return self._whole(capacity.kind, rows) / capacity.speed
 
@@ -81,19 +85,19 @@ class CostModel:
         return self.costs.timings[capacity.kind].optimizer_seconds_per_byte / capacity.speed
 
     def handling_seconds_per_byte(self, rank: int, compressed: bool) -> float:
-        """A processor's work to send a byte, or to receive it."""
+        """The processor time that a rank spends to send a byte, or to receive it."""
         copying = _COPY_SECONDS_PER_BYTE / self.capacities[rank].speed
         if not compressed:
             return copying
         return copying * self.costs.compressed_ratio + float(self.network.codec_seconds[rank])
 
     def packet_seconds_per_byte(self, rank: int, bytes_per_second: float) -> float:
-        """The system's work for a byte on a link, at either end."""
+        """The kernel's time for a byte on a link of that rate, at either end."""
         slow = bytes_per_second < _FAST_BYTES_PER_SECOND
         return slow * _PACKET_SECONDS_PER_BYTE / self.capacities[rank].speed
 
     def summing_seconds_per_byte(self, rank: int, cost: SumCost) -> float:
-        """A processor's work on a sum: sending, receiving, and filling and adding the buckets."""
+        """Processor time for a byte of a sum: sending, receiving, filling and adding buckets."""
         handling = self.handling_seconds_per_byte(rank, cost.compressed)
         return (6 if cost.compressed else 4.5) * handling
 
@@ -112,10 +116,13 @@ def after_backward_seconds(
 
 @dataclass(frozen=True)
 class Problem:
-    """With `own_loop`, the plan is for a script with its own optimizer: stages follow rank order,
+    """What a planner is asked: a plan for batches of `rows` under `cost_model` and `options`.
+
+    With `own_loop`, the plan is for a script with its own optimizer: stages follow rank order,
     every rank gets parameters and samples, and the last stage hands its outputs back.
 
-    `local_rows` has the samples of each rank whose inputs must stay where they are.
+    `row_limits` has the most samples of a microbatch that each rank may take. `local_rows` has the
+    number of samples of each rank whose inputs must stay where they are.
     """
 
     cost_model: CostModel
@@ -131,7 +138,7 @@ class Problem:
 
     @functools.cached_property
     def first_stage_ranks(self) -> set[int]:
-        """The devices that hold the data, or all if none is marked."""
+        """The ranks that may be in the first stage: those with data, or all if none is marked."""
         members = self.cost_model.cluster.members
         marked = {rank for rank in self.ranks if members[rank].data}
         return set(self.local_rows) or marked or set(self.ranks)

@@ -26,7 +26,7 @@ class Crossing(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Timings:
-    """Measured on one kind of device. `seconds` is indexed [place in rows, pass, block]."""
+    """The times measured on one kind of device. `seconds` is [index in rows, pass, block]."""
 
     rows: Sequence[int]
     seconds: Array
@@ -35,7 +35,11 @@ class Timings:
     gflops: float = 1.0  # of the device that the times hold for
 
     def at(self, rows: int) -> Array:
-        """Between measured sizes it interpolates. Beyond them the cost of a row stays as it is."""
+        """The seconds for a piece of that many rows, indexed [pass, block].
+
+        It interpolates between the measured sizes. Above them, a row costs as much as in the
+        largest, and below them, a piece costs as much as the smallest.
+        """
         above = bisect.bisect_left(self.rows, rows)
         if above == 0:
             return np.asarray(self.seconds[0])
@@ -47,7 +51,10 @@ class Timings:
 
 @dataclass(frozen=True, eq=False)
 class Footprints:
-    """Bytes. The two activation arrays are indexed [for each row or fixed, block]."""
+    """The memory that each block needs, in bytes.
+
+    `saved` and `working` are activations, indexed [bytes for each row or fixed bytes, block].
+    """
 
     parameters: Array  # that the block is the first to use
     trainable: Array
@@ -55,16 +62,18 @@ class Footprints:
     saved: Array  # for backward
     working: Array  # while the block's backward runs
     output_per_row: float
-    values: Sequence[Crossing]
-    ties: Sequence[Crossing]
+    values: Sequence[Crossing]  # the activations that later blocks use
+    ties: Sequence[Crossing]  # the parameters that later blocks use
     recomputable: Sequence[bool]
     shardable: Array  # the parameters of `Linear` layers that can be split
     linear_values: Array  # of those layers, indexed [inputs or outputs, block], for each row
-    first_private_cut: int  # the first over which no input goes without a trainable layer
+    first_private_cut: int  # the first cut that no raw input crosses; see graph/privacy.py
 
 
 @dataclass(frozen=True, eq=False)
 class BlockCosts:
+    """All that was measured about a model's blocks, with `timings` by kind of device."""
+
     layer_names: Sequence[str]
     starts: Sequence[int]  # each block's first layer
     rigid: Sequence[bool]  # whether a cut before the block needs equal shares on both sides
@@ -77,11 +86,12 @@ class BlockCosts:
 
     @property
     def least_rows(self) -> int:
+        """The fewest rows that a piece may have, for BatchNorm's sake."""
         return rows_for_norm(self.norm_values)
 
 
 def running_total(values: Sequence[float] | Array) -> Array:
-    """Along the last axis, from 0: the sum over blocks a to b - 1 is total[b] - total[a]."""
+    """Cumulative sums along the last axis, from 0: blocks a to b - 1 sum to total[b] - total[a]."""
     array = np.asarray(values, dtype=np.float64)
     return np.concatenate([np.zeros((*array.shape[:-1], 1)), array.cumsum(-1)], -1)
 
@@ -89,7 +99,7 @@ def running_total(values: Sequence[float] | Array) -> Array:
 def between_stages(
     crossings: Sequence[Crossing], first_blocks: Sequence[int]
 ) -> dict[tuple[int, int], Array]:
-    """For each pair of stages: [there, back] by [bytes for each row, fixed bytes]."""
+    """The bytes between each pair of stages, by [forward or backward, for each row or fixed]."""
     totals: dict[tuple[int, int], Array] = {}
     stage_of = [
         stage
@@ -104,7 +114,7 @@ def between_stages(
 
 
 def over_each_cut(crossings: Sequence[Crossing], blocks: int) -> Array:
-    """Bytes, indexed [there or back, for each row or fixed, cut]."""
+    """The bytes that cross each cut, indexed [forward or backward, for each row or fixed, cut]."""
     totals = np.zeros((2, 2, blocks + 1))
     for crossing in crossings:
         cuts = slice(crossing.source + 1, max(crossing.users) + 1)

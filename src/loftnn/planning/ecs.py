@@ -20,12 +20,12 @@ from loftnn.planning.estimate import FIRST, Cuts, Estimator, Indices, Suffixes
 from loftnn.planning.network import Ranks
 
 Layout = tuple[Ranks, ...]  # the ranks of each stage
-Candidate = tuple[Layout, int]  # with a place among the estimators
+Candidate = tuple[Layout, int]  # with an estimator's index, and so a number of microbatches
 
 _FINALISTS = 6
 _PENALTY = 1.2  # on the estimates of a depth, for each exploration there that gained nothing
 _NEAR = 1.3
-_WORK = 5000  # stages priced, where a large group counts as several
+_WORK = 5000  # stages estimated, where a large group counts as several
 _LARGE_WORK = 400
 _LARGE_CLUSTER = 16
 _COARSE_CUTS = 32
@@ -33,7 +33,7 @@ _STAGE_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
 
 class LayoutSearch:
-    """Finds the best cuts for layouts, and remembers them."""
+    """Finds the best cuts for layouts, and remembers them. `work` counts the effort so far."""
 
     def __init__(self, estimators: Sequence[Estimator]) -> None:
         self.estimators = estimators
@@ -43,21 +43,24 @@ class LayoutSearch:
         self._later = functools.cache(lambda layout, choice: self._extend(layout, choice, cuts))
 
     def estimate(self, layout: Layout, choice: int) -> float:
+        """The step time of a layout with its best cuts, under the estimator numbered `choice`."""
         if (layout, choice) not in self.estimates:
             best = min(self._extend(layout, choice, FIRST), key=lambda t: t.totals[0], default=None)
             self.estimates[layout, choice] = (float(best.totals[0]) if best else math.inf, best)
         return self.estimates[layout, choice][0]
 
     def estimate_all(self, layout: Layout) -> None:
+        """Estimates a layout with every number of microbatches."""
         for choice in range(len(self.estimators)):
             self.estimate(layout, choice)
 
     def best(self, count: int) -> list[Candidate]:
+        """Up to `count` of the feasible candidates so far, the fastest first."""
         ranked = sorted(self.estimates, key=lambda candidate: self.estimates[candidate][0])
         return [candidate for candidate in ranked[:count] if self.estimates[candidate][1]]
 
     def finalists(self) -> list[Plan]:
-        """The best, and the best of each depth, since deep plans gain most from deferring."""
+        """The best plans, and the best of each depth, since deep plans gain most from deferring."""
         ranked = self.best(len(self.estimates))
         near = [c for c in ranked if self.estimate(*c) < _NEAR * self.estimate(*ranked[0])]
         by_depth = {len(layout): (layout, choice) for layout, choice in reversed(near)}
@@ -79,7 +82,7 @@ class LayoutSearch:
 
 
 def _coarse(problem: Problem, estimators: Sequence[Estimator]) -> Sequence[Estimator]:
-    """With only the thinnest cut in each slice of the work, if there are many."""
+    """If there are many cuts, estimators that keep only the thinnest in each slice of the model."""
     cost_model = problem.cost_model
     cuts = np.arange(1, cost_model.blocks)
     if len(cuts) <= 2 * _COARSE_CUTS:
@@ -103,6 +106,7 @@ def plan_layouts(estimators: Sequence[Estimator], layouts: Iterable[Layout]) -> 
 
 
 def plan_ecs(problem: Problem, estimators: Sequence[Estimator], refine: bool = True) -> list[Plan]:
+    """The best plans by estimate, the fastest first. `refine` adds the local search."""
     large = len(problem.ranks) > _LARGE_CLUSTER
     work = _LARGE_WORK if large else _WORK
     initial = list(
@@ -134,10 +138,10 @@ def plan_ecs(problem: Problem, estimators: Sequence[Estimator], refine: bool = T
 
 
 def _improve(search: LayoutSearch, problem: Problem, budget: float) -> None:
-    """Tries the neighbours of the best layout that is not yet explored.
+    """Local search: tries the neighbours of the best layout that is not yet explored.
 
-    Near-copies of the best would use up the budget, so each that brings nothing makes layouts
-    with its number of stages wait.
+    Near-copies of the best would use up the budget, so each that brings nothing makes layouts with
+    its number of stages wait.
     """
     explored: set[Layout] = set()
     fruitless: Counter[int] = Counter()
@@ -169,14 +173,14 @@ def _improve(search: LayoutSearch, problem: Problem, budget: float) -> None:
 
 
 def _likely_choice(layout: Layout, estimators: Sequence[Estimator], factor: int = 1) -> int:
-    """Enough microbatches to fill the pipeline."""
+    """The index of an estimator with enough microbatches to fill the layout's pipeline."""
     wanted = (3 * len(layout) - 2) * factor
     enough = (n for n, estimator in enumerate(estimators) if estimator.microbatches >= wanted)
     return _nearest_possible(layout, next(enough, len(estimators) - 1), estimators)
 
 
 def _nearest_possible(layout: Layout, choice: int, estimators: Sequence[Estimator]) -> int:
-    """Fewer microbatches if the largest group could not give each of its ranks rows."""
+    """Lowers `choice` until a microbatch has enough rows for each rank of the largest group."""
     largest = max(map(len, layout))
     while choice and estimators[choice].rows < largest * estimators[choice].least_rows:
         choice -= 1
@@ -184,6 +188,7 @@ def _nearest_possible(layout: Layout, choice: int, estimators: Sequence[Estimato
 
 
 def _with_data_first(layout: Layout, problem: Problem) -> Layout:
+    """The layout, changed if need be so that its first stage is on ranks that have the data."""
     data_ranks = problem.first_stage_ranks
     if problem.local_rows:
         others = (tuple(rank for rank in group if rank not in data_ranks) for group in layout)
@@ -222,7 +227,7 @@ def _initial_layouts(problem: Problem) -> Iterator[Layout]:
 
 
 def _chain(islands: list[Ranks], rates: Array) -> list[Ranks]:
-    """From the first island, always on to the one with the best link."""
+    """Orders islands from the first one, always going on to the one with the best link."""
     chain, rest = islands[:1], islands[1:]
     while rest:
         chain.append(rest.pop(int(rates[chain[-1][0], [island[0] for island in rest]].argmax())))

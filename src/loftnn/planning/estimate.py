@@ -35,9 +35,10 @@ FIRST = np.array([0])
 
 
 class Group(NamedTuple):
-    """The ranks of a stage, and each one's rows of a microbatch.
+    """The ranks of a stage, and each one's number of rows of a microbatch.
 
-    In a sharded stage one rank takes all rows, and shares the features with its `servers`.
+    In a sharded stage one rank takes all rows, and splits the output features with its `servers` in
+    the ratio `features`.
     """
 
     ranks: Ranks
@@ -48,9 +49,10 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Suffixes:
-    """Ways to run the model from block `starts[n]` on, in `depth` stages, the first on `group`.
+    """Ways to run the model's last `depth` stages, of which the first is on `group`.
 
-    Way n goes on as way `places[n]` of `rests[which[n]]`.
+    Way n begins at block `starts[n]`, has the times `spans[n]` and `totals[n]`, and goes on as way
+    `places[n]` of `rests[which[n]]`.
     """
 
     group: Group | None
@@ -64,8 +66,10 @@ class Suffixes:
 
 
 class _GroupCosts(NamedTuple):
+    """What a stage on one group costs, whichever blocks it gets."""
+
     seconds: list[tuple[Array, Array]]  # forward, and all passes, of each rank that may be last
-    loads: list[tuple[Load, float]]  # with the room, of each rank that may be tightest
+    loads: list[tuple[Load, float]]  # with the available bytes, of each rank that may be tightest
     overhead_seconds: float
     summing: SumCost
     summing_seconds_per_byte: float  # of the slowest processor
@@ -73,7 +77,7 @@ class _GroupCosts(NamedTuple):
 
 
 class Cuts:
-    """The blocks at which a search lets a stage start, and the memory of each stage between."""
+    """The blocks at which a search lets a stage start, and the memory of the stages between."""
 
     def __init__(self, problem: Problem, blocks: Indices | None = None) -> None:
         cost_model = problem.cost_model
@@ -101,7 +105,11 @@ class Cuts:
 
 
 class Estimator:
-    """For one number of microbatches. No stage holds more than `most_held` at once."""
+    """Estimates and builds plans with one number of microbatches.
+
+    No stage holds more than `most_held` microbatches at once, and no piece has fewer than
+    `least_rows` rows.
+    """
 
     def __init__(
         self,
@@ -141,20 +149,21 @@ class Estimator:
         )
 
     def limits(self, ranks: Ranks) -> list[int]:
+        """The most rows of a microbatch that each of those ranks may take."""
         given = self.problem.row_limits
         return [given[rank] for rank in ranks] if given else [self.rows] * len(ranks)
 
     def depth_class(self, depth: int) -> int:
-        """Tails of one class ask the same of the stages in front of them."""
+        """A key that is equal for depths which ask the same memory of the stages in front."""
         return min(depth, self._most_held - 1) if self.memory_is_tight else 0
 
     def extend(
         self, group: Group, rests: Sequence[Suffixes], starts: Indices, bounds: Array | None = None
     ) -> Suffixes | None:
-        """Puts a stage on `group` in front of `rests`, which are of one depth class.
+        """Puts a stage on `group` in front of `rests`, which must be of one depth class.
 
-        It keeps the best way from each of `starts`. With `bounds` on the total for each start,
-        it keeps every way within them that no other beats in both span and total.
+        It keeps the best way from each of `starts`. With `bounds` on the total for each start, it
+        keeps every way within them that no other beats in both span and total.
         """
         if len(starts) and starts[0] == 0 and not self._may_be_first(group):
             starts = starts[1:]
@@ -186,7 +195,10 @@ class Estimator:
         return Suffixes(group, depth, *ways, rests, which[kept][col], places[kept][col])
 
     def price(self, plan: Plan) -> float:
-        """Of a plan whose shares are rows of a microbatch. Infinite if it is not allowed."""
+        """The estimated seconds of a step, or infinity if the plan is not allowed.
+
+        The plan's shares must be rows of a microbatch.
+        """
         suffixes: Suffixes | None = self.end
         for stage in reversed(plan.stages):
             ranks, counts = tuple(stage.ranks), tuple(map(int, shares_of(stage)))
@@ -203,6 +215,7 @@ class Estimator:
         return math.inf if suffixes is None else float(suffixes.totals[0])
 
     def plan(self, suffixes: Suffixes, place: int) -> Plan:
+        """The plan that way number `place` of `suffixes` stands for."""
         stages = []
         while suffixes.group and suffixes.which is not None and suffixes.places is not None:
             start = self._cost_model.costs.starts[suffixes.starts[place]]
@@ -214,14 +227,17 @@ class Estimator:
         return Plan(stages, self.microbatches)
 
     def local_group(self, ranks: Ranks) -> Group | None:
-        """The group of the ranks with local data, if these are they."""
+        """If `ranks` are exactly those with local data, their group, with each one's own rows."""
         local = self.problem.local_rows
         if set(ranks) != set(local):
             return None
         return Group(ranks, tuple(split(self.rows, [local[rank] for rank in ranks])))
 
     def sharded(self, ranks: Ranks) -> list[Group]:
-        """Features by memory, and with fewer for the first rank, which has all else to hold."""
+        """The sharded groups to try on those ranks, with features in proportion to memory.
+
+        Some give fewer to the first rank, which has all the rest of the stage to hold.
+        """
         if not self._sharding or len(ranks) == 1:
             return []
         first, *others = self._finite_available(ranks)
@@ -238,7 +254,7 @@ class Estimator:
         return self.problem.first_stage_ranks.issuperset(group.ranks + group.servers)
 
     def _groups(self, ranks: Ranks) -> list[Group]:
-        """Shares by speed, and where it may matter by memory, and equal ones."""
+        """The shares to try on those ranks: by speed, and if it may matter, by memory or equal."""
         cost_model, limits = self._cost_model, self.limits(ranks)
         if own := self.local_group(ranks):
             return [own] if all(own.counts) else []
@@ -255,7 +271,7 @@ class Estimator:
         return replicated + self.sharded(ranks)
 
     def _across_link(self, group: Group, rest: Suffixes) -> Array:
-        """The starts, spans and totals of `rest`, as seen from a stage in front of it."""
+        """The starts, spans and totals of `rest`, with the link from a stage on `group` added."""
         if rest.group is None:
             return np.stack([rest.starts, rest.spans, rest.totals])
         there, round_trip, queueing = self._hop(group, rest.group)[:, rest.starts]
@@ -263,7 +279,7 @@ class Estimator:
         return np.stack([rest.starts, spans, there + rest.totals])
 
     def _stage(self, group: Group, depth: int, firsts: Indices, ends: Indices) -> Array:
-        """One microbatch's forward, its whole time, and what follows the last one."""
+        """A stage's seconds: a microbatch's forward, all its passes, and what follows the last."""
         cost_model, work = self._cost_model, self._group_costs(group)
         if self.problem.own_loop:
             possible = self._owned[ends] > self._owned[firsts]
@@ -324,7 +340,7 @@ class Estimator:
         )
 
     def _hop_between(self, before: Group, after: Group) -> Array:
-        """For each cut: one microbatch's way there, there and back, and the queue of the others."""
+        """Each cut's seconds: a microbatch one way, there and back, and the others' queue."""
         cost_model = self._cost_model
         stops = [np.cumsum(group.counts) for group in (before, after)]
         marks = np.union1d(*stops)
@@ -353,7 +369,7 @@ class Estimator:
 
 
 def _undominated(keys: Array | Indices, firsts: Array, seconds: Array) -> Indices:
-    """The places of the entries that none with the same key beats or equals in both values."""
+    """The indices of the entries that none with the same key beats or equals in both values."""
     order = np.lexsort((seconds, firsts, keys))
     # Ranks stand in for the second values, so that an offset for each key loses no precision.
     ranks = np.unique(seconds[order], return_inverse=True)[1]

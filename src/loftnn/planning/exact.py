@@ -34,6 +34,7 @@ Choices = Callable[[Ranks], Iterator[Ranks]]
 
 
 def check_size(devices: int, blocks: int = 0) -> None:
+    """Raises if there are too many devices or blocks for the exact planner."""
     if devices > MOST_DEVICES or blocks > MOST_BLOCKS:
         size = f"{devices} devices" if devices > MOST_DEVICES else f"{blocks} places to cut"
         raise PlanError(
@@ -66,6 +67,7 @@ def plan_exact(
 def _search(
     estimator: Estimator, order: Ranks, choices: Choices, use_all: bool, bound: float
 ) -> dict[Plan, float]:
+    """Dynamic programming from the last stage back. Returns plans within `bound`, with seconds."""
     cost_model = estimator.problem.cost_model
     # The least that the blocks before a start can take: on all free devices, perfectly shared.
     least = _least_seconds_per_row(estimator)
@@ -100,7 +102,10 @@ def _search(
 
 
 def _least_seconds_per_row(estimator: Estimator) -> Array:
-    """Running totals for each pass at speed 1, on each block's best kind and size of piece."""
+    """A lower bound on a row's time at speed 1, as running totals indexed [pass, block].
+
+    Each block is taken on its best kind of device and size of piece.
+    """
     found = []
     for timings in estimator.problem.cost_model.costs.timings.values():
         sizes = {estimator.least_rows, estimator.rows}
@@ -122,7 +127,7 @@ def _last_in_order(free: Ranks) -> Iterator[Ranks]:
 
 
 def _any_order(problem: Problem) -> Choices:
-    """Every ordered group, but of devices that are alike only one order."""
+    """Choices of every ordered group, but with interchangeable devices in only one order."""
     twin_before = {
         rank: max((other for other in range(rank) if _alike(problem, rank, other)), default=None)
         for rank in problem.ranks

@@ -22,6 +22,7 @@ _MOST_REASONS = 4
 
 
 def explained_plan(problem: Problem) -> Plan:
+    """Finds the best plan, and adds its predictions and its explanation. Raises if none fits."""
     plan = find_plan(problem)
     baselines = {
         name: find_plan(

@@ -20,7 +20,7 @@ _COPIES_WHILE_REDUCING = 12  # a few chunks at once, each with a message out and
 
 
 class Load(NamedTuple):
-    """What is asked of one rank."""
+    """What one rank of a stage has to hold."""
 
     rows: int  # of a piece
     held: int  # the pieces whose activations are alive at once
@@ -28,10 +28,12 @@ class Load(NamedTuple):
     on_gpu: bool
     output_rows: int = 0  # that the last stage hands back to the caller
     part: float = 1.0  # of the shardable parameters
-    serving: bool = False  # it holds nothing else
+    serving: bool = False  # it only computes shards for the stage's first rank
 
 
 class MemoryModel:
+    """Tables of a model's memory needs, from which `stages` gives those of any run of blocks."""
+
     def __init__(self, costs: BlockCosts) -> None:
         sizes, count = costs.sizes, len(costs.starts)
         self.segments = Segments(sizes)
@@ -51,7 +53,7 @@ class MemoryModel:
 
     @functools.cached_property
     def _largest(self) -> Array:
-        """Over each run of blocks, indexed [quantity, first, end]."""
+        """The maxima of several sizes over each run of blocks, indexed [quantity, first, end]."""
         sizes, count = self._sizes, self._count
         parameters = [sizes.largest_trainable, sizes.largest_trainable * (sizes.shardable == 0)]
         values = np.stack(
@@ -64,7 +66,7 @@ class MemoryModel:
 
     @functools.cached_property
     def _tied(self) -> Array:
-        """The copies and messages for tied parameters, indexed [first, end]."""
+        """The bytes of copies and messages for tied parameters, indexed [first, end]."""
         firsts, ends = np.ogrid[: self._count + 1, : self._count + 1]
         total = np.zeros((self._count + 1, self._count + 1))
         for tie in self._sizes.ties:
@@ -75,6 +77,7 @@ class MemoryModel:
         return total
 
     def stages(self, first: Any, end: Any) -> "StageMemory":
+        """The memory needs of the stage, or array of stages, from block `first` to `end` - 1."""
         per_row, fixed, parameter, unshardable, segment, linear = (
             table[first, end] for table in self._largest
         )
@@ -104,7 +107,10 @@ class MemoryModel:
 
 @dataclass(frozen=True)
 class StageMemory:
-    """Of the stages from block `first` to before `end`. Pairs are (for each row, fixed)."""
+    """The bytes that the stages from block `first` to before `end` need.
+
+    Each pair is (bytes for each row, fixed bytes).
+    """
 
     first: Any
     end: Any
@@ -124,7 +130,10 @@ class StageMemory:
     transient: Sequence[Array]  # what backward and the messages need on top
 
     def peak_bytes(self, load: Load, recomputed_end: Any) -> Array:
-        """Above what the process holds without the model."""
+        """A rank's peak if it recomputes the blocks before `recomputed_end`.
+
+        It leaves out what the process holds without the model.
+        """
         if load.serving:
             kept = load.held * (self.linear_per_row[0] + load.part * self.linear_per_row[1])
             working = load.rows * (kept + 3 * self.largest_linear_per_row)
@@ -142,7 +151,7 @@ class StageMemory:
     def least_recomputation(
         self, load: Load, available_bytes: float, allowed: bool
     ) -> tuple[Any, Any]:
-        """The block at which recomputation can end, and whether the stage fits then."""
+        """The first block at which recomputation can end, and whether the stage then fits."""
         first, end = self.first, self.end
         ends = first + 0 * end
         if allowed and not load.serving:

@@ -21,14 +21,17 @@ _ISLAND_GAP = 1.5  # between the links inside an island and those that leave it
 
 
 class SumCost(NamedTuple):
+    """What it costs to sum a tensor over ranks along one route."""
+
     seconds_per_byte: float = 0.0  # on the busiest link
     delay_seconds: float = 0.0
     compressed: bool = False
 
 
 class Network:
-    """A byte takes `ratio` bytes on a link that compresses, and `codec_seconds` on each rank.
+    """Predicts the time of transfers and sums on a cluster's links, and chooses routes for sums.
 
+    Compression turns a byte into `ratio` bytes, and costs each rank its `codec_seconds` for a byte.
     A link compresses if that saves it more time than its two ends spend.
     """
 
@@ -44,7 +47,7 @@ class Network:
         self._compress(saved > self.codec_seconds[:, None] + self.codec_seconds)
 
     def compressing(self, links: Sequence[tuple[int, int]] | None) -> "Network":
-        """With compression on those (sender, receiver) pairs alone. None changes nothing."""
+        """A copy in which just those (sender, receiver) pairs compress. None changes nothing."""
         if links is None:
             return self
         other, chosen = copy.copy(self), np.zeros_like(self.compressed)
@@ -58,7 +61,7 @@ class Network:
         self.rates = self.cluster.bytes_per_second / np.where(chosen, self._ratio, 1.0)
 
     def seconds(self, senders: Array, receivers: Array, sizes: Array | float) -> float:
-        """Until the last of those transfers has left, if all start together."""
+        """The time until the last of those transfers has left, if all start together."""
         pairs = np.asarray(senders, dtype=np.intp), np.asarray(receivers, dtype=np.intp)
         seconds = sizes / self.rates[pairs]
         longest = float(seconds.max())
@@ -69,14 +72,17 @@ class Network:
 
     @functools.cached_property
     def link_quality(self) -> Array:
-        """A link is as good as the time that it takes for a typical message."""
+        """For each pair, one over the time of a typical message in the slower direction."""
         lag = _TYPICAL_MESSAGE_BYTES / self.cluster.bytes_per_second + self.cluster.delay_seconds
         return np.asarray(1 / (np.maximum(lag, lag.T) + 1e-9))
 
     @functools.cached_property
     def island_leaders(self) -> list[list[int]]:
-        """For each rank, a rank that stands for its island. At the first level all devices are
-        one island, and at each further one ever faster links hold an island together."""
+        """For each level and rank, a rank that represents its island of well-connected devices.
+
+        At the first level all devices are one island, and at each further one ever faster links
+        hold an island together.
+        """
         link_quality, count = self.link_quality, len(self.link_quality)
         # Prim's algorithm: the edges of the spanning tree with the fastest links.
         reach, via = link_quality[0].copy(), np.zeros(count, dtype=np.intp)
@@ -96,7 +102,7 @@ class Network:
         return levels
 
     def islands(self, ranks: Sequence[int]) -> Iterator[list[Ranks]]:
-        """The ranks by island, at each level."""
+        """Yields `ranks` grouped by island, once for each level."""
         for leaders in self.island_leaders:
             members: dict[int, list[int]] = {}
             for rank in ranks:
@@ -104,6 +110,7 @@ class Network:
             yield list(map(tuple, members.values()))
 
     def route(self, ranks: Sequence[int], size_bytes: float, algorithm: str = "auto") -> Route:
+        """The route for a sum over `ranks`. With "auto", the quickest of ring, star and by site."""
         if len(ranks) <= 2 and algorithm != "star":
             return tuple((rank,) for rank in ranks)
         if algorithm == "backend":
@@ -123,7 +130,10 @@ class Network:
         return min(costs, key=lambda route: costs[route][0] * size_bytes + costs[route][1])
 
     def suits_backend(self, ranks: Sequence[int], size_bytes: float) -> bool:
-        """Where no link is the limit, the processors are, and the backend copies less."""
+        """Whether a sum is so large, and its links so fast, that the backend's own is quicker.
+
+        Where no link is the limit, the processors are, and the backend copies less.
+        """
         cost = self.sum_cost(self.route(ranks, size_bytes, "ring"))
         return (
             size_bytes > _TYPICAL_MESSAGE_BYTES and cost.seconds_per_byte <= _FAST_SECONDS_PER_BYTE
@@ -149,7 +159,10 @@ class Network:
         return SumCost(per_byte, float(delay), compressed)
 
     def _with_leaders(self, sites: Route, ranks: Sequence[int]) -> Route:
-        """A leader has the best links to the others. Those of two sites have the best between."""
+        """Puts first in each site the rank with the best links to the others.
+
+        With two sites, those are the two ends of the best link between them.
+        """
         if len(sites) == 2:
             between = self.link_quality[np.ix_(*sites)]
             places = list(divmod(int(between.argmax()), len(sites[1])))

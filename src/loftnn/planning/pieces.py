@@ -1,4 +1,4 @@
-"""Which rows of a batch each rank takes."""
+"""Which rows of a batch each rank takes. A piece is one rank's rows of one microbatch."""
 
 import itertools
 import math
@@ -13,12 +13,15 @@ Sources = list[dict[int, range]]  # for each microbatch, the rows that each rank
 
 
 def rows_for_norm(values_per_row: float, wanted_values: int = 2) -> int:
-    """The rows that give BatchNorm that many values for each channel. With one it cannot run."""
+    """The rows that give BatchNorm that many values for each channel. It needs at least two."""
     return max(1, math.ceil(wanted_values / values_per_row))
 
 
 def split(rows: int, shares: Sequence[float], least_rows: int = 1) -> list[int]:
-    """Whole rows by largest remainder. A part too small to use goes to the others."""
+    """Divides `rows` in proportion to `shares`, by largest remainder.
+
+    A part with fewer than `least_rows` goes to the others.
+    """
     if sum(shares) == rows and all(isinstance(n, int) and n >= least_rows for n in shares):
         return list(map(int, shares))
     weights = list(map(Fraction, shares))
@@ -36,15 +39,21 @@ def split(rows: int, shares: Sequence[float], least_rows: int = 1) -> list[int]:
 
 
 def cut_into_pieces(plan: Plan, rows: int, least_rows: int = 1) -> Pieces:
-    """Microbatches are as `tensor_split` makes them. A small batch gets fewer."""
+    """Cuts a batch into microbatches, as `tensor_split` does, and those by each stage's shares.
+
+    A small batch gets fewer microbatches than the plan has.
+    """
     return _pieces(plan, _microbatches(rows, plan.num_microbatches, least_rows), least_rows)
 
 
 def cut_local_rows(
     plan: Plan, counts: Sequence[tuple[int, int]], least_rows: int = 1
 ) -> tuple[Sources, Pieces]:
-    """For ranks that each have that many rows. Every microbatch has some of each rank's, and a
-    first stage on exactly those ranks leaves them where they are."""
+    """Cuts a batch whose rows lie on several ranks. `counts` has (rank, rows) pairs.
+
+    Every microbatch has some of each rank's rows, and a first stage on exactly those ranks leaves
+    them where they are.
+    """
     parts = (_microbatches(rows, plan.num_microbatches, least_rows) for _, rows in counts)
     sources, first = [], 0
     for sizes in itertools.zip_longest(*parts, fillvalue=0):
@@ -57,6 +66,7 @@ def cut_local_rows(
 
 
 def stays_in_place(plan: Plan, data_ranks: Iterable[int]) -> bool:
+    """Whether the first stage takes its samples on exactly the ranks that have the data."""
     return set(row_shares(plan.stages[0])) == set(data_ranks)
 
 
@@ -79,6 +89,7 @@ def _by_rank(ranks: Iterable[int], counts: Sequence[int], first: int) -> dict[in
 
 
 def spans(counts: Sequence[int], first: int = 0) -> list[range]:
+    """Consecutive ranges of those lengths, starting at `first`."""
     return [
         range(*pair) for pair in itertools.pairwise(itertools.accumulate(counts, initial=first))
     ]
@@ -89,7 +100,7 @@ def shared_rows(first: range, second: range) -> range:
 
 
 def overlaps(first: dict[int, range], second: dict[int, range]) -> Iterator[tuple[int, int, range]]:
-    """A rank of each side and the rows that they have in common, in row order."""
+    """Yields a rank of each side and the rows that they have in common, in row order."""
     others = iter(second.items())
     other, theirs = next(others)
     for rank, ours in first.items():

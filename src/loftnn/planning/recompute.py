@@ -14,7 +14,7 @@ from loftnn.planning.costs import Footprints, over_each_cut, running_total
 
 
 class Segments:
-    """The model's blocks in segments, each of which keeps only its input."""
+    """Divides the model's blocks into segments. A recomputed segment keeps only its input."""
 
     def __init__(self, sizes: Footprints) -> None:
         self._recomputable = np.array(sizes.recomputable, dtype=bool)
@@ -40,19 +40,19 @@ class Segments:
         self._totals = totals
 
     def budget(self, first: int, recomputed_end: int, end: int) -> float:
-        """The fraction kept if the blocks before `recomputed_end` are recomputed."""
+        """The fraction of activations kept if the blocks before `recomputed_end` are recomputed."""
         whole = self._totals[end] - self._totals[first]
         kept = (self._totals[end] - self._totals[recomputed_end]) / whole if whole else 1.0
         return float(kept)
 
     def recomputed_end(self, first: int, end: int, budget: float) -> int:
-        """The reverse of `budget`: as few blocks as keep no more than that."""
+        """The inverse of `budget`: the first end of recomputation that keeps no more than that."""
         return next(
             (n for n in range(first, end) if self.budget(first, n, end) <= budget + 1e-9), end
         )
 
     def runs(self, first: int, end: int, budget: float) -> list[range]:
-        """The runs of blocks that are recomputed as one."""
+        """The runs of blocks that a stage recomputes under `budget`, each as one unit."""
         runs: list[range] = []
         for block in range(first, self.recomputed_end(first, end, budget)):
             if self._recomputable[block]:

@@ -11,6 +11,7 @@ from loftnn.units import format_bytes
 
 
 def why_nothing_fits(problem: Problem) -> str:
+    """The error message for a problem without a plan: what is short, and what would help."""
     if not find_plan(_with_more_memory(problem, math.inf), quick=True):
         return _too_many_ranks(problem)
     # The least memory that all would have to gain shows which stage is short.

@@ -1,4 +1,4 @@
-"""From costs to the plan: a planner proposes, AMBP fits, and the simulator decides."""
+"""Finding a plan: a planner proposes some, AMBP fits them in memory, and the simulator decides."""
 
 import itertools
 import math
@@ -32,7 +32,10 @@ def chosen_planner(problem: Problem) -> str:
 
 
 def estimators_for(problem: Problem) -> Iterator[list[Estimator]]:
-    """The search that is wanted, and then ever more modest ones for when nothing fits."""
+    """Yields the estimators for the usual search, then for fallbacks in case nothing fits.
+
+    Those have more microbatches, fewer in flight, smaller pieces, and at last sharded stages.
+    """
     costs, given = problem.cost_model.costs, problem.options.num_microbatches
     cuts = Cuts(problem)
     good_rows = rows_for_norm(costs.norm_values, _GOOD_NORM_VALUES)
@@ -60,7 +63,10 @@ def estimators_for(problem: Problem) -> Iterator[list[Estimator]]:
 
 
 def find_plan(problem: Problem, quick: bool = False, layouts: Sequence[Layout] = ()) -> Plan | None:
-    """None if no plan fits. `quick` skips all refinement, and `layouts` narrows the search."""
+    """The fastest plan that the search finds, or None if none fits.
+
+    `quick` skips all refinement, and `layouts` limits the search to those ranks for the stages.
+    """
     for estimators in estimators_for(problem):
         finalists = _propose(problem, estimators, quick, layouts or _fixed_layouts(problem))
         if plan := _decide(problem, estimators, finalists, not quick):
@@ -139,6 +145,7 @@ def _decide(
 
 
 def seconds_of(plan: Plan | None) -> float:
+    """A plan's predicted step time, or infinity without a plan or a prediction."""
     return (plan and plan.predicted_step_seconds) or math.inf
 
 
@@ -147,7 +154,7 @@ def _pieces(plan: Plan) -> int:
 
 
 def _small_changes(plan: Plan, problem: Problem) -> Iterator[Plan]:
-    """A cut moved by a few blocks, or a row moved from one rank to the next."""
+    """Yields the plan with one cut moved by a few blocks, or one row moved to another rank."""
     starts, blocks = problem.cost_model.costs.starts, first_blocks(plan, problem.cost_model)
 
     def changed(number: int, **fields: object) -> Plan:

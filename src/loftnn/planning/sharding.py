@@ -12,7 +12,10 @@ from loftnn.planning.costs import FORWARD, INPUTS, running_total
 def sharded_seconds(
     cost_model: CostModel, ranks: Sequence[int], shares: Sequence[float], rows: int
 ) -> Array:
-    """On the first rank, as `CostModel.seconds` gives them. Such a layer stands for its block."""
+    """The time of a sharded stage on its first rank, in the form of `CostModel.seconds`.
+
+    A block with a shardable layer is counted as if all its time were that layer's.
+    """
     sizes, cluster, leader = cost_model.costs.sizes, cost_model.cluster, ranks[0]
     whole = np.diff(cost_model.seconds(leader, rows))
     slowest = np.zeros_like(whole)

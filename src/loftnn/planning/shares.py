@@ -11,7 +11,10 @@ Counts = tuple[int, ...]
 def balanced(
     rows: int, least: int, limits: Sequence[int], cost: Callable[[int, int], float]
 ) -> Counts | None:
-    """Keeps the largest `cost(place, count)` low. None if the bounds allow no sharing."""
+    """Shares out `rows` so that the largest `cost(index, count)` stays low.
+
+    Each rank gets from `least` to its limit. Returns None if that is impossible.
+    """
     if least * len(limits) > rows or sum(limits) < rows or min(limits) < least:
         return None
     # A start in proportion, a little low, leaves few rows to hand out one by one.
@@ -36,11 +39,13 @@ def balanced(
 
 
 def number_of_sharings(rows: int, least: int, ranks: int) -> int:
+    """In how many ways that many ranks can share `rows`, with at least `least` each."""
     spare = rows - least * ranks
     return math.comb(spare + ranks - 1, ranks - 1) if spare >= 0 else 0
 
 
 def all_sharings(rows: int, least: int, limits: Sequence[int]) -> Iterator[Counts]:
+    """Yields every way to share `rows` that gives each rank from `least` to its limit."""
     spare = rows - least * len(limits)
     for marks in itertools.combinations_with_replacement(range(spare + 1), len(limits) - 1):
         counts = tuple(least + b - a for a, b in itertools.pairwise((0, *marks, spare)))

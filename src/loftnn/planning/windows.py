@@ -17,7 +17,7 @@ _PAYLOAD = 0.95  # of a link's rate
 
 @dataclass(frozen=True)
 class SiteLink:
-    """Between the lowest ranks of two sites. `windows` are the first ones."""
+    """The link between the lowest ranks of two sites, with its first contact windows."""
 
     sites: tuple[int, int]
     ranks: tuple[int, int]
@@ -25,6 +25,7 @@ class SiteLink:
 
 
 def site_links(cluster: Cluster, sites: Sequence[Sequence[int]]) -> Iterator[SiteLink]:
+    """Yields the links between sites that are up only in contact windows."""
     for (first, (a, *_)), (second, (b, *_)) in itertools.combinations(enumerate(sites), 2):
         if contact := cluster.contact(a, b):
             windows = list(itertools.islice(contact.windows(), SHOWN_WINDOWS))
@@ -32,7 +33,10 @@ def site_links(cluster: Cluster, sites: Sequence[Sequence[int]]) -> Iterator[Sit
 
 
 def explain(link: SiteLink, cluster: Cluster, sizes: Mapping[str | None, float]) -> str:
-    """`sizes` has the bytes of an update under each compression, from the mildest."""
+    """Tells in words and a table whether an update fits the link's windows.
+
+    `sizes` has the bytes of an update under each compression, from the mildest.
+    """
     (a, b), names = link.ranks, [cluster.members[rank].name for rank in link.ranks]
     if not (windows := link.windows):
         return f"{names[0]} and {names[1]} are never in contact."

@@ -4,10 +4,11 @@ from pathlib import Path
 
 
 def is_visible(name: str) -> bool:
+    """Whether a name is neither hidden nor one that a system or Python leaves in folders."""
     return not name.startswith(".") and name not in ("__MACOSX", "__pycache__", "desktop.ini")
 
 
 def visible_files(folder: Path) -> list[Path]:
-    """At any depth, in the same order on every system."""
+    """The visible files in a folder, at any depth, in the same order on every system."""
     found = {path.relative_to(folder).parts: path for path in folder.rglob("*") if path.is_file()}
     return [found[parts] for parts in sorted(found) if all(map(is_visible, parts))]

@@ -9,6 +9,8 @@ from torch.nn import functional
 
 @dataclass(frozen=True)
 class GPTSize:
+    """The dimensions of a GPT. `context` is the longest sequence that it takes."""
+
     blocks: int
     width: int
     heads: int
@@ -24,6 +26,8 @@ SIZES = {
 
 
 class Attention(nn.Module):
+    """Causal multi-head self-attention."""
+
     def __init__(self, size: GPTSize) -> None:
         super().__init__()
         self.heads = size.heads
@@ -38,6 +42,8 @@ class Attention(nn.Module):
 
 
 class Block(nn.Module):
+    """A transformer block with its norms first: attention, then an MLP."""
+
     def __init__(self, size: GPTSize) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(size.width)

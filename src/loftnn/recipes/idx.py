@@ -18,7 +18,7 @@ _UNSIGNED_BYTES = b"\0\0\x08"
 
 
 def find_idx(folder: Path) -> dict[tuple[str, str], Path]:
-    """By ("train" or "test", "images" or "labels")."""
+    """Finds the idx files in a folder, by ("train" or "test", "images" or "labels")."""
     found: dict[tuple[str, str], Path] = {}
     for file in visible_files(folder):
         if match := _NAME.search(file.name):
@@ -30,7 +30,7 @@ def find_idx(folder: Path) -> dict[tuple[str, str], Path]:
 
 
 def read_split(files: dict[tuple[str, str], Path], split: str) -> tuple[Tensor, Tensor]:
-    """Images as [samples, 1, height, width] bytes, and labels."""
+    """Reads "train" or "test": the images as [samples, 1, height, width] bytes, and the labels."""
     for part in ("images", "labels"):
         if (split, part) not in files:
             folder = next(iter(files.values())).parent

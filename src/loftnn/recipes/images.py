@@ -22,7 +22,10 @@ _KEPT_IN_MEMORY_BYTES = 512 << 20
 
 @dataclass(frozen=True)
 class Images:
-    """`read` takes sample numbers, and gives [samples, channels, height, width] bytes."""
+    """A set of labelled images, which are read on demand.
+
+    `read` takes some of the sample `numbers`, and gives [samples, channels, height, width] bytes.
+    """
 
     read: Callable[[Tensor], Tensor]
     numbers: Tensor
@@ -35,13 +38,16 @@ class Images:
         return replace(self, numbers=self.numbers[places], labels=self.labels[places])
 
     def batch(self, places: Tensor) -> tuple[Tensor, Tensor]:
-        """Three channels with values from -1 to 1, and the labels."""
+        """The images at those indices, as three channels from -1 to 1, and their labels."""
         pixels = self.read(self.numbers[places]).float() / 127.5 - 1
         return pixels.expand(-1, 3, -1, -1).contiguous(), self.labels[places]
 
 
 def read_images(folder: Path, side: int | None) -> tuple[Images, Images, list[str]]:
-    """The training set, the validation set, and the names of the classes."""
+    """Reads a training set, a validation set and the names of the classes from a folder.
+
+    Without validation images, a tenth of the others is held out.
+    """
     if not folder.is_dir():
         raise InputError(f"{folder} is no folder. Give --data a folder of images or of idx files.")
     sets, classes = _from_idx(folder, side) or _from_folders(folder, side)

@@ -21,7 +21,7 @@ _TEMPERATURE = 0.7
 
 
 class LanguageRecipe:
-    """The last tenth of the text is held out."""
+    """Trains a GPT on the characters of a text. The last tenth is held out for validation."""
 
     def __init__(self, size_name: str, data: Path | None, batch_size: int, seed: int) -> None:
         size = SIZES[size_name]

@@ -9,6 +9,8 @@ from loftnn.api.trainer import Trainer
 
 
 class Recipe(Protocol):
+    """A model with its data, its loss and its validation."""
+
     model: nn.Module
     loss_fn: Callable[[Tensor, Tensor], Tensor]
     learning_rate: float
@@ -16,7 +18,7 @@ class Recipe(Protocol):
     metadata: dict[str, str]  # what it takes to use the weights
 
     def batches(self, first: int = 0, site: int = 0) -> Iterator[tuple[Tensor, Tensor]]:
-        """From that step on, without end, and the same on every rank of a site."""
+        """Yields batches without end, from step `first` on: the same on every rank of a site."""
 
     def validate(self, trainer: Trainer) -> list[str]:
-        """Every rank calls this, and gets lines to show."""
+        """Evaluates the trained model, and returns lines to show. Every rank calls this."""

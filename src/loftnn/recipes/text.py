@@ -11,13 +11,14 @@ LARGEST_TEXT_BYTES = 1 << 30
 
 
 def language_reference() -> str:
+    """The default text: the Python language reference, which comes with Python."""
     from pydoc_data.topics import topics
 
     return "\n".join(topics[name] for name in sorted(topics))
 
 
 def read_text(path: Path) -> str:
-    """A folder gives its text files in the order of their names. Other files are passed over."""
+    """Reads a text file, or a folder's in the order of their names, skipping binary files."""
     files = visible_files(path) if path.is_dir() else [path]
     try:
         if sum(file.stat().st_size for file in files) > LARGEST_TEXT_BYTES:

@@ -25,6 +25,8 @@ def vision_model(name: str, classes: int) -> nn.Module:
 
 
 class VisionRecipe:
+    """Trains a torchvision classifier on a folder of images, by default Fashion-MNIST."""
+
     def __init__(
         self, name: str, data: Path | None, batch_size: int, seed: int, side: int | None
     ) -> None:

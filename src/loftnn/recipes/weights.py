@@ -15,7 +15,7 @@ FORMAT_VERSION = "1"
 
 
 def prepare_folder(folder: Path) -> None:
-    """Finds out before training, and not after it, whether the weights can be written."""
+    """Makes the folder, and checks before training that the weights can be written there."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -28,7 +28,10 @@ def prepare_folder(folder: Path) -> None:
 
 
 def write_weights(folder: Path, state: Mapping[str, Tensor], metadata: dict[str, str]) -> Path:
-    """A tied tensor is stored under each of its names, so that the plain model loads the file."""
+    """Writes model.safetensors into `folder`, and returns its path.
+
+    A tied tensor is stored under each of its names, so that the plain model loads the file.
+    """
     tensors, seen = {}, set()
     for name, tensor in state.items():
         tensors[name] = (tensor.clone() if id(tensor) in seen else tensor).contiguous()

@@ -35,7 +35,7 @@ def distributed_resources_available() -> bool:
 
 
 def get_strategy(name: str, **options: Any) -> TorchDistributedStrategy:
-    """For a `--strategy` flag: none, ddp, deepspeed, horovod or loft."""
+    """Builds the strategy with that name: none, ddp, deepspeed, horovod or loft."""
     for kind in _KINDS:
         if kind.name == str(name).strip().lower():
             return kind(**options)

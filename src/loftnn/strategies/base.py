@@ -28,7 +28,10 @@ _NODE_VARIABLES = ("SLURM_NODEID", "GROUP_RANK", "HOROVOD_HOSTNAME")
 
 
 class TorchDistributedStrategy(abc.ABC):
-    """Every worker makes the same calls. `backend` is NCCL on GPUs by default, and else Gloo."""
+    """The interface of all strategies for data-parallel training.
+
+    Every worker makes the same calls. `backend` is NCCL on GPUs by default, and else Gloo.
+    """
 
     name: ClassVar[str]
 
@@ -63,7 +66,10 @@ class TorchDistributedStrategy(abc.ABC):
         lr_scheduler: LRScheduler | None = None,
         **engine_options: Any,
     ) -> tuple[nn.Module, Optimizer, LRScheduler | None]:
-        """Use what this returns in a plain loop, and step the scheduler yourself."""
+        """Hands the model and the optimizer to the engine, and returns them with the scheduler.
+
+        Use what this returns in a plain loop, and step the scheduler yourself.
+        """
         model.to(self.device())
         if not isinstance(optimizer, Optimizer):
             raise InputError(
@@ -83,10 +89,10 @@ class TorchDistributedStrategy(abc.ABC):
         seed: int = 0,
         **options: Any,
     ) -> DataLoader[Any]:
-        """This worker's part, in batches of `batch_size`. `options` are `DataLoader`'s.
+        """A loader for this worker's part of the data. `options` are `DataLoader`'s.
 
-        It reshuffles for each epoch by itself, and repeats a few samples so that all workers get
-        as many. With `each_once`, for evaluation, it does neither.
+        It reshuffles for each epoch by itself, and repeats a few samples so that all workers get as
+        many. With `each_once`, for evaluation, it does neither.
         """
         place = self.global_rank(), self.global_world_size()
         return create_dataloader(dataset, batch_size, shuffle, each_once, seed, place, options)
@@ -101,7 +107,7 @@ class TorchDistributedStrategy(abc.ABC):
         }
 
     def clean_up(self) -> None:
-        """A script that ends without this leaves the job cleanly too."""
+        """Leaves the job. A script that ends without this leaves it cleanly too."""
         if self._started:
             self._started.leave()
         self._started = None
@@ -132,16 +138,19 @@ class TorchDistributedStrategy(abc.ABC):
             call.exchange()
 
     def gather(self, tensor: Tensor, dst_rank: int = 0) -> list[Tensor] | None:
-        """The tensors of all workers, of any shapes, on `dst_rank`. The others get None."""
+        """Collects all workers' tensors, of any shapes, on `dst_rank`. The others get None."""
         return self._send("gather", tensor, None, dst_rank, _checked_tensor, lambda x: x)
 
     def gather_obj(self, obj: Any, dst_rank: int = 0) -> list[Any] | None:
+        """Collects all workers' objects on `dst_rank`. The others get None."""
         return self._send("gather_obj", obj, None, dst_rank, _to_bytes, _from_bytes)
 
     def allgather_obj(self, obj: Any) -> list[Any]:
+        """Gives every worker the objects of all, by rank."""
         return self._send("allgather_obj", obj, None, None, _to_bytes, _from_bytes) or []
 
     def broadcast_obj(self, obj: Any, src_rank: int = 0) -> Any:
+        """Gives every worker the object of `src_rank`."""
         return (self._send("broadcast_obj", obj, src_rank, None, _to_bytes, _from_bytes) or [])[0]
 
     @property
@@ -170,7 +179,7 @@ class TorchDistributedStrategy(abc.ABC):
         pack: Callable[[Any], Tensor],
         unpack: Callable[[Tensor], Any],
     ) -> list[Any] | None:
-        """From one rank or all, to one rank or all."""
+        """Sends `value` from `source` to `sink`, where None is all ranks. Sinks get a list."""
         transport = self._job.transport
         with transport.call(
             name, {"the rank given": str((source, sink))}, "Give the same."
@@ -192,6 +201,7 @@ class TorchDistributedStrategy(abc.ABC):
 
 
 def import_engine(module: str, install: str) -> ModuleType:
+    """Imports an engine's module, or raises an error that tells how to `install` it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -199,6 +209,7 @@ def import_engine(module: str, install: str) -> ModuleType:
 
 
 def check_options(strategy: str, options: dict[str, Any], known: Sequence[str]) -> None:
+    """Raises if `options` has a key that the strategy does not know."""
     if unknown := sorted(set(options) - set(known)):
         raise InputError(
             f"The {strategy} strategy has no option {unknown[0]!r}. It takes "

@@ -14,6 +14,8 @@ from loftnn.strategies.base import TorchDistributedStrategy, check_options
 
 
 class NonDistributedStrategy(TorchDistributedStrategy):
+    """Trains in one process, and refuses to run as one of several."""
+
     name = "none"
 
     def _check(self) -> None:
@@ -31,7 +33,7 @@ class NonDistributedStrategy(TorchDistributedStrategy):
 
 
 class TorchDDPStrategy(TorchDistributedStrategy):
-    """Its engine options are `DistributedDataParallel`'s."""
+    """Trains with torch's `DistributedDataParallel`, whose options it takes."""
 
     name = "ddp"
 
@@ -45,7 +47,7 @@ class TorchDDPStrategy(TorchDistributedStrategy):
 
 
 class LoftStrategy(TorchDistributedStrategy):
-    """`loftnn.DataParallel`. Its engine options are `all_reduce` and `compression`."""
+    """Trains with `loftnn.DataParallel`. Its engine options are `all_reduce` and `compression`."""
 
     name = "loft"
 

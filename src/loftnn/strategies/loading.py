@@ -19,6 +19,7 @@ def create_dataloader(
     place: tuple[int, int],
     options: dict[str, Any],
 ) -> DataLoader[Any]:
+    """Implements a strategy's `create_dataloader` for the worker at `place`: (rank, world size)."""
     rank, size = place
     sampler, options = options.get("sampler"), {k: v for k, v in options.items() if v is not None}
     own_order: list[str] = [name for name in ("sampler", "batch_sampler") if name in options]
@@ -54,9 +55,10 @@ def create_dataloader(
 
 
 def _each_once(count: int, batch_size: int, rank: int, size: int) -> list[list[int]]:
-    """All workers get as many batches, since an engine may need them all in each forward pass.
+    """A worker's batches of indices, such that over all workers each sample comes once.
 
-    Where that takes it, a batch has one sample more than was asked for.
+    All get as many batches, since an engine may need them all in each forward pass. To that end, a
+    batch may have one sample more than was asked for.
     """
     if count < size:
         raise InputError(f"There are {count} samples for {size} workers. Give each at least one.")
@@ -72,7 +74,7 @@ class _AutoEpochSampler(Sampler[int]):
         self._inner = inner
 
     def set_epoch(self, epoch: int) -> None:
-        """For resuming: the number of the epoch that comes next."""
+        """Sets the number of the epoch that comes next, for resuming."""
         self._inner.set_epoch(epoch)
 
     def __len__(self) -> int:

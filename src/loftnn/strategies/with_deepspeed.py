@@ -35,7 +35,10 @@ _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu")
 
 
 class DeepSpeedStrategy(TorchDistributedStrategy):
-    """Its engine option is `config_params`: DeepSpeed's configuration, or the path of its JSON."""
+    """Trains with DeepSpeed.
+
+    Its engine option is `config_params`: DeepSpeed's configuration, or the path of its JSON.
+    """
 
     name = "deepspeed"
 
@@ -123,7 +126,10 @@ def _configuration(given: Any) -> dict[str, Any]:
 
 
 class _EngineOptimizer(Optimizer):
-    """Steps the engine. All else, such as `param_groups`, is the caller's optimizer's."""
+    """An optimizer that steps DeepSpeed's engine.
+
+    All else, such as `param_groups`, comes from the caller's optimizer.
+    """
 
     def __init__(self, engine: Any, inner: Optimizer) -> None:
         self._engine, self._inner, self._has_gradients = engine, inner, False
@@ -136,7 +142,10 @@ class _EngineOptimizer(Optimizer):
         self._has_gradients, self._versions = True, self._gradient_versions()
 
     def _gradient_versions(self) -> list[int]:
-        """Stage 1 leaves each worker's own gradients in `.grad`, and sums them in its step."""
+        """The version counters of `.grad` under ZeRO stage 1, to detect changes before the step.
+
+        That stage leaves each worker's own gradients there, and sums them in its step.
+        """
         found = self._engine.parameters() if self._engine.zero_optimization_stage() == 1 else ()
         return [parameter.grad._version for parameter in found if parameter.grad is not None]
 

@@ -20,7 +20,7 @@ _LONGEST_VALUE_BYTES = 1 << 20
 
 
 class HorovodStrategy(TorchDistributedStrategy):
-    """Its engine options are `compression`, `op` and `gradient_predivide_factor`."""
+    """Trains with Horovod. Its options are `compression`, `op` and `gradient_predivide_factor`."""
 
     name = "horovod"
 
@@ -39,7 +39,7 @@ class HorovodStrategy(TorchDistributedStrategy):
         self._undo.callback(self._horovod.shutdown)
 
     def _rendezvous(self) -> dict[str, Any]:
-        """What horovodrun would tell this worker. Rank 0 holds the store."""
+        """The variables that horovodrun would give this worker. Rank 0 starts their store."""
         transport, rank, port = self._job.transport, self.global_rank(), None
         if rank == 0:
             store = http.server.ThreadingHTTPServer((transport.hosts[0], 0), _RendezvousHandler)
@@ -91,7 +91,10 @@ class HorovodStrategy(TorchDistributedStrategy):
 
 
 class _RendezvousHandler(http.server.BaseHTTPRequestHandler):
-    """Horovod's own listens on every address of the machine, and this one on the job's."""
+    """Serves the key-value store at which Horovod's workers meet.
+
+    Horovod's own listens on every address of the machine, and this one only on the job's.
+    """
 
     server: Any
     timeout = 30

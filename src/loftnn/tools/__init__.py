@@ -1,1 +1,1 @@
-"""Pictures. They need the `plot` extra."""
+"""Pictures of models, plans and traces. They need the `plot` extra."""

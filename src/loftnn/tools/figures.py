@@ -24,11 +24,12 @@ def new_figure(width_inches: float, height_inches: float) -> "Figure":
 
 
 def escape_math(text: str) -> str:
-    """matplotlib would read what stands between dollar signs as a formula."""
+    """Escapes dollar signs, between which matplotlib would read a formula."""
     return text.replace("$", r"\$")
 
 
 def check_format(path: PathLike) -> None:
+    """Raises unless the path ends in one of `FORMATS`."""
     if Path(path).suffix.lower() not in FORMATS:
         raise InputError(f"Cannot draw into {path}. End its name in {', '.join(FORMATS)}.")
 

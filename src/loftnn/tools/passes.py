@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 
 def draw_passes(links: Sequence[SiteLink], cluster: Cluster) -> "Figure":
+    """Draws the contact windows of each link as a row of bars over time."""
     ends = [found.windows[-1][1] for found in links if found.windows]
     end = max(ends, default=1.0)
     unit, seconds = (

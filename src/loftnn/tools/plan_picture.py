@@ -1,4 +1,4 @@
-"""A plan on its cluster's graph, above the predicted timeline of a step."""
+"""A picture of a plan: its stages on the cluster, above the predicted timeline of a step."""
 
 import itertools
 from typing import TYPE_CHECKING, Any

@@ -91,7 +91,7 @@ def _label_rows(axes: Any, labels: list[str]) -> None:
 
 
 def _edges(model: nn.Module, inputs: Any) -> set[tuple[int, int]]:
-    """Pairs of layers, of which the second reads what the first made."""
+    """The pairs of layers in which the second reads what the first made. Empty without a graph."""
     batch = Batch.of_inputs(inputs)
     device: torch.device = batch.tensors[0].device
     try:

@@ -25,11 +25,12 @@ _KINDS = {
 
 
 def timeline_inches(ranks: int) -> float:
+    """The height of a timeline for that many ranks."""
     return 1.3 + 0.42 * ranks
 
 
 def draw_timeline(axes: Any, names: Mapping[int, str], step: Simulation, title: str) -> None:
-    """One row for each rank in `names`."""
+    """Draws a step on `axes`, with one row for each rank in `names`."""
     labels: dict[str, Any] = {}
 
     def draw(spans: list[Span], height: tuple[float, float], label: str, colour: str) -> None:
@@ -54,7 +55,7 @@ def draw_timeline(axes: Any, names: Mapping[int, str], step: Simulation, title: 
 
 
 def draw_trace(trace: Trace) -> "Figure":
-    """The step of median length, under the predicted one."""
+    """Draws the traced step of median length, under the predicted one if there is one."""
     start, end = sorted(trace.checked_steps(), key=lambda s: s[1] - s[0])[len(trace.steps) // 2]
     sends = (Span(t.sender, Instruction(Op.SEND), *t[-2:]) for t in trace.transfers)
     spans, transfers = (
