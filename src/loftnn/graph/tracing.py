@@ -188,16 +188,11 @@ class _Tracer:
         number = len(self.trace.eager_calls)
         name = repr(self._state.module_names.get(callee) or callee.__name__)  # type: ignore
         records = [found[number] for found in self._eager_records if number < len(found)]
-        if len(records) < len(self._trials) or any(
-            record.callee is not callee for record in records
-        ):
+        if len(records) < len(self._trials) or any(r.callee is not callee for r in records):
             raise Untraceable(f"it does not call {name} in the same way on every batch")
         call, tensors, sizes = describe_call(name, records[0], args, kwargs)
         seen = [
-            [
-                *trial.batch.tensors,
-                *(entry for entry in record.inputs if isinstance(entry, TensorInfo)),
-            ]
+            [*trial.batch.tensors, *(x for x in record.inputs if isinstance(x, TensorInfo))]
             for trial, record in zip(self._trials, records, strict=True)
         ]
         shapes = output_shapes(records, [*self._inputs, *tensors], seen)
@@ -213,8 +208,7 @@ class _Tracer:
         self.trace.eager_calls.append(call)
         results = iter(EAGER_CALL(number, tensors, sizes, likes))
         return records[0].output_structure.build(
-            next(results) if isinstance(entry, TensorInfo) else entry
-            for entry in records[0].outputs
+            next(results) if isinstance(x, TensorInfo) else x for x in records[0].outputs
         )
 
 

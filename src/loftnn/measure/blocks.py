@@ -64,9 +64,7 @@ class Blocks:
         """A key that is equal for two blocks which do the same work, and so take equally long."""
         if self._cutting is None or block == len(self) - 1:  # the last one has the loss
             return block
-        tracked = tuple(
-            getattr(live[node], "requires_grad", False) for node in self.received(block)
-        )
+        tracked = tuple(getattr(live[n], "requires_grad", False) for n in self.received(block))
         return self._cutting.operations(block), tracked
 
     def still_needed(self, live: Values, block: int) -> Values:

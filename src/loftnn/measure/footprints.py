@@ -38,9 +38,7 @@ def measure_footprints(blocks: Blocks) -> Footprints:
         if later:
             ties.append(Crossing(first, later, 0, size, tensor.requires_grad))
     stand_ins = StandIns(state, blocks.device)
-    (few, _, _), (more, values, output_bytes) = (
-        _measure(blocks, stand_ins, rows) for rows in _ROWS
-    )
+    (few, _, _), (more, values, output_bytes) = (_measure(blocks, stand_ins, n) for n in _ROWS)
     per_row = (more - few).clip(0) / (_ROWS[1] - _ROWS[0])
     saved, working = np.stack([per_row, (more - per_row * _ROWS[1]).clip(0)], 1)
     return Footprints(

@@ -59,9 +59,8 @@ def measure_speed(
 def _run(blocks: Blocks, count: int, rows: int) -> None:
     live: Values = {}
     for block in range(count):
-        produced, _, ends = blocks.forward(
-            block, rows, {n: live[n] for n in blocks.received(block)}
-        )()
+        received = {node: live[node] for node in blocks.received(block)}
+        produced, _, ends = blocks.forward(block, rows, received)()
         live = {**blocks.still_needed(live, block), **produced}
     if roots := [x for x in (*ends, *live.values()) if isinstance(x, Tensor) and x.requires_grad]:
         with torch.autocast(blocks.device.type, enabled=False):

@@ -173,9 +173,7 @@ def survey_again(call: Call, blocks: Blocks, cost_model: CostModel) -> CostModel
     speed, (rates, delays) = _speed_and_links(
         call, blocks, costs.timings[own.kind], costs.sizes, own.limit_bytes
     )
-    speeds = _average_similar(
-        call.exchange(speed), [capacity.kind for capacity in cost_model.capacities]
-    )
+    speeds = _average_similar(call.exchange(speed), [c.kind for c in cost_model.capacities])
     capacities = [replace(c, speed=s) for c, s in zip(cost_model.capacities, speeds, strict=True)]
     cluster = replace(cost_model.cluster, bytes_per_second=rates, delay_seconds=delays)
     return CostModel(costs, cluster, capacities)
@@ -225,10 +223,8 @@ def _profile_within(subject: Subject, sizes: Footprints, limit_bytes: int) -> Pr
         # and their gradients go there and back.
         fetched = np.stack([sizes.parameters, sizes.parameters, 2 * sizes.trainable])
         found = replace(found, seconds=found.seconds + _MEMORY_SECONDS_PER_BYTE * fetched)
-    return replace(
-        found,
-        seconds=found.seconds / (measure_speed(blocks, found, sizes, available, work_clock) or 1),
-    )
+    speed = measure_speed(blocks, found, sizes, available, work_clock) or 1
+    return replace(found, seconds=found.seconds / speed)
 
 
 def _available_bytes(blocks: Blocks, limit_bytes: float) -> float:

@@ -37,37 +37,37 @@ class LayoutSearch:
 
     def __init__(self, estimators: Sequence[Estimator]) -> None:
         self.estimators = estimators
-        self.estimates: dict[Candidate, tuple[float, Suffixes | None]] = {}
+        self.costs: dict[Candidate, tuple[float, Suffixes | None]] = {}
         self.work = 0.0
         cuts = estimators[0].cuts.blocks
         self._later = functools.cache(lambda layout, choice: self._extend(layout, choice, cuts))
 
-    def estimate(self, layout: Layout, choice: int) -> float:
+    def cost(self, layout: Layout, choice: int) -> float:
         """The step time of a layout with its best cuts, under the estimator numbered `choice`."""
-        if (layout, choice) not in self.estimates:
+        if (layout, choice) not in self.costs:
             best = min(self._extend(layout, choice, FIRST), key=lambda t: t.totals[0], default=None)
-            self.estimates[layout, choice] = (float(best.totals[0]) if best else math.inf, best)
-        return self.estimates[layout, choice][0]
+            self.costs[layout, choice] = (float(best.totals[0]) if best else math.inf, best)
+        return self.costs[layout, choice][0]
 
-    def estimate_all(self, layout: Layout) -> None:
+    def try_all_counts(self, layout: Layout) -> None:
         """Estimates a layout with every number of microbatches."""
         for choice in range(len(self.estimators)):
-            self.estimate(layout, choice)
+            self.cost(layout, choice)
 
     def best(self, count: int) -> list[Candidate]:
         """Up to `count` of the feasible candidates so far, the fastest first."""
-        ranked = sorted(self.estimates, key=lambda candidate: self.estimates[candidate][0])
-        return [candidate for candidate in ranked[:count] if self.estimates[candidate][1]]
+        ranked = sorted(self.costs, key=lambda candidate: self.costs[candidate][0])
+        return [candidate for candidate in ranked[:count] if self.costs[candidate][1]]
 
     def finalists(self) -> list[Plan]:
         """The best plans, and the best of each depth, since deep plans gain most from deferring."""
-        ranked = self.best(len(self.estimates))
-        near = [c for c in ranked if self.estimate(*c) < _NEAR * self.estimate(*ranked[0])]
+        ranked = self.best(len(self.costs))
+        near = [c for c in ranked if self.cost(*c) < _NEAR * self.cost(*ranked[0])]
         by_depth = {len(layout): (layout, choice) for layout, choice in reversed(near)}
         chosen = dict.fromkeys(
             [*ranked[:1], *sorted(by_depth.values(), key=ranked.index), *ranked[:_FINALISTS]]
         )
-        found = ((choice, self.estimates[layout, choice][1]) for layout, choice in chosen)
+        found = ((choice, self.costs[layout, choice][1]) for layout, choice in chosen)
         return [self.estimators[choice].plan(suffixes, 0) for choice, suffixes in found if suffixes]
 
     def _extend(self, layout: Layout, choice: int, starts: Indices) -> list[Suffixes]:
@@ -101,7 +101,7 @@ def plan_layouts(estimators: Sequence[Estimator], layouts: Iterable[Layout]) -> 
     """The best plans that have one of these layouts."""
     search = LayoutSearch(estimators)
     for layout in layouts:
-        search.estimate_all(layout)
+        search.try_all_counts(layout)
     return search.finalists()
 
 
@@ -109,20 +109,15 @@ def plan_ecs(problem: Problem, estimators: Sequence[Estimator], refine: bool = T
     """The best plans by estimate, the fastest first. `refine` adds the local search."""
     large = len(problem.ranks) > _LARGE_CLUSTER
     work = _LARGE_WORK if large else _WORK
-    initial = list(
-        dict.fromkeys(_with_data_first(layout, problem) for layout in _initial_layouts(problem))
-    )
+    initial = dict.fromkeys(_with_data_first(found, problem) for found in _initial_layouts(problem))
     for tried in (_coarse(problem, estimators), estimators):
         search = LayoutSearch(tried)
         for layout in sorted(initial, key=len):
             if not large:
-                search.estimate_all(layout)
+                search.try_all_counts(layout)
             elif search.work < work * (1 if search.best(1) else 10):
                 for factor in (1, 4, 64):  # more if memory is short
-                    if (
-                        search.estimate(layout, _likely_choice(layout, estimators, factor))
-                        < math.inf
-                    ):
+                    if search.cost(layout, _likely_choice(layout, estimators, factor)) < math.inf:
                         break
         if search.best(1) or tried is estimators:
             break
@@ -131,9 +126,9 @@ def plan_ecs(problem: Problem, estimators: Sequence[Estimator], refine: bool = T
     if search.estimators is estimators:
         return search.finalists()
     fine = LayoutSearch(estimators)
-    by_depth = {len(c[0]): c for c in reversed(search.best(0 if large else len(search.estimates)))}
+    by_depth = {len(c[0]): c for c in reversed(search.best(0 if large else len(search.costs)))}
     for candidate in (*search.best(2 if large else 4 * _FINALISTS), *by_depth.values()):
-        fine.estimate(*candidate)
+        fine.cost(*candidate)
     return fine.finalists()
 
 
@@ -147,26 +142,21 @@ def _improve(search: LayoutSearch, problem: Problem, budget: float) -> None:
     fruitless: Counter[int] = Counter()
     choices = range(len(search.estimators))
     while search.work < budget:
-        waiting = [c for c in search.best(len(search.estimates)) if c[0] not in explored]
+        waiting = [c for c in search.best(len(search.costs)) if c[0] not in explored]
         if not waiting:
             return
-        layout, _ = min(
-            waiting, key=lambda c: search.estimate(*c) * _PENALTY ** fruitless[len(c[0])]
-        )
+        layout, _ = min(waiting, key=lambda c: search.cost(*c) * _PENALTY ** fruitless[len(c[0])])
         explored.add(layout)
-        search.estimate_all(layout)
-        choice = min(choices, key=functools.partial(search.estimate, layout))
-        to_beat = 0.97 * search.estimate(layout, choice)
+        search.try_all_counts(layout)
+        choice = min(choices, key=functools.partial(search.cost, layout))
+        to_beat = 0.97 * search.cost(layout, choice)
         for neighbour in _neighbours(layout, problem):
             search.work += 0.1
             wanted = {choice}
             if len(neighbour) != len(layout) or max(map(len, neighbour)) > max(map(len, layout)):
                 wanted.add(_likely_choice(neighbour, search.estimators))
             possible = {_nearest_possible(neighbour, n, search.estimators) for n in wanted}
-            if (
-                min(search.estimate(neighbour, n) for n in possible) < to_beat
-                or search.work >= budget
-            ):
+            if min(search.cost(neighbour, n) for n in possible) < to_beat or search.work >= budget:
                 break
         else:
             fruitless[len(layout)] += 1

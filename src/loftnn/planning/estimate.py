@@ -167,9 +167,8 @@ class Estimator:
         """
         if len(starts) and starts[0] == 0 and not self._may_be_first(group):
             starts = starts[1:]
-        ends, later_spans, later_totals = np.concatenate(
-            [self._across_link(group, r) for r in rests], 1
-        )
+        later = [self._across_link(group, rest) for rest in rests]
+        ends, later_spans, later_totals = np.concatenate(later, 1)
         which = np.repeat(np.arange(len(rests)), [len(rest.starts) for rest in rests])
         places = np.concatenate([np.arange(len(rest.starts)) for rest in rests])
         kept = np.flatnonzero(np.isfinite(later_totals))

@@ -139,9 +139,8 @@ def _decide(
                     break
         else:
             break
-    return (
-        MemoryFitter(best, problem).tuned(best) if 80 * _pieces(best) < _SIMULATED_PIECES else best
-    )
+    affordable = 80 * _pieces(best) < _SIMULATED_PIECES
+    return MemoryFitter(best, problem).tuned(best) if affordable else best
 
 
 def seconds_of(plan: Plan | None) -> float:
