@@ -15,7 +15,7 @@ import torch
 import torchvision
 
 import loftnn
-from loftnn.cluster import Member, unshared
+from loftnn.cluster import Member, dedicated_links
 from loftnn.engine.problems import problem_for
 from loftnn.graph.state import ModelState
 from loftnn.planning import exact
@@ -45,7 +45,7 @@ def priced(costs, speeds, memories, sites, rates, delays, data=()):
     """`rates` and `delays` are between sites."""
     members = [Member(f"device-{n}", speed, data=n in data) for n, speed in enumerate(speeds)]
     pairs = np.ix_(sites, sites)
-    cluster = unshared(members, rates[pairs], np.where(np.eye(len(sites)), 0, delays[pairs]))
+    cluster = dedicated_links(members, rates[pairs], np.where(np.eye(len(sites)), 0, delays[pairs]))
     (kind,) = costs.timings
     capacities = [
         Capacity(kind, *pair, base_bytes=0.6 * GIB) for pair in zip(speeds, memories, strict=True)

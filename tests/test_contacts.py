@@ -9,7 +9,7 @@ from reference import trainer_for
 
 import loftnn
 from loftnn.errors import InputError
-from loftnn.launch.timetable import Timetable
+from loftnn.launch.timetable import FaultSchedule
 
 DEVICES = """
 [[device]]
@@ -95,7 +95,7 @@ def test_no_plan_spans_a_contact_however_fast_its_link(load):
 
 
 def test_the_emulator_s_timetable_follows_the_windows_at_its_time_scale(load):
-    with Timetable(load(ISS), [], 100) as timetable:
+    with FaultSchedule(load(ISS), [], 100) as timetable:
         assert [fault.action for fault in timetable.due(231)] == ["close"]
         (opening,) = timetable.due(232)
         assert opening.action == "open" and set(opening.links) == {(0, 1), (0, 2), (1, 0), (2, 0)}

@@ -75,7 +75,9 @@ class Cluster:
             return self
         pairs = np.ix_(ranks, ranks)
         tables = (table[pairs] for table in (self.bytes_per_second, self.delay_seconds))
-        part = replace(unshared([self.members[r] for r in ranks], *tables), media=self.media[pairs])
+        part = replace(
+            dedicated_links([self.members[r] for r in ranks], *tables), media=self.media[pairs]
+        )
         if self.contact_places is None or (self.contact_places[pairs] < 0).all():
             return part
         return replace(part, contacts=self.contacts, contact_places=self.contact_places[pairs])
@@ -109,7 +111,7 @@ class Cluster:
         return f"Cluster({', '.join(member.name for member in self.members)})"
 
 
-def unshared(members: Sequence[Member], rates: Array, delays: Array) -> Cluster:
+def dedicated_links(members: Sequence[Member], rates: Array, delays: Array) -> Cluster:
     """A cluster in which every pair of devices has a link of its own that is always up."""
     return Cluster(tuple(members), rates, delays, np.full(rates.shape, OWN_MEDIUM, dtype=np.int32))
 
@@ -152,7 +154,7 @@ def _from_file(file: schemas.ClusterFile) -> Cluster:
             raise ValueError(f"site: {site!r} is also the name of a device. Rename one")
 
     shape, default = (len(members), len(members)), file.default_link
-    cluster = unshared(
+    cluster = dedicated_links(
         members, np.full(shape, default.rate or np.inf), np.full(shape, default.delay)
     )
     specificity = np.full(shape, -1, dtype=np.int8)

@@ -29,9 +29,9 @@ from torch import nn
 
 import loftnn
 from loftnn.errors import CaptureError
-from loftnn.graph.capture import Captures
-from loftnn.graph.cutting import Cutting, check_cuts, resolve_starts
+from loftnn.graph.capture import CaptureCache
 from loftnn.graph.inputs import Batch
+from loftnn.graph.partition import Partition, check_cuts, resolve_starts
 from loftnn.graph.state import ModelState
 from loftnn.trees import flatten
 
@@ -39,15 +39,19 @@ ROWS = torch.linspace(-1, 1, 48, dtype=torch.float64).view(8, 6).sin()
 
 
 def capture(model, inputs=ROWS):
-    return Captures(ModelState(model), torch.device("cpu")).for_batch(Batch.of_inputs(inputs)).graph
+    return (
+        CaptureCache(ModelState(model), torch.device("cpu"))
+        .for_batch(Batch.of_inputs(inputs))
+        .graph
+    )
 
 
 def run_cut(graph, starts, inputs):
     """The stages one after another, with every crossing value copied as a transfer does."""
-    cutting, values = Cutting(graph, starts), {}
+    partition, values = Partition(graph, starts), {}
     tensors = Batch.of_inputs(inputs).tensors
     for stage in range(len(starts)):
-        code = cutting.code(stage)
+        code = partition.code(stage)
         received = {
             n: values[n].clone() if torch.is_tensor(values[n]) else values[n] for n in code.received
         }
@@ -96,7 +100,7 @@ def test_resnets_have_the_stated_number_of_layers(name, count):
 def test_real_models_can_be_cut_at_every_layer(maker):
     task = build(maker)
     graph = assert_every_cut_is_faithful(task.model, task.inputs)
-    assert not (graph.whole or graph.blocked_cuts or graph.rigid_cuts())
+    assert not (graph.whole or graph.blocked_cuts or graph.cuts_needing_equal_shares())
     names = [layer.name for layer in loftnn.layers(task.model, task.inputs)]
     assert names == [graph.layer_name(number) for number in range(len(graph.layers))]
 
@@ -303,9 +307,9 @@ def test_values_that_belong_to_their_piece_are_not_sliced_anew(crossing):
         return model.c(model.b(x)) + value.sum()
 
     graph = capture(Three(body))
-    assert graph.rigid_cuts() == {1, 2} and graph.mixes_rows_at == 2
+    assert graph.cuts_needing_equal_shares() == {1, 2} and graph.mixes_rows_at == 2
     with pytest.raises(loftnn.PlanError, match="cannot be sliced"):
-        check_cuts(Cutting(graph, [0, 1]), [[1], [1, 1]])
+        check_cuts(Partition(graph, [0, 1]), [[1], [1, 1]])
 
 
 def test_a_learned_value_without_rows_crosses_to_other_shares():

@@ -12,7 +12,7 @@ from launching import CLUSTERS, LOFTNN, losses, run
 
 import loftnn
 from loftnn.launch.faults import parse_timed
-from loftnn.launch.throttle import allot
+from loftnn.launch.throttle import assign_cores
 
 system = pytest.mark.system
 
@@ -69,10 +69,10 @@ def numbers(pattern, output):
 
 
 def test_devices_that_share_a_core_take_turns():
-    (first, second, fast), loads = allot([0.45, 0.45, 1.0], [4, 5])
+    (first, second, fast), loads = assign_cores([0.45, 0.45, 1.0], [4, 5])
     assert (first.cores, second.cores, fast.cores) == ([5], [5], [4])
     assert (first.phase, second.phase, loads) == (0, 0.45, {4: 1.0, 5: 0.9})
-    assert allot([1.5], [0, 1])[0][0].duty == 0.75
+    assert assign_cores([1.5], [0, 1])[0][0].duty == 0.75
 
 
 @system

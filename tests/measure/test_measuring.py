@@ -17,7 +17,7 @@ import loftnn
 from loftnn.engine.problems import problem_for
 from loftnn.graph.state import ModelState
 from loftnn.measure import survey
-from loftnn.measure.links import fill_in, probed_pairs
+from loftnn.measure.links import complete_link_tables, probed_pairs
 
 
 @pytest.fixture
@@ -91,7 +91,7 @@ def test_a_large_cluster_is_probed_sparsely_and_the_rest_is_inferred():
         measured = [[] for _ in site]
         for a, b in [*pairs, *(pair[::-1] for pair in pairs)]:
             measured[a].append((b, rates[a, b], 1e4 / max(rates[a, b], rates[b, a])))
-        found, delays = fill_in(measured)
+        found, delays = complete_link_tables(measured)
         assert np.array_equal(found > 1e7, rates > 1e7) and np.array_equal(
             delays < 1e-3, rates > 1e7
         )

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from reference import ALGORITHMS
 from synthetic import chain, cost_model_of
 
-from loftnn.planning.network import ring_of
+from loftnn.planning.network import compressible_links
 
 
 @given(st.lists(st.integers(0, 2), min_size=3, max_size=9))
@@ -20,7 +20,9 @@ def test_routes_cross_slow_links_as_seldom_as_possible(site_of):
         route = network.route(ranks, 1e8, algorithm)
         assert sorted(rank for group in route for rank in group) == list(ranks)
     ring = network.route(ranks, 1e8, "ring")
-    assert sum(site[a] != site[b] for a, b in ring_of(ring)) == (sites if sites > 1 else 0)
+    assert sum(site[a] != site[b] for a, b in compressible_links(ring)) == (
+        sites if sites > 1 else 0
+    )
     ((hub, *_),) = network.route(ranks, 1e8, "star")
     assert site_of.count(site[hub]) == max(map(site_of.count, site_of))
     if sites == 2:  # the slow link carries each byte once in each direction

@@ -190,9 +190,13 @@ def test_exact_equals_brute_force_over_cuts_groups_orders_and_shares():
         microbatches = int(draw.integers(1, 7))
         problem = Problem(priced, rows * microbatches, own_loop=own_loop)
         estimator = Estimator(problem, Cuts(problem), microbatches, 1, len(problem.ranks))
-        best = min(map(estimator.price, every_plan(problem, estimator)), default=math.inf)
+        best = min(
+            map(estimator.estimate_seconds, every_plan(problem, estimator)), default=math.inf
+        )
         found = exact.plan_exact(problem, [estimator], hints=[])
-        assert (estimator.price(found[0]) if found else math.inf) == pytest.approx(best), seed
+        assert (estimator.estimate_seconds(found[0]) if found else math.inf) == pytest.approx(
+            best
+        ), seed
         solvable += bool(found)
     assert solvable >= 200
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from loftnn.cluster import Member, unshared
+from loftnn.cluster import Member, dedicated_links
 from loftnn.planning.cost_model import Capacity, CostModel
-from loftnn.planning.costs import BlockCosts, Crossing, Footprints, Timings
+from loftnn.planning.costs import BlockCosts, BlockMemory, Crossing, Timings
 
 
 def chain(
@@ -21,7 +21,7 @@ def chain(
 ):
     """Blocks in a row. Each pass takes `seconds` for each row, and for `overhead` more rows."""
     count, weights = len(seconds), np.array(parameter_bytes, dtype=float)
-    sizes = Footprints(
+    sizes = BlockMemory(
         parameters=weights,
         trainable=weights,
         largest_trainable=weights,
@@ -54,7 +54,7 @@ def cost_model_of(costs, speeds, rates=np.inf, delay=0.0, memory=np.inf, data=()
     shape = (len(speeds), len(speeds))
     members = [Member(f"device-{n}", speed, data=n in data) for n, speed in enumerate(speeds)]
     delays = np.where(np.eye(len(speeds)), 0.0, delay)
-    cluster = unshared(members, np.broadcast_to(rates, shape).astype(float), delays)
+    cluster = dedicated_links(members, np.broadcast_to(rates, shape).astype(float), delays)
     limits = np.broadcast_to(memory, len(speeds))
     return CostModel(
         costs, cluster, [Capacity("cpu", *pair) for pair in zip(speeds, limits, strict=True)]

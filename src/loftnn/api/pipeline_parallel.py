@@ -18,7 +18,7 @@ from loftnn.engine.applying import build_executor, check_plan
 from loftnn.engine.planner import Planner
 from loftnn.engine.progress import Progress
 from loftnn.errors import InputError, PlanError
-from loftnn.graph.capture import Captures
+from loftnn.graph.capture import CaptureCache
 from loftnn.graph.inputs import Batch
 from loftnn.plan import (
     Plan,
@@ -49,7 +49,7 @@ class _Pipelined(Wrapper):
         self._size, self._progress = len(model.job.global_ranks), Progress(model.seed)
         self._objective = Objective(config.loss_fn, config.loss_weight)
         self._planner = Planner(model.job, checked_compression(config.compression), own_loop=True)
-        sample, captures = config.microbatch_sample, Captures(model.state, model.job.device)
+        sample, captures = config.microbatch_sample, CaptureCache(model.state, model.job.device)
         self._planner.workload = Workload(captures, Batch.of_inputs(sample), self._microbatches)
         self._executor: Executor | None = None
 

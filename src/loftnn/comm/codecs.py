@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from loftnn.net.packing import memory_order, restored
+from loftnn.net.packing import memory_order, view_in_order
 from loftnn.units import dtype_name
 
 _BLOCK = 128
@@ -60,7 +60,7 @@ def decode(message: Sequence[Any]) -> list[Any]:
         if form:
             (dtype, shape, order), scales = form, next(parts)
             flat = value if scales is None else value.float().mul_(scales).view(-1)
-            value = restored(flat[: math.prod(shape)].to(getattr(torch, dtype)), shape, order)
+            value = view_in_order(flat[: math.prod(shape)].to(getattr(torch, dtype)), shape, order)
         values.append(value)
     return values
 

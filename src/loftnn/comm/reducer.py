@@ -14,7 +14,7 @@ from loftnn import accelerator
 from loftnn.comm.all_reduce import Route, all_reduce
 from loftnn.comm.call import Call
 from loftnn.errors import LoftError
-from loftnn.net.packing import restored
+from loftnn.net.packing import view_in_order
 from loftnn.net.workers import Workers
 from loftnn.plan import BUCKET_BYTES
 
@@ -152,7 +152,7 @@ class Reduction:
         for parameter, part in zip(bucket.parameters, parts, strict=True):
             last = self._replicas.channels_last and parameter.dim() == 4
             shape = parameter.shape
-            view = restored(part, shape, [0, 2, 3, 1]) if last else part.view(shape).data
+            view = view_in_order(part, shape, [0, 2, 3, 1]) if last else part.view(shape).data
             gradient, parameter.grad = parameter.grad, None
             if gradient is None:
                 view.zero_()

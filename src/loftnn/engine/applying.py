@@ -11,13 +11,13 @@ from loftnn.accelerator import is_gpu
 from loftnn.comm.reducer import Replicas
 from loftnn.engine.planner import Planner
 from loftnn.errors import PlanError
-from loftnn.graph.cutting import resolve_starts
 from loftnn.graph.layout import allows_channels_last
+from loftnn.graph.partition import resolve_starts
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.footprints import measure_footprints
 from loftnn.measure.links import network_for
 from loftnn.plan import Plan, codec_between, ranks_of, row_shares, stage_of
-from loftnn.planning.network import Route, ring_of
+from loftnn.planning.network import Route, compressible_links
 from loftnn.planning.recompute import Segments
 from loftnn.runtime.executor import Executor
 from loftnn.runtime.loss import Objective
@@ -84,7 +84,9 @@ def build_executor(checked: CheckedPlan, planner: Planner, objective: Objective)
     if plan.all_reduce == "backend":
         backend = job.backend_group([group for group in groups if len(group) > 1])
     if programs.stage is not None:
-        codec = next(filter(None, (codec_between(plan, *link) for link in ring_of(route))), None)
+        codec = next(
+            filter(None, (codec_between(plan, *link) for link in compressible_links(route))), None
+        )
         replicas = Replicas(
             groups[programs.stage], route, codec, channels_last=plan.channels_last, group=backend
         )

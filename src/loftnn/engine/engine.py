@@ -13,7 +13,7 @@ from loftnn.engine.optimizer import LocalOptimizer
 from loftnn.engine.planner import Planner, with_global_ranks, with_group_ranks
 from loftnn.engine.progress import Progress
 from loftnn.errors import InputError
-from loftnn.graph.capture import Captures
+from loftnn.graph.capture import CaptureCache
 from loftnn.plan import Plan, PlanOptions, Stage
 from loftnn.runtime.executor import Executor
 from loftnn.runtime.loss import Objective
@@ -94,7 +94,7 @@ class Engine:
         self.stop = StopRequest()
         self.local_data: LocalData | None = None
         self.tracer: Tracer | None = None
-        self._captures = Captures(self.state, self.job.device)
+        self._captures = CaptureCache(self.state, self.job.device)
 
     def run(self, command: Command) -> Any:
         """Every rank calls this with the same kind of command, in the same order."""

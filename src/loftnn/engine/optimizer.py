@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from loftnn.engine import param_groups as groups
 from loftnn.engine.param_groups import Change, Record
 from loftnn.errors import CheckpointError, InputError
-from loftnn.measure.optimizers import OptimizerFactory, fused_where_free
+from loftnn.measure.optimizers import OptimizerFactory, enable_fused_adam
 from loftnn.plan import positive_norm
 from loftnn.runtime.ownership import Rows
 from loftnn.runtime.transaction import clip
@@ -92,7 +92,7 @@ class LocalOptimizer:
                 "The optimizer has none of the model's parameters. Build it from the "
                 "(name, parameter) pairs that it is given."
             )
-        return fused_where_free(optimizer)
+        return enable_fused_adam(optimizer)
 
     def zero_grad(self) -> None:
         self.optimizer.zero_grad()

@@ -5,11 +5,11 @@ import logging
 from collections.abc import Sequence
 
 from loftnn.comm.job import Job
-from loftnn.engine.problems import check_size, solve, subject_for, wants_channels_last
+from loftnn.engine.problems import check_size, solve, target_for, wants_channels_last
 from loftnn.errors import PlanError
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.optimizers import OptimizerFactory
-from loftnn.measure.survey import survey, survey_again
+from loftnn.measure.survey import remeasure, survey
 from loftnn.plan import Plan, PlanOptions, from_json, ranks_of, renumbered, to_json
 from loftnn.planning.cost_model import CostModel, Problem
 from loftnn.planning.measurements import Measurements
@@ -79,8 +79,8 @@ class Planner:
             if channels_last is None:
                 channels_last = all(call.exchange(wants_channels_last(workload, optimizer)))
             workload.state.channels_last = channels_last
-            subject = subject_for(workload, options, optimizer, own_loop=self._own_loop)
-            found = survey(call, subject, cluster and cluster.of_ranks(job.global_ranks))
+            target = target_for(workload, options, optimizer, own_loop=self._own_loop)
+            found = survey(call, target, cluster and cluster.of_ranks(job.global_ranks))
         self.measurements = Measurements(job.global_ranks, found)
 
     def measure_again(self) -> bool:
@@ -90,7 +90,7 @@ class Planner:
         with self.job.call("measuring again") as call:
             graph = workload.graph() if before.blocks > 1 else None
             blocks = Blocks(workload.state, graph, workload.example, workload.device)
-            now = survey_again(call, blocks, before)
+            now = remeasure(call, blocks, before)
         self.measurements = self.measurements.updated(self.job.global_ranks, now)
         return now.differs_from(before)
 

@@ -9,13 +9,13 @@ import torch
 from loftnn import process_memory
 from loftnn.cluster import Cluster
 from loftnn.errors import CaptureError, PlanError
-from loftnn.graph.capture import Captures
+from loftnn.graph.capture import CaptureCache
 from loftnn.graph.inputs import Batch
 from loftnn.graph.layout import allows_channels_last, gains_from_channels_last
 from loftnn.graph.state import ModelState
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.optimizers import OptimizerFactory, takes_any_layout
-from loftnn.measure.survey import Subject, survey_here
+from loftnn.measure.survey import MeasurementTarget, measure_locally
 from loftnn.plan import Plan, PlanOptions
 from loftnn.planning import exact
 from loftnn.planning.cost_model import Problem
@@ -35,10 +35,10 @@ def problem_for(
     """Measures the model in this process, for the devices and the links of a cluster file."""
     check_size(options, len(cluster.members))
     inputs, targets = split_sample(sample)
-    workload = Workload(Captures(state, torch.device("cpu")), inputs)
+    workload = Workload(CaptureCache(state, torch.device("cpu")), inputs)
     state.channels_last = wants_channels_last(workload, optimizer)
-    subject = subject_for(workload, options, optimizer, (loss_fn, targets) if loss_fn else None)
-    return Problem(survey_here(subject, cluster), inputs.rows, options)
+    target = target_for(workload, options, optimizer, (loss_fn, targets) if loss_fn else None)
+    return Problem(measure_locally(target, cluster), inputs.rows, options)
 
 
 def solve(problem: Problem, state: ModelState) -> Plan:
@@ -61,13 +61,13 @@ def check_size(options: PlanOptions, devices: int, blocks: int = 0) -> None:
         exact.check_size(devices, blocks)
 
 
-def subject_for(
+def target_for(
     workload: Workload,
     options: PlanOptions,
     optimizer: OptimizerFactory | None,
     loss: tuple[Loss, Batch] | None = None,
     own_loop: bool = False,
-) -> Subject:
+) -> MeasurementTarget:
     """Captures the model for measuring. One that cannot be captured counts as a single block."""
     captures, example, rows = workload.captures, workload.example, workload.rows
     if (options.num_microbatches or 1) > rows:
@@ -87,6 +87,6 @@ def subject_for(
     check_size(options, 0, len(blocks))
     most_rows = -(-rows // (options.num_microbatches or 1))
     limit = process_memory.stated_limit(options.memory_limit)
-    return Subject(
+    return MeasurementTarget(
         blocks, outline.norm_values, most_rows, optimizer, limit, options.compression, own_loop
     )

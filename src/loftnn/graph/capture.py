@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from loftnn.accelerator import autocast_dtype
 from loftnn.errors import CaptureError
-from loftnn.graph.cutting import Cutting
 from loftnn.graph.eager import SizesUnclear, Untraceable
 from loftnn.graph.graph import Graph
 from loftnn.graph.inputs import Batch, is_plain
+from loftnn.graph.partition import Partition
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.sizes import shapes_of
 from loftnn.graph.state import ModelState
@@ -36,7 +36,7 @@ _TRIAL_ROWS = (3, 2)
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelOutline:
     """What splitting a batch needs to know about a model. It comes from trials, not a graph."""
 
     norm_values: float  # the fewest values that a BatchNorm gets for a channel from one row
@@ -45,7 +45,7 @@ class Outline:
     has_scalars: bool  # whether some output is a scalar, such as a loss
 
     @classmethod
-    def of(cls, trials: Sequence[Trial]) -> "Outline":
+    def of(cls, trials: Sequence[Trial]) -> "ModelOutline":
         first, second = (trial.records[0] for trial in (trials[0], trials[:2][-1]))
         dims = tuple(map(_growing_dim, first.outputs, second.outputs))
         scalars = any(isinstance(entry, TensorInfo) and not entry.shape for entry in first.outputs)
@@ -64,14 +64,14 @@ class Capture:
     """A graph, with the conditions under which it stands for the model."""
 
     graph: Graph
-    outline: Outline
+    outline: ModelOutline
     example: Batch
     dynamic: list[set[int]]  # for each input tensor, its symbolic dimensions
     context: Hashable  # the batch's form, autocast, the modules' modes and the memory layout
     settings: dict[nn.Module, Any]  # the attributes that the graph holds as constants
 
 
-class Captures:
+class CaptureCache:
     """A cache of one model's graphs: for training, for evaluation, for other shapes and settings.
 
     The number of rows is symbolic from the start. Another dimension becomes symbolic when its size
@@ -83,16 +83,18 @@ class Captures:
         self._kept: list[Capture] = []
         self._count = 0
         self._changing_modules: dict[nn.Module, str] = {}
-        self._outlines: dict[Hashable, Outline] = {}
+        self._outlines: dict[Hashable, ModelOutline] = {}
 
-    def outline(self, batch: Batch) -> Outline:
-        """The model's `Outline` for such a batch, without tracing: for a model that is not cut."""
+    def outline(self, batch: Batch) -> ModelOutline:
+        """The outline for such a batch, found without tracing, for a model that is not cut."""
         has_norm = any(isinstance(module, BATCH_NORMS) for module in self.state.modules.values())
         key = (self._context(batch), batch.rows == 1, has_norm and batch.row_shapes())
         if key not in self._outlines:
             if len(self._outlines) >= _KEPT_CAPTURES:
                 del self._outlines[next(iter(self._outlines))]
-            self._outlines[key] = Outline.of(self._trials(StandIns(self.state, self.device), batch))
+            self._outlines[key] = ModelOutline.of(
+                self._trials(StandIns(self.state, self.device), batch)
+            )
         return self._outlines[key]
 
     def for_batch(self, batch: Batch) -> Capture:
@@ -160,7 +162,7 @@ class Captures:
             graph = self._verified_graph(stand_ins, batch, rows_only, trials)
         eager = {inner for module in graph.whole for inner in module.modules()}
         settings = {m: _settings(m) for m in self.state.modules.values() if m not in eager}
-        return Capture(graph, Outline.of(trials), trials[0].batch, dynamic, context, settings)
+        return Capture(graph, ModelOutline.of(trials), trials[0].batch, dynamic, context, settings)
 
     def _verified_graph(
         self, stand_ins: StandIns, batch: Batch, dynamic: list[set[int]], trials: list[Trial]
@@ -214,7 +216,7 @@ def _verify(graph: Graph, stand_ins: StandIns, trial: Trial) -> None:
     differs = functools.partial(Untraceable, "its graph gives other outputs than it does itself")
     with stand_ins.installed() as tensors, without_saving():
         try:
-            _, computed = Cutting(graph, [0]).code(0)(batch.tensors, {})
+            _, computed = Partition(graph, [0]).code(0)(batch.tensors, {})
         except Exception as error:
             raise Untraceable(f"its graph raises {type(error).__name__}: {error}") from error
     got, expected = (flatten(output)[0] for output in (graph.build_output(computed), trial.output))

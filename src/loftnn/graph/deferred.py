@@ -12,7 +12,7 @@ DEFERRABLE_OPS = {aten.linear.default, aten.addmm.default, aten.conv2d.default}
 _CONVOLUTION_DEFAULTS: list[Any] = [[1], [0], [1], 1]  # stride, padding, dilation, groups
 
 
-class Deferred:
+class DeferredGradients:
     """Postpones the weight gradients of linear layers and convolutions until `run`.
 
     Pass `swap` to a stage's forward pass. Its backward pass then leaves here what those gradients

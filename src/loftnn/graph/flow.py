@@ -10,7 +10,7 @@ from loftnn.graph.nodes import Kind, Node
 from loftnn.graph.sizes import ROWS, Sizes
 
 
-class Travel(Enum):
+class TransferMode(Enum):
     """How a value gets to a later stage, whose ranks may share the samples differently."""
 
     LOCAL = auto()  # each stage has it, or computes it from its own sizes and buffers
@@ -59,7 +59,7 @@ def _is_pure(node: Node) -> bool:
 
 
 class FlowAnalysis:
-    """Finds each node's `Travel`, and the first layer that mixes samples (`mixes_rows_at`).
+    """Finds each node's `TransferMode`, and the first layer that mixes samples (`mixes_rows_at`).
 
     `batched` tells which inputs have a row for each sample, and `changing` names the state that
     differs from step to step.
@@ -68,7 +68,7 @@ class FlowAnalysis:
     def __init__(
         self, aliases: Aliases, sizes: Sizes, batched: Sequence[bool], changing: set[str]
     ) -> None:
-        self.travel: dict[Node, Travel] = {}
+        self.travel: dict[Node, TransferMode] = {}
         self.mixes_rows_at: int | None = None
         fixed: set[Node] = set()  # follows from sizes and constants
         per_piece: set[Node] = set()  # differs between pieces
@@ -77,7 +77,7 @@ class FlowAnalysis:
         pooled: set[Node] = set()  # reduces over the rows of a piece
         for node in aliases.nodes:
             if node.kind is not Kind.CALL:
-                self.travel[node] = Travel.LOCAL
+                self.travel[node] = TransferMode.LOCAL
                 if node.kind is Kind.INPUT and batched[node.target]:
                     from_data.add(node)
                     per_piece.add(node)
@@ -112,10 +112,10 @@ class FlowAnalysis:
                 and aliases.last_write(node) is None
             ):
                 fixed.add(node)
-                self.travel[node] = Travel.LOCAL
+                self.travel[node] = TransferMode.LOCAL
             elif node not in per_piece:
-                self.travel[node] = Travel.WHOLE
+                self.travel[node] = TransferMode.WHOLE
             elif with_rows == [ROWS] and not ragged and node not in numbered:
-                self.travel[node] = Travel.ROWS
+                self.travel[node] = TransferMode.ROWS
             else:
-                self.travel[node] = Travel.RIGID
+                self.travel[node] = TransferMode.RIGID

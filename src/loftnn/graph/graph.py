@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from loftnn.graph.aliasing import Aliases
 from loftnn.graph.eager import EagerCall, SizesUnclear
-from loftnn.graph.flow import FlowAnalysis, Travel
+from loftnn.graph.flow import FlowAnalysis, TransferMode
 from loftnn.graph.nodes import Kind, Lowering, Node, nodes_in
 from loftnn.graph.sizes import Sizes
 from loftnn.graph.state import ModelState
@@ -56,7 +56,7 @@ class Graph:
         }
         self.users: dict[Node, set[int]] = defaultdict(set)  # the layers that read a node
         for node in self.nodes:
-            if self.travel[node] is not Travel.LOCAL:
+            if self.travel[node] is not TransferMode.LOCAL:
                 for used in node.inputs():
                     self.users[used].add(node.layer)
         for node in nodes_in(self.outputs):
@@ -100,12 +100,12 @@ class Graph:
             next(values) if leaf is Tensor else leaf for leaf in self._output_leaves
         )
 
-    def rigid_cuts(self) -> set[int]:
+    def cuts_needing_equal_shares(self) -> set[int]:
         """The layers at which a stage can start only with the same shares as the stages before."""
         return {
             cut
             for node, users in self.users.items()
-            if self.travel[node] is Travel.RIGID
+            if self.travel[node] is TransferMode.RIGID
             for cut in range(node.layer + 1, max(users) + 1)
         }
 

@@ -116,7 +116,7 @@ class Batch:
         """The values in the structure that the caller gave them."""
         return self.structure.build(self.leaves)
 
-    def feed(self, model: Callable[..., Any]) -> Any:
+    def call_model(self, model: Callable[..., Any]) -> Any:
         """Calls `model` on the batch: a tuple as its arguments, and a dict as its keywords."""
         nest = self.nest()
         if isinstance(nest, (dict, UserDict)):

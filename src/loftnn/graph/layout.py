@@ -47,7 +47,7 @@ def allows_channels_last(state: ModelState, sample: Batch, device: torch.device)
                 with stand_ins.installed(), without_saving(), layout:
                     if evaluating:
                         state.model.eval()
-                    leaves = flatten(sample.resized(3, device).feed(state.model))[0]
+                    leaves = flatten(sample.resized(3, device).call_model(state.model))[0]
                 found.append([leaf for leaf in leaves if isinstance(leaf, Tensor)])
             if not all(is_close(*pair) for pair in zip(*found, strict=True)):
                 return False

@@ -137,7 +137,7 @@ class _Tracer:
                 self._make_eager(module)
             traced = [module for module in state.modules.values() if module not in self._whole]
             watch_modules(traced, self._enter, self._leave)
-            output = self._batch.with_tensors(inputs).feed(state.model)
+            output = self._batch.with_tensors(inputs).call_model(state.model)
         leaves, self.trace.output_structure = flatten(output)
         computed = []
         for leaf in leaves:

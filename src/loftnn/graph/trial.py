@@ -116,7 +116,7 @@ def run_trial(stand_ins: StandIns, batch: Batch, rows: int) -> Trial:
             without_saving(),
             observer,
         ):
-            observer.trial.output = batch.resized(rows, stand_ins.device).feed(state.model)
+            observer.trial.output = batch.resized(rows, stand_ins.device).call_model(state.model)
         observer.check_late_changes()
         observer.trial.reached = reached_by_backward(flatten(observer.trial.output)[0], tensors)
         for name, value in before.items():

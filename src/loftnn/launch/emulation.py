@@ -22,8 +22,8 @@ from loftnn.launch.local import MOST_LOCAL_RANKS, RankProcesses, rank_environmen
 from loftnn.launch.namespaces import INTERFACE, Host, name_hosts, run_isolated
 from loftnn.launch.output import PrefixedOutput
 from loftnn.launch.switch import Switch, address_of
-from loftnn.launch.throttle import CpuShare, Throttle, allot
-from loftnn.launch.timetable import TimedFault, Timetable
+from loftnn.launch.throttle import CpuShare, Throttle, assign_cores
+from loftnn.launch.timetable import FaultSchedule, TimedFault
 from loftnn.units import format_bytes
 
 _MASTER_PORT = 29500
@@ -49,7 +49,7 @@ def emulate(
         )
     if not shutil.which(command[0]):
         raise InputError(f"There is no program {command[0]!r}. Give the command after --.")
-    shares, loads = allot(speeds, usable_cores())
+    shares, loads = assign_cores(speeds, usable_cores())
     if (busiest := max(loads.values())) > 1 + 1e-9:
         warnings.warn(
             f"The devices need more than the {len(loads)} cores here, and may run up to "
@@ -58,7 +58,7 @@ def emulate(
             stacklevel=2,
         )
     spare = [core for core, load in loads.items() if load == min(loads.values())]
-    with Timetable(cluster, faults, time_scale) as timetable:
+    with FaultSchedule(cluster, faults, time_scale) as timetable:
         supervise = functools.partial(_supervise, cluster, shares, spare, command, timetable)
         return run_isolated(supervise)
 
@@ -68,7 +68,7 @@ def _supervise(
     shares: Sequence[CpuShare],
     cores: list[int],
     command: Sequence[str],
-    timetable: Timetable,
+    timetable: FaultSchedule,
 ) -> int:
     """Starts the devices, then forwards packets, throttles and applies faults until they end."""
     names = _host_names(cluster.members)

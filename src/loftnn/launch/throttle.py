@@ -19,7 +19,9 @@ class CpuShare:
     duty: float
 
 
-def allot(speeds: Sequence[float], cores: Sequence[int]) -> tuple[list[CpuShare], dict[int, float]]:
+def assign_cores(
+    speeds: Sequence[float], cores: Sequence[int]
+) -> tuple[list[CpuShare], dict[int, float]]:
     """Gives each speed its share of the cores. Devices that share a core take turns.
 
     Also returns each core's load, which may exceed 1.

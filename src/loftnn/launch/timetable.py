@@ -18,7 +18,7 @@ from loftnn.launch.faults import Fault, parse
 TimedFault = tuple[float, Fault]
 
 
-class Timetable(contextlib.ExitStack):
+class FaultSchedule(contextlib.ExitStack):
     """The faults and the contact windows of an emulated run, in the order of their times.
 
     Contact windows run `time_scale` times as fast. A line that is written to the named pipe at

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loftnn.graph.cutting import Cutting
 from loftnn.graph.graph import Graph
 from loftnn.graph.inputs import Batch
 from loftnn.graph.nodes import Node
+from loftnn.graph.partition import Partition
 from loftnn.graph.state import ModelState
 from loftnn.trees import flatten
 
@@ -36,15 +36,15 @@ class Blocks:
         self.starts, self.rigid, self.layer_names = [0], [False], ["the model"]
         self.state_used: Sequence[set[str]] = [set(state.parameters)]
         self.users: dict[Node, list[int]] = {}
-        self._cutting = None
+        self._partition = None
         if graph is not None:
             self.layer_names = list(map(graph.layer_name, range(len(graph.layers))))
             self.starts = [n for n in range(len(graph.layers)) if n not in graph.blocked_cuts]
-            rigid = graph.rigid_cuts()
+            rigid = graph.cuts_needing_equal_shares()
             self.rigid = [start in rigid for start in self.starts]
-            self._cutting = Cutting(graph, self.starts)
-            self.state_used = self._cutting.state_used
-            for (_, user), nodes in self._cutting.crossings.items():
+            self._partition = Partition(graph, self.starts)
+            self.state_used = self._partition.state_used
+            for (_, user), nodes in self._partition.crossings.items():
                 for node in nodes:
                     self.users.setdefault(node, []).append(user)
 
@@ -53,19 +53,19 @@ class Blocks:
 
     def recomputable(self) -> list[bool]:
         """For each block, whether it may run a second time in backward."""
-        cutting = self._cutting
-        return [cutting is not None and cutting.code(n).repeatable for n in range(len(self))]
+        partition = self._partition
+        return [partition is not None and partition.code(n).repeatable for n in range(len(self))]
 
     def received(self, block: int) -> list[Node]:
         """The values that a block takes from earlier blocks."""
-        return self._cutting.code(block).received if self._cutting else []
+        return self._partition.code(block).received if self._partition else []
 
     def timing_key(self, block: int, live: Values) -> Hashable:
         """A key that is equal for two blocks which do the same work, and so take equally long."""
-        if self._cutting is None or block == len(self) - 1:  # the last one has the loss
+        if self._partition is None or block == len(self) - 1:  # the last one has the loss
             return block
         tracked = tuple(getattr(live[n], "requires_grad", False) for n in self.received(block))
-        return self._cutting.operations(block), tracked
+        return self._partition.operations(block), tracked
 
     def still_needed(self, live: Values, block: int) -> Values:
         """The values in `live` that some block after this one reads."""
@@ -79,14 +79,14 @@ class Blocks:
         That function returns the values for later blocks, the model's outputs, and the losses. The
         last two are empty before the last block.
         """
-        code = self._cutting.code(block) if self._cutting else None
+        code = self._partition.code(block) if self._partition else None
         batch = self.sample.resized(rows, self.device, code.inputs_read if code else None)
         targets = self.loss[1].resized(rows, self.device).nest() if self.loss else None
 
         def run() -> tuple[Values, list[Tensor], list[Tensor]]:
             produced: Values = {}
             if code is None:
-                output = batch.feed(self.state.model)
+                output = batch.call_model(self.state.model)
             else:
                 produced, computed = code(batch.tensors, received, swap)
                 if block < len(self) - 1:

@@ -11,18 +11,18 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from loftnn.cluster import Array
-from loftnn.graph.flow import Travel
+from loftnn.graph.flow import TransferMode
 from loftnn.graph.linears import find_linears
 from loftnn.graph.privacy import last_raw_layer
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.sizes import shapes_of
 from loftnn.measure.blocks import Blocks, Values
-from loftnn.planning.costs import Crossing, Footprints
+from loftnn.planning.costs import BlockMemory, Crossing
 
 _ROWS = (2, 3)  # two sizes tell what grows with the rows from what does not
 
 
-def measure_footprints(blocks: Blocks) -> Footprints:
+def measure_footprints(blocks: Blocks) -> BlockMemory:
     """Measures each block's bytes. Its passes keep nothing, so it needs one block's memory."""
     state = blocks.state
     parameters, trainable, largest = np.zeros((3, len(blocks)))
@@ -41,7 +41,7 @@ def measure_footprints(blocks: Blocks) -> Footprints:
     (few, _, _), (more, values, output_bytes) = (_measure(blocks, stand_ins, n) for n in _ROWS)
     per_row = (more - few).clip(0) / (_ROWS[1] - _ROWS[0])
     saved, working = np.stack([per_row, (more - per_row * _ROWS[1]).clip(0)], 1)
-    return Footprints(
+    return BlockMemory(
         parameters,
         trainable,
         largest,
@@ -100,7 +100,7 @@ def _measure(blocks: Blocks, stand_ins: StandIns, rows: int) -> tuple[Array, lis
                 live = {**blocks.still_needed(live, block), **produced}
                 for node, value in produced.items():
                     assert blocks.graph is not None
-                    size, whole = _bytes([value]), blocks.graph.travel[node] is Travel.WHOLE
+                    size, whole = _bytes([value]), blocks.graph.travel[node] is TransferMode.WHOLE
                     needs_gradient = isinstance(value, Tensor) and value.requires_grad
                     per_row, fixed = (0.0, size) if whole else (size / rows, 0)
                     crossings.append(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loftnn.cluster import Array, Member, unshared
+from loftnn.cluster import Array, Member, dedicated_links
 from loftnn.comm.call import Call
 from loftnn.planning.network import Network
 
@@ -29,7 +29,7 @@ def probe_links(call: Call) -> tuple[Array, Array]:
                 found.append((receiver, *_measure(call, receiver)))
             elif receiver == call.rank:
                 _serve(call, sender)
-    return fill_in(call.exchange(found))
+    return complete_link_tables(call.exchange(found))
 
 
 def network_for(call: Call, groups: Sequence[Sequence[int]], algorithm: str) -> Network:
@@ -42,7 +42,7 @@ def network_for(call: Call, groups: Sequence[Sequence[int]], algorithm: str) -> 
     spread = (len(group) > 2 and len({hosts[rank] for rank in group}) > 1 for group in groups)
     if algorithm != "backend" and any(spread):
         rates, delays = probe_links(call)
-    return Network(unshared(list(map(Member, hosts)), rates, delays))
+    return Network(dedicated_links(list(map(Member, hosts)), rates, delays))
 
 
 def probed_pairs(count: int) -> Iterator[tuple[int, int]]:
@@ -57,7 +57,7 @@ def probed_pairs(count: int) -> Iterator[tuple[int, int]]:
                     yield rank, rank + distance
 
 
-def fill_in(measured: Sequence[Sequence[Sequence[Any]]]) -> tuple[Array, Array]:
+def complete_link_tables(measured: Sequence[Sequence[Sequence[Any]]]) -> tuple[Array, Array]:
     """Builds full tables of rates and delays from each sender's (receiver, rate, delay) entries.
 
     Sites form a tree, so a pair that was not probed is taken to be as good as the worst link on the

@@ -18,7 +18,7 @@ _SAMPLED_PARAMETERS = 12
 _MOST_NUMBERS = 1 << 18  # of each sampled parameter
 
 
-def fused_where_free(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+def enable_fused_adam(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """Turns on Adam's fused kernel in the groups that allow it and have made no choice.
 
     It is several times quicker, and torch leaves it off unless asked.
@@ -94,7 +94,7 @@ def _measure(
     if not all(p in ours for group in optimizer.param_groups for p in group["params"]):
         raise ValueError("a step would change parameters that are no stand-ins")
     if fuse:
-        fused_where_free(optimizer)
+        enable_fused_adam(optimizer)
     for _ in range(3):
         start = work_clock(device)
         optimizer.step()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from loftnn.cluster import Array
-from loftnn.graph.deferred import Deferred
+from loftnn.graph.deferred import DeferredGradients
 from loftnn.graph.sandbox import StandIns
 from loftnn.measure.blocks import Blocks, Values
 from loftnn.measure.devices import gflops, work_clock
@@ -86,7 +86,7 @@ def _time_blocks(blocks: Blocks, sizes: Sequence[int], show: Callable[[float], N
 
 
 def _run_block(blocks: Blocks, block: int, rows: int, live: Values) -> tuple[list[float], Values]:
-    deferred, device = Deferred(), blocks.device
+    deferred, device = DeferredGradients(), blocks.device
     received = {node: _writable(live[node]) for node in blocks.received(block)}
     forward = blocks.forward(block, rows, received, deferred.swap)
     start = work_clock(device)

@@ -13,7 +13,7 @@ from torch import Tensor
 from loftnn.graph.sandbox import StandIns
 from loftnn.measure.blocks import Blocks, Values
 from loftnn.measure.profiler import Profile
-from loftnn.planning.costs import Footprints, Timings
+from loftnn.planning.costs import BlockMemory, Timings
 
 _PASS_SECONDS = 0.2
 _SECONDS = 0.4
@@ -23,7 +23,7 @@ _MOST_BYTES = 256 << 20
 def measure_speed(
     blocks: Blocks,
     profile: Profile | Timings,
-    sizes: Footprints,
+    sizes: BlockMemory,
     available_bytes: float,
     clock: Callable[[torch.device], float],
     ready: Callable[[], object] = lambda: None,

@@ -14,7 +14,7 @@ import torch
 
 from loftnn import process_memory
 from loftnn.accelerator import is_gpu, wall_clock
-from loftnn.cluster import Array, Cluster, Member, unshared
+from loftnn.cluster import Array, Cluster, Member, dedicated_links
 from loftnn.comm.call import Call
 from loftnn.comm.codecs import size_ratio
 from loftnn.measure import cache
@@ -27,7 +27,7 @@ from loftnn.measure.optimizers import OptimizerFactory, measure_optimizer
 from loftnn.measure.profiler import Profile, profile
 from loftnn.measure.speed import measure_speed
 from loftnn.planning.cost_model import Capacity, CostModel
-from loftnn.planning.costs import BlockCosts, Footprints, Timings, over_each_cut
+from loftnn.planning.costs import BlockCosts, BlockMemory, Timings, over_each_cut
 from loftnn.planning.pieces import rows_for_norm
 from loftnn.worker_utils import free_memory
 
@@ -40,7 +40,7 @@ _FRESH_PROCESS_BYTES = 720 << 20  # a rank would not hold more, even if this pro
 
 
 @dataclass(frozen=True)
-class Subject:
+class MeasurementTarget:
     """The model to be measured, with the optimizer, memory limit and codec that it trains with."""
 
     blocks: Blocks
@@ -97,29 +97,29 @@ def measure_members(call: Call, seconds: float = _SPEED_SECONDS) -> list[Member]
     ]
 
 
-def survey(call: Call, subject: Subject, given: Cluster | None) -> CostModel:
+def survey(call: Call, target: MeasurementTarget, given: Cluster | None) -> CostModel:
     """Measures the model, the devices and the links of a job. Every rank calls this.
 
     One rank of each kind of device times the model, unless one has it cached. A `given` cluster
     takes the place of measuring speeds and links.
     """
-    device, blocks = call.device, subject.blocks
-    if subject.limit_bytes or given:
+    device, blocks = call.device, target.blocks
+    if target.limit_bytes or given:
         gc.collect()  # a capture leaves stand-in weights in reference cycles
     sizes = measure_footprints(blocks)
     members = measure_members(call, _SPEED_SECONDS / 4)  # `measure_speed` counts, if it can run
     in_file = given.members[call.rank].memory_bytes if given else None
     limit = min(
-        filter(None, [subject.limit_bytes, in_file]), default=members[call.rank].memory_bytes or 0
+        filter(None, [target.limit_bytes, in_file]), default=members[call.rank].memory_bytes or 0
     )
-    file = cache.cache_file(blocks, subject.least_rows, subject.most_rows)
+    file = cache.cache_file(blocks, target.least_rows, target.most_rows)
     found = cache.load(file, len(blocks))
     kinds, cached = zip(*call.exchange([kind_of(device), found is not None]), strict=True)
     alike = [rank for rank, kind in enumerate(kinds) if kind == kinds[call.rank]]
     own: dict[str, Any] = {}
     if call.rank == max(alike, key=lambda rank: (cached[rank], members[rank].gflops, -rank)):
-        found = found or _profile_within(subject, sizes, limit)
-        own = {"profile": cache.as_json(found), "extras": subject.measure_byte_costs()}
+        found = found or _profile_within(target, sizes, limit)
+        own = {"profile": cache.as_json(found), "extras": target.measure_byte_costs()}
     if given and call.rank == 0:
         own["core"] = core_gflops()
     reports = call.exchange(own)
@@ -137,7 +137,7 @@ def survey(call: Call, subject: Subject, given: Cluster | None) -> CostModel:
         cluster = given
     else:
         speed, links = _speed_and_links(call, blocks, mine, sizes, limit)
-        cluster = unshared(members, *links)
+        cluster = dedicated_links(members, *links)
     memory = [limit, _base_bytes(blocks), process_memory.peak_bytes(device), is_gpu(device)]
     speeds, memories = zip(*call.exchange([speed, memory]), strict=True)
     capacities = [
@@ -147,11 +147,11 @@ def survey(call: Call, subject: Subject, given: Cluster | None) -> CostModel:
         )
     ]
     extras = {kind: report["extras"] for kind, report in profiles.items()}
-    return CostModel(_costs(subject, sizes, measured, extras), cluster, capacities)
+    return CostModel(_costs(target, sizes, measured, extras), cluster, capacities)
 
 
 def _speed_and_links(
-    call: Call, blocks: Blocks, times: Profile | Timings, sizes: Footprints, limit_bytes: float
+    call: Call, blocks: Blocks, times: Profile | Timings, sizes: BlockMemory, limit_bytes: float
 ) -> tuple[float, tuple[Array, Array]]:
     # All at once, so that ranks which share a processor see that. And twice, since a passing load
     # on one device would tilt the plan.
@@ -167,7 +167,7 @@ def _speed_and_links(
     return usual * max(found), links
 
 
-def survey_again(call: Call, blocks: Blocks, cost_model: CostModel) -> CostModel:
+def remeasure(call: Call, blocks: Blocks, cost_model: CostModel) -> CostModel:
     """`cost_model` with the speeds and the links measured anew. Every rank calls this."""
     own, costs = cost_model.capacities[call.rank], cost_model.costs
     speed, (rates, delays) = _speed_and_links(
@@ -179,45 +179,45 @@ def survey_again(call: Call, blocks: Blocks, cost_model: CostModel) -> CostModel
     return CostModel(costs, cluster, capacities)
 
 
-def survey_here(subject: Subject, cluster: Cluster) -> CostModel:
+def measure_locally(target: MeasurementTarget, cluster: Cluster) -> CostModel:
     """Builds the cost model for a cluster file in this one process.
 
     One core of this machine stands in for all devices, and the subject's memory limit holds for
     each of them.
     """
-    blocks = subject.blocks
+    blocks = target.blocks
     sizes = measure_footprints(blocks)
     with one_thread():
         kind = kind_of(blocks.device)
-        file = cache.cache_file(blocks, subject.least_rows, subject.most_rows)
+        file = cache.cache_file(blocks, target.least_rows, target.most_rows)
         if not (found := cache.load(file, len(blocks))):
             found = _profile_within(
-                subject, sizes, process_memory.held_bytes(blocks.device) + free_memory("cpu")
+                target, sizes, process_memory.held_bytes(blocks.device) + free_memory("cpu")
             )
             cache.store(file, found)
-        extras = subject.measure_byte_costs()
+        extras = target.measure_byte_costs()
     base = min(_base_bytes(blocks), _FRESH_PROCESS_BYTES)
     capacities = [
         Capacity(
             kind,
             member.speed or (member.gflops or 0.0) / found.gflops,
-            min(member.memory_bytes or math.inf, subject.limit_bytes or math.inf),
+            min(member.memory_bytes or math.inf, target.limit_bytes or math.inf),
             base,
         )
         for member in cluster.members
     ]
-    return CostModel(_costs(subject, sizes, {kind: found}, {kind: extras}), cluster, capacities)
+    return CostModel(_costs(target, sizes, {kind: found}, {kind: extras}), cluster, capacities)
 
 
-def _profile_within(subject: Subject, sizes: Footprints, limit_bytes: int) -> Profile:
+def _profile_within(target: MeasurementTarget, sizes: BlockMemory, limit_bytes: int) -> Profile:
     """Profiles with no more rows than the block that needs most memory can take in the limit."""
-    blocks = subject.blocks
+    blocks = target.blocks
     live = over_each_cut(sizes.values, len(blocks))[0, 0, :-1]
     per_row = (sizes.saved[0] + 2 * sizes.working[0] + live).max()
     fixed = (sizes.saved[1] + 4 * sizes.largest_trainable + sizes.trainable).max()
     available = _available_bytes(blocks, limit_bytes)
-    rows = min(subject.most_rows, 0.5 * (available - fixed) / max(per_row, 1))
-    found = profile(blocks, subject.least_rows, int(max(subject.least_rows, rows)))
+    rows = min(target.most_rows, 0.5 * (available - fixed) / max(per_row, 1))
+    found = profile(blocks, target.least_rows, int(max(target.least_rows, rows)))
     if blocks.device.type == "cpu":
         # Stand-ins stay in the processor's cache. Real weights come from memory for each piece,
         # and their gradients go there and back.
@@ -241,12 +241,12 @@ def _base_bytes(blocks: Blocks) -> float:
 
 
 def _costs(
-    subject: Subject,
-    sizes: Footprints,
+    target: MeasurementTarget,
+    sizes: BlockMemory,
     profiles: Mapping[str, Profile | None],
     extras: Mapping[str, Sequence[float]],
 ) -> BlockCosts:
-    blocks = subject.blocks
+    blocks = target.blocks
     timings = {
         kind: Timings(p.rows, p.seconds, extras[kind][0], extras[kind][2], p.gflops)
         for kind, p in profiles.items()
@@ -257,11 +257,11 @@ def _costs(
         blocks.layer_names,
         blocks.starts,
         blocks.rigid,
-        subject.norm_values,
+        target.norm_values,
         sizes,
         state_bytes,
         timings,
-        size_ratio(subject.compression, subject.dtype) if subject.compression else 1.0,
+        size_ratio(target.compression, target.dtype) if target.compression else 1.0,
         blocks.state.channels_last,
     )
 
@@ -289,4 +289,4 @@ def measure_cluster(call: Call) -> Cluster:
         replace(m, memory_bytes=limit or m.memory_bytes)
         for m, limit in zip(members, limits, strict=True)
     ]
-    return unshared(limited, *probe_links(call))
+    return dedicated_links(limited, *probe_links(call))

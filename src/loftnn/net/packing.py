@@ -47,7 +47,9 @@ class Layout:
         values = [entry.get("value") for entry in self.entries]
         for index, (start, end, dtype) in self._spans.items():
             entry = self.entries[index]
-            values[index] = restored(data[start:end].view(dtype), entry["shape"], entry["order"])
+            values[index] = view_in_order(
+                data[start:end].view(dtype), entry["shape"], entry["order"]
+            )
         return values
 
     def fill(self, data: Tensor, values: Sequence[Any]) -> None:
@@ -77,7 +79,7 @@ def memory_order(tensor: Tensor) -> list[int]:
     return order
 
 
-def restored(flat: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
+def view_in_order(flat: Tensor, shape: Sequence[int], order: Sequence[int]) -> Tensor:
     """Views a flat tensor in `shape`, with its dimensions in that `memory_order`."""
     strides, stride = [0] * len(shape), 1
     for dim in reversed(order):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from loftnn.plan import Plan
 from loftnn.planning.cost_model import Problem
-from loftnn.planning.network import ring_of
+from loftnn.planning.network import compressible_links
 from loftnn.planning.simulator import Simulator, simulated_seconds
 
 _LEAST_GAIN = 1.005  # a loss of precision must buy more than this
@@ -30,7 +30,7 @@ def with_compression(plan: Plan, problem: Problem) -> Plan:
             groups[stage[link[0]], stage[link[1]]].add(link)
     for number, route in enumerate(simulator.routes):
         if network.sum_cost(route).compressed:
-            groups[number, number].update(ring_of(route))
+            groups[number, number].update(compressible_links(route))
 
     def simulated(links: set[tuple[int, int]]) -> Plan:
         tried = replace(plan, compression=problem.options.compression, compressed_links=[*links])

@@ -50,7 +50,7 @@ class Timings:
 
 
 @dataclass(frozen=True, eq=False)
-class Footprints:
+class BlockMemory:
     """The memory that each block needs, in bytes.
 
     `saved` and `working` are activations, indexed [bytes for each row or fixed bytes, block].
@@ -78,7 +78,7 @@ class BlockCosts:
     starts: Sequence[int]  # each block's first layer
     rigid: Sequence[bool]  # whether a cut before the block needs equal shares on both sides
     norm_values: float  # the fewest that a BatchNorm gets for a channel from one row
-    sizes: Footprints
+    sizes: BlockMemory
     optimizer_bytes_per_byte: float
     timings: Mapping[str, Timings]
     compressed_ratio: float = 1.0  # bytes on a link that compresses, for each byte

@@ -193,7 +193,7 @@ class Estimator:
         ways = (starts[row], span[row, col], total[row, col])
         return Suffixes(group, depth, *ways, rests, which[kept][col], places[kept][col])
 
-    def price(self, plan: Plan) -> float:
+    def estimate_seconds(self, plan: Plan) -> float:
         """The estimated seconds of a step, or infinity if the plan is not allowed.
 
         The plan's shares must be rows of a microbatch.

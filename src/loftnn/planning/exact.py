@@ -48,7 +48,7 @@ def plan_exact(
 ) -> list[Plan]:
     """The best plans, the optimum first. `hints` are good plans, which bound the search."""
     by_count = {estimator.microbatches: estimator for estimator in estimators}
-    found = {plan: by_count[plan.num_microbatches].price(plan) for plan in hints}
+    found = {plan: by_count[plan.num_microbatches].estimate_seconds(plan) for plan in hints}
     ranks = tuple(problem.ranks)
     searches: list[tuple[Ranks, Choices, bool]] = [(ranks, _last_in_order, True)]
     if not problem.own_loop and len(ranks) <= EVERY_ORDER_DEVICES:

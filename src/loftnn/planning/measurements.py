@@ -10,9 +10,9 @@ import numpy as np
 from loftnn import serialization
 from loftnn.cluster import Cluster, Member
 from loftnn.planning.cost_model import Capacity, CostModel
-from loftnn.planning.costs import BlockCosts, Crossing, Footprints, Timings
+from loftnn.planning.costs import BlockCosts, BlockMemory, Crossing, Timings
 
-_CLASSES = (BlockCosts, Capacity, Cluster, Crossing, Footprints, Member, Timings, np.ndarray)
+_CLASSES = (BlockCosts, Capacity, Cluster, Crossing, BlockMemory, Member, Timings, np.ndarray)
 
 
 class Measurements:

@@ -142,7 +142,7 @@ class Network:
     def sum_cost(self, route: Route) -> SumCost:
         leaders = [site[0] for site in route]
         spokes = [(site[0], member) for site in route for member in site[1:]]
-        ring = ring_of(route) if len(leaders) > 1 else []
+        ring = compressible_links(route) if len(leaders) > 1 else []
         if not (spokes or ring):
             return SumCost()
         senders, receivers = np.array([*ring, *spokes, *(pair[::-1] for pair in spokes)]).T
@@ -155,7 +155,7 @@ class Network:
         lags = self.cluster.delay_seconds[senders, receivers] + _HOP_SECONDS
         hops = 1 if len(leaders) == 2 else 2 * (len(leaders) - 1)
         delay = hops * lags[: len(ring)].max(initial=0) + 2 * lags[len(ring) :].max(initial=0)
-        compressed = any(self.compressed[link] for link in ring_of(route))
+        compressed = any(self.compressed[link] for link in compressible_links(route))
         return SumCost(per_byte, float(delay), compressed)
 
     def _with_leaders(self, sites: Route, ranks: Sequence[int]) -> Route:
@@ -173,7 +173,7 @@ class Network:
         return tuple((site[n], *site[:n], *site[n + 1 :]) for site, n in pairs)
 
 
-def ring_of(route: Route) -> list[tuple[int, int]]:
+def compressible_links(route: Route) -> list[tuple[int, int]]:
     """The links that a sum compresses, all or none: the leaders' ring, or else a star's."""
     if len(route) > 1:
         return [(site[0], after[0]) for site, after in itertools.pairwise((*route, route[0]))]

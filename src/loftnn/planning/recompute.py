@@ -10,13 +10,13 @@ import math
 
 import numpy as np
 
-from loftnn.planning.costs import Footprints, over_each_cut, running_total
+from loftnn.planning.costs import BlockMemory, over_each_cut, running_total
 
 
 class Segments:
     """Divides the model's blocks into segments. A recomputed segment keeps only its input."""
 
-    def __init__(self, sizes: Footprints) -> None:
+    def __init__(self, sizes: BlockMemory) -> None:
         self._recomputable = np.array(sizes.recomputable, dtype=bool)
         saved, count = sizes.saved[0], len(self._recomputable)
         totals = running_total(saved)

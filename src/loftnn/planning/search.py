@@ -129,10 +129,10 @@ def _decide(
     estimator = next(e for e in estimators if e.microbatches == best.num_microbatches)
     budget, tried = max(budget, _SIMULATED_PIECES // 3), set[Plan]()
     while budget > 0:
-        limit = 1.3 * estimator.price(best)
+        limit = 1.3 * estimator.estimate_seconds(best)
         for plan in (plan for plan in _small_changes(best, problem) if plan not in tried):
             tried.add(plan)
-            if (budget := budget - 20) > 0 and estimator.price(plan) < limit:
+            if (budget := budget - 20) > 0 and estimator.estimate_seconds(plan) < limit:
                 found = fitted(plan, best)
                 if found and seconds_of(found) < 0.998 * seconds_of(best):
                     best = found

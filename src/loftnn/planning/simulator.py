@@ -82,7 +82,7 @@ class Simulator:
     """One training step of `plan`, whose stages start at layer numbers, on a batch of `rows`."""
 
     def __init__(self, plan: Plan, cost_model: CostModel, rows: int) -> None:
-        self._plan, self._prices = plan, cost_model
+        self._plan, self._cost_model = plan, cost_model
         self._first = first_blocks(plan, cost_model)
         self._recomputed_ends = [
             cost_model.memory.segments.recomputed_end(first, end, stage.budget)
@@ -129,9 +129,9 @@ class Simulator:
         spans, transfers = list[Span](), list[Span]()
         # Steps follow each other. One starts when the first stage has its new weights, and the
         # other ranks get theirs in the meantime.
-        lead, delays = self._plan.stages[0].ranks[0], self._prices.cluster.delay_seconds
+        lead, delays = self._plan.stages[0].ranks[0], self._cost_model.cluster.delay_seconds
         updates = {
-            rank: float(size * self._prices.optimizer_seconds_per_byte(rank))
+            rank: float(size * self._cost_model.optimizer_seconds_per_byte(rank))
             * (share / sum(shares_of(stage)) if stage.shard else 1)
             for stage, size in zip(self._plan.stages, self._sizes, strict=True)
             for rank, share in zip(stage.ranks, shares_of(stage), strict=True)
@@ -163,7 +163,7 @@ class Simulator:
                         now = max(now, arrivals[key][0]) + arrivals[key][1]
                 elif peer >= 0 and (transfer := self._transfer_seconds(rank, peer, len(rows), op)):
                     sending, busy, delay, receiving = transfer
-                    medium = int(self._prices.cluster.media[rank, peer])
+                    medium = int(self._cost_model.cluster.media[rank, peer])
                     if medium != OWN_MEDIUM and queue and queue[0][0] < now:
                         heapq.heappush(queue, (now, rank))  # another rank may get there first
                         break
@@ -186,7 +186,7 @@ class Simulator:
         return Simulation(done + updates[lead], spans, transfers)
 
     def _add_sums(self, clocks: dict[int, float], spans: list[Span]) -> None:
-        cost_model = self._prices
+        cost_model = self._cost_model
         last = {span.rank: span.end_seconds - span.start_seconds for span in spans}
         for stage, route, size in zip(self._plan.stages, self.routes, self._sizes, strict=True):
             if len(row_shares(stage)) > 1:
@@ -206,8 +206,8 @@ class Simulator:
 
     def _totals(self, rank: int, rows: int) -> Array:
         if (stage := self._plan.stages[self._stage[rank]]).shard:
-            return sharded_seconds(self._prices, stage.ranks, shares_of(stage), rows)
-        return self._prices.seconds(rank, rows)
+            return sharded_seconds(self._cost_model, stage.ranks, shares_of(stage), rows)
+        return self._cost_model.seconds(rank, rows)
 
     def _weights_seconds(self, rank: int, instructions: Sequence[Instruction]) -> float:
         """The time for the deferred weight gradients. Pieces are joined where that is quicker."""
@@ -226,7 +226,7 @@ class Simulator:
             if INPUTS in _PASSES[op]:
                 seconds += totals[FORWARD, self._recomputed_ends[stage]] - totals[FORWARD, first]
             if op is Op.FORWARD:
-                seconds += PIECE_SECONDS / self._prices.capacities[rank].speed
+                seconds += PIECE_SECONDS / self._cost_model.capacities[rank].speed
             self._compute[rank, rows, op] = float(seconds)
         return self._compute[rank, rows, op]
 
@@ -241,16 +241,16 @@ class Simulator:
             if (sizes := table.get(pair[::-1] if back else pair)) is not None:
                 # A frozen tied parameter is sent once, and not in each step.
                 per_row, fixed = sizes[int(back or op is Op.SEND_TIED)]
-                size, cluster = float(per_row * rows + fixed), self._prices.cluster
+                size, cluster = float(per_row * rows + fixed), self._cost_model.cluster
                 if size or not back:
                     lossy = table is self._values and self._network.compressed[sender, receiver]
                     rates = self._network.rates if lossy else cluster.bytes_per_second
                     rate = float(cluster.bytes_per_second[sender, receiver])
-                    on_wire = size * (self._prices.costs.compressed_ratio if lossy else 1)
+                    on_wire = size * (self._cost_model.costs.compressed_ratio if lossy else 1)
                     sending, receiving = (
-                        MESSAGE_SECONDS / self._prices.capacities[rank].speed
-                        + size * self._prices.handling_seconds_per_byte(rank, lossy)
-                        + on_wire * self._prices.packet_seconds_per_byte(rank, rate)
+                        MESSAGE_SECONDS / self._cost_model.capacities[rank].speed
+                        + size * self._cost_model.handling_seconds_per_byte(rank, lossy)
+                        + on_wire * self._cost_model.packet_seconds_per_byte(rank, rate)
                         for rank in (sender, receiver)
                     )
                     self._transfer[key] = _Transfer(

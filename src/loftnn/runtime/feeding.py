@@ -85,10 +85,12 @@ def feeds_for(
     """The feed of the inputs, and that of the targets if there are any. Every rank calls this."""
     if not batch.local:
         return [Feed(call, whole) for whole in (batch.inputs, batch.targets) if whole]
-    stages, cutting = range(len(program.plan.stages)), program.cutting
+    stages, partition = range(len(program.plan.stages)), program.partition
     feeds = [LocalFeed(call, "inputs", batch.inputs, batch.local.inputs, sources)]
     everything = range(len(batch.inputs.tensors))
-    feeds[0].send(pieces, [cutting.code(n).inputs_read if cutting else everything for n in stages])
+    feeds[0].send(
+        pieces, [partition.code(n).inputs_read if partition else everything for n in stages]
+    )
     if batch.targets:
         feeds.append(LocalFeed(call, "targets", batch.targets, batch.local.targets, sources))
         feeds[1].send(pieces, [*([()] * stages[-1]), range(len(batch.targets.tensors))])

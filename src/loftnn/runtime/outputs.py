@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from loftnn.comm.call import Call
-from loftnn.graph.capture import Outline
+from loftnn.graph.capture import ModelOutline
 from loftnn.graph.inputs import is_plain
 from loftnn.planning.pieces import Pieces, Sources, overlaps
 from loftnn.trees import flatten
@@ -15,7 +15,7 @@ from loftnn.trees import flatten
 Outputs = Sequence[tuple[range, Any]]
 
 
-def join(outputs: Outputs, outline: Outline) -> Any:
+def join(outputs: Outputs, outline: ModelOutline) -> Any:
     """Joins them in row order. A tensor without rows, such as a loss, is averaged over them."""
     ordered = sorted(outputs, key=lambda output: output[0].start)
     counts = [len(rows) for rows, _ in ordered]
@@ -26,7 +26,7 @@ def join(outputs: Outputs, outline: Outline) -> Any:
     )
 
 
-def _row_dims(nest: Any, outline: Outline) -> Sequence[int | None]:
+def _row_dims(nest: Any, outline: ModelOutline) -> Sequence[int | None]:
     leaves, structure = flatten(nest)
     if structure == outline.output_structure:
         return outline.output_row_dims
@@ -51,7 +51,7 @@ def _joined(parts: list[Any], dim: int | None, counts: list[int]) -> Any:
     return sum(part * (count / sum(counts)) for part, count in zip(parts, counts, strict=True))
 
 
-def gather(call: Call, own: Outputs, pieces: Pieces, outline: Outline) -> Outputs:
+def gather(call: Call, own: Outputs, pieces: Pieces, outline: ModelOutline) -> Outputs:
     """Every rank calls this, and gets the outputs of all pieces."""
     for rows, nest in own:
         values = _sendable(nest)
@@ -75,7 +75,7 @@ def gather(call: Call, own: Outputs, pieces: Pieces, outline: Outline) -> Output
 
 
 def hand_back(
-    call: Call, own: Outputs, sources: Sources, pieces: Pieces, outline: Outline
+    call: Call, own: Outputs, sources: Sources, pieces: Pieces, outline: ModelOutline
 ) -> Outputs:
     """Every rank calls this, and gets the outputs for the rows that it brought."""
     routes = [

@@ -9,11 +9,17 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from loftnn.errors import PlanError
-from loftnn.graph.capture import Capture, Outline
-from loftnn.graph.cutting import Cutting, StageCode, check_cuts, resolve_starts, starts_in
+from loftnn.graph.capture import Capture, ModelOutline
 from loftnn.graph.graph import Graph
 from loftnn.graph.inputs import Batch
 from loftnn.graph.linears import find_linears
+from loftnn.graph.partition import (
+    Partition,
+    StageCode,
+    check_cuts,
+    resolve_starts,
+    translate_starts,
+)
 from loftnn.graph.privacy import last_raw_layer
 from loftnn.graph.state import ModelState
 from loftnn.plan import Plan, row_shares, shares_of, stage_of
@@ -31,18 +37,18 @@ Sharded = Mapping[str, tuple[str | None, Mapping[int, range]]]
 
 @dataclass(frozen=True)
 class Program:
-    """A plan laid onto one capture of the model. Without a cutting, the model runs as it is."""
+    """A plan laid onto one capture of the model. Without a partition, the model runs as it is."""
 
     plan: Plan
     state: ModelState
-    cutting: Cutting | None = None
+    partition: Partition | None = None
     code: StageCode | RecomputingCode | None = None  # of this rank's stage
     ties: Ties = field(default_factory=dict)
     sharded: Sharded = field(default_factory=dict)  # of this rank's stage
 
     @functools.cached_property
     def wiring(self) -> Wiring:
-        return Wiring(tuple(self.cutting.crossings if self.cutting else ()), tuple(self.ties))
+        return Wiring(tuple(self.partition.crossings if self.partition else ()), tuple(self.ties))
 
     @functools.cached_property
     def parameters(self) -> set[Tensor]:
@@ -75,7 +81,7 @@ class Programs:
         if not self._whole or first.start != 0:
             self._base = workload.graph()
             self._starts = resolve_starts(self._base, [stage.start for stage in plan.stages])
-            used = Cutting(self._base, self._starts).state_used
+            used = Partition(self._base, self._starts).state_used
             self._sharded = [
                 self._find_sharded(n, used) if s.shard else {} for n, s in enumerate(plan.stages)
             ]
@@ -104,7 +110,7 @@ class Programs:
             )
         return found
 
-    def for_batch(self, inputs: Batch) -> tuple[Program, Callable[[], Outline]]:
+    def for_batch(self, inputs: Batch) -> tuple[Program, Callable[[], ModelOutline]]:
         """The program, and a function for the outline, which may cost a run of the model."""
         if self._whole:
             return self._whole, lambda: self.workload.captures.outline(inputs)
@@ -114,25 +120,25 @@ class Programs:
         return self._programs[capture], lambda: capture.outline
 
     def _lay_out(self, graph: Graph, rows: int) -> Program:
-        cutting = Cutting(graph, starts_in(graph, self._base, self._starts))
+        partition = Partition(graph, translate_starts(graph, self._base, self._starts))
         # One row is one piece, whatever the shares are.
-        check_cuts(cutting, [shares if rows > 1 else [1] for shares in self._shares])
+        check_cuts(partition, [shares if rows > 1 else [1] for shares in self._shares])
         if (
             self._private
-            and len(cutting.starts) > 1
-            and (last := last_raw_layer(graph)) >= cutting.starts[1]
+            and len(partition.starts) > 1
+            and (last := last_raw_layer(graph)) >= partition.starts[1]
         ):
             raise _leak(f"with these inputs, layer {last} ({graph.layer_name(last)}) reads them")
         linears = find_linears(graph) if any(self._sharded) else {}
         for number, sharded in enumerate(self._sharded):
             for weight in sharded:
-                users = [n for n, used in enumerate(cutting.state_used) if weight in used]
+                users = [n for n, used in enumerate(partition.state_used) if weight in used]
                 if users and (users != [number] or weight not in linears):
                     raise PlanError(
                         f"In this mode the model uses {weight!r} otherwise than in its sharded "
                         "Linear. Keep that layer out of the sharded stage."
                     )
-        ties = find_ties(self._owners, cutting.state_used)
+        ties = find_ties(self._owners, partition.state_used)
         if written := graph.written_state & {name for names in ties.values() for name in names}:
             raise PlanError(
                 f"In this mode a stage that does not own {min(written)!r} writes to it. Put "
@@ -146,12 +152,14 @@ class Programs:
                 stacklevel=2,
             )
         if self.stage is None:
-            return Program(self.plan, self._state, cutting, None, ties)
-        code: StageCode | RecomputingCode = cutting.code(self.stage)
+            return Program(self.plan, self._state, partition, None, ties)
+        code: StageCode | RecomputingCode = partition.code(self.stage)
         if self._recomputed:
-            runs = (starts_in(graph, self._base, [0, r.start, r.stop]) for r in self._recomputed)
-            code = RecomputingCode(cutting, self.stage, [range(*run[1:]) for run in runs])
-        return Program(self.plan, self._state, cutting, code, ties, self._sharded[self.stage])
+            runs = (
+                translate_starts(graph, self._base, [0, r.start, r.stop]) for r in self._recomputed
+            )
+            code = RecomputingCode(partition, self.stage, [range(*run[1:]) for run in runs])
+        return Program(self.plan, self._state, partition, code, ties, self._sharded[self.stage])
 
 
 def _leak(reason: str) -> PlanError:

@@ -10,22 +10,24 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from loftnn.graph.cutting import Cutting, StageCode
 from loftnn.graph.nodes import Kind, Node
+from loftnn.graph.partition import Partition, StageCode
 from loftnn.graph.state import ModelState
 
 
 class RecomputingCode:
     """Replaces `cutting.code(stage)`. Each of `segments`, a run of layers, is one checkpoint."""
 
-    def __init__(self, cutting: Cutting, stage: int, segments: Sequence[range]) -> None:
-        graph = self._graph = cutting.graph
-        self._whole = cutting.code(stage)
+    def __init__(self, partition: Partition, stage: int, segments: Sequence[range]) -> None:
+        graph = self._graph = partition.graph
+        self._whole = partition.code(stage)
         self.inputs_read = self._whole.inputs_read
-        first, end = [*cutting.starts, len(graph.layers)][stage : stage + 2]
+        first, end = [*partition.starts, len(graph.layers)][stage : stage + 2]
         edges = {edge for segment in segments for edge in (segment.start, segment.stop)}
         inner = sorted(n for n in edges if first < n < end and n not in graph.blocked_cuts)
-        finer = Cutting(graph, [*cutting.starts[: stage + 1], *inner, *cutting.starts[stage + 1 :]])
+        finer = Partition(
+            graph, [*partition.starts[: stage + 1], *inner, *partition.starts[stage + 1 :]]
+        )
         self._parts = []
         for number, start in enumerate([first, *inner]):
             code = finer.code(stage + number)

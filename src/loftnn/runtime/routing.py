@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from loftnn.errors import LoftError
-from loftnn.graph.flow import Travel
+from loftnn.graph.flow import TransferMode
 from loftnn.graph.graph import Graph
 from loftnn.graph.nodes import Node
 from loftnn.graph.sizes import ROWS
@@ -40,9 +40,9 @@ class Piece:
         values = []
         for node in nodes:
             value, travel = self.produced[node], graph.travel[node]
-            if travel is Travel.ROWS and rows != self.rows:
+            if travel is TransferMode.ROWS and rows != self.rows:
                 value = value.narrow(_row_dim(node), rows.start - self.rows.start, len(rows))
-            if travel is not Travel.WHOLE or first:
+            if travel is not TransferMode.WHOLE or first:
                 values.append(value)
         needs = [isinstance(value, Tensor) and value.requires_grad for value in values]
         self.sent[peer] = [value for value, need in zip(values, needs, strict=True) if need]
@@ -53,7 +53,7 @@ class Piece:
     ) -> None:
         needs, *values = message
         first = rows.start == self.rows.start
-        nodes = [node for node in nodes if graph.travel[node] is not Travel.WHOLE or first]
+        nodes = [node for node in nodes if graph.travel[node] is not TransferMode.WHOLE or first]
         if len(nodes) != len(values) or not all(map(_fits, nodes, values)):
             raise LoftError(
                 f"Rank {peer} sent other values over the cut than this rank expects, so the two "

@@ -14,8 +14,8 @@ from loftnn.comm.codecs import MASK_MAGNITUDE, decode, encode
 from loftnn.comm.reducer import Reduction, Replicas
 from loftnn.errors import InputError
 from loftnn.graph import randomness
-from loftnn.graph.cutting import call_plainly
-from loftnn.graph.deferred import Deferred
+from loftnn.graph.deferred import DeferredGradients
+from loftnn.graph.partition import call_directly
 from loftnn.plan import codec_between
 from loftnn.planning.pieces import Pieces
 from loftnn.planning.schedule import Instruction, Op
@@ -75,7 +75,7 @@ class StageRunner:
         self.work, self._program, self._plan = batch.work, batch.program, batch.program.plan
         self._pieces: dict[int, Piece] = {}
         self._deferring: set[int] = set()
-        self._deferred, self._shards = Deferred(), None
+        self._deferred, self._shards = DeferredGradients(), None
         if self._program.sharded:
             self._shards = Shards(call, self._program, stage.number, self.work.backward)
         self._last_backward: Instruction | None = None
@@ -116,18 +116,18 @@ class StageRunner:
         self.microbatch_seconds += (time.perf_counter() - start) / len(self._batch.pieces)
 
     def _receive(self, instruction: Instruction) -> None:
-        cutting = self._program.cutting
-        assert cutting is not None
+        partition = self._program.partition
+        assert partition is not None
         message = decode(self._call.receive(instruction.peer, instruction.tag))
-        nodes = cutting.crossings[instruction.peer_stage, instruction.stage]
+        nodes = partition.crossings[instruction.peer_stage, instruction.stage]
         self._piece(instruction).incoming(
-            cutting.graph, nodes, instruction.peer, instruction.rows, message
+            partition.graph, nodes, instruction.peer, instruction.rows, message
         )
 
     def _forward(self, instruction: Instruction) -> None:
-        microbatch, cutting, code = (
+        microbatch, partition, code = (
             instruction.microbatch,
-            self._program.cutting,
+            self._program.partition,
             self._program.code,
         )
         piece, is_last = self._piece(instruction), instruction.stage == len(self._plan.stages) - 1
@@ -140,19 +140,19 @@ class StageRunner:
         watcher = Watcher(len(piece.rows), self.work.batch.inputs.rows, self._include_parameter)
         watched = self._batch.loss_inside and is_last
         with self._computing(), watcher if watched else contextlib.nullcontext():
-            if cutting is None:
-                outputs = inputs.feed(self._program.state.given)
+            if partition is None:
+                outputs = inputs.call_model(self._program.state.given)
             else:
                 assert code is not None
-                swap = self._deferred.swap if microbatch in self._deferring else call_plainly
+                swap = self._deferred.swap if microbatch in self._deferring else call_directly
                 piece.produced, computed = code(
                     inputs.tensors,
-                    piece.assemble(cutting.graph),
+                    piece.assemble(partition.graph),
                     self._shards.around(swap) if self._shards else swap,
                 )
                 if not is_last:
                     return
-                outputs = cutting.graph.build_output(computed)
+                outputs = partition.graph.build_output(computed)
         with self._computing():
             self._finish_forward(microbatch, outputs, watcher)
 
@@ -198,14 +198,14 @@ class StageRunner:
             self._transaction.include(parameter)
 
     def _send(self, instruction: Instruction) -> None:
-        cutting, peer, rows = self._program.cutting, instruction.peer, instruction.rows
-        assert cutting is not None
+        partition, peer, rows = self._program.partition, instruction.peer, instruction.rows
+        assert partition is not None
         first = (
             rows.start
             == self._batch.pieces[instruction.microbatch][instruction.peer_stage][peer].start
         )
-        nodes = cutting.crossings[instruction.stage, instruction.peer_stage]
-        message = self._piece(instruction).outgoing(cutting.graph, nodes, peer, rows, first)
+        nodes = partition.crossings[instruction.stage, instruction.peer_stage]
+        message = self._piece(instruction).outgoing(partition.graph, nodes, peer, rows, first)
         # Only training is lossy, so that an evaluation tells how good the model itself is.
         codec = codec_between(self._plan, self._call.rank, peer) if self.work.backward else None
         self._call.send(peer, instruction.tag, encode(message, codec, MASK_MAGNITUDE))

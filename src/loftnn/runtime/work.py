@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import torch
 
 from loftnn.errors import InputError
-from loftnn.graph.capture import Captures
+from loftnn.graph.capture import CaptureCache
 from loftnn.graph.graph import Graph
 from loftnn.graph.inputs import Batch
 
@@ -21,7 +21,7 @@ class Workload:
 
     def __init__(
         self,
-        captures: Captures,
+        captures: CaptureCache,
         inputs: Batch,
         repeats: int = 1,
         local_rows: Mapping[int, int] | None = None,

@@ -10,8 +10,8 @@ from torch import nn
 
 from loftnn.errors import CaptureError
 from loftnn.files import PathLike
-from loftnn.graph.capture import Captures
-from loftnn.graph.flow import Travel
+from loftnn.graph.capture import CaptureCache
+from loftnn.graph.flow import TransferMode
 from loftnn.graph.inputs import Batch
 from loftnn.graph.layers import layers
 from loftnn.graph.state import ModelState
@@ -95,12 +95,12 @@ def _edges(model: nn.Module, inputs: Any) -> set[tuple[int, int]]:
     batch = Batch.of_inputs(inputs)
     device: torch.device = batch.tensors[0].device
     try:
-        graph = Captures(ModelState(model), device).for_batch(batch).graph
+        graph = CaptureCache(ModelState(model), device).for_batch(batch).graph
     except CaptureError:
         return set()
     return {
         (node.layer, user)
         for node, users in graph.users.items()
         for user in users
-        if graph.travel[node] is not Travel.LOCAL and user != node.layer
+        if graph.travel[node] is not TransferMode.LOCAL and user != node.layer
     }

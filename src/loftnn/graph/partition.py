@@ -14,13 +14,13 @@ from torch import Tensor
 from loftnn.errors import PlanError
 from loftnn.graph.codegen import generate
 from loftnn.graph.deferred import DEFERRABLE_OPS
-from loftnn.graph.flow import Travel
+from loftnn.graph.flow import TransferMode
 from loftnn.graph.graph import Graph
 from loftnn.graph.nodes import Kind, Node, map_nodes, nodes_in
 from loftnn.graph.sizes import shapes_of
 
 
-def call_plainly(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def call_directly(operation: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The `swap` that changes nothing: it runs the operation as it is."""
     return operation(*args, **kwargs)
 
@@ -62,11 +62,11 @@ class StageCode:
                 values.append(inputs[node.target])
             else:
                 values.append(next(sizes) if node.kind is Kind.SIZE else node.target)
-        results = self.function(values, swap or call_plainly)
+        results = self.function(values, swap or call_directly)
         return dict(zip(self.sent, results, strict=False)), results[len(self.sent) :]
 
 
-class Cutting:
+class Partition:
     """A graph cut into stages that begin at the layers in `starts`.
 
     `code(stage)` gives a stage's `StageCode`, `crossings` the values that go between each pair of
@@ -78,7 +78,7 @@ class Cutting:
         self._order = {node: place for place, node in enumerate(graph.nodes)}
         own: list[list[Node]] = [[] for _ in starts]
         for node in graph.nodes:
-            if graph.travel[node] is not Travel.LOCAL:
+            if graph.travel[node] is not TransferMode.LOCAL:
                 own[self._stage_of(node)].append(node)
         crossings: dict[tuple[int, int], list[Node]] = defaultdict(list)
         self._nodes: list[list[Node]] = []
@@ -89,7 +89,7 @@ class Cutting:
             while pending:
                 if (node := pending.pop()) not in needed:
                     needed.add(node)
-                    pending += node.inputs() if graph.travel[node] is Travel.LOCAL else []
+                    pending += node.inputs() if graph.travel[node] is TransferMode.LOCAL else []
             self._nodes.append(sorted(needed, key=self._order.__getitem__))
             for node in self._nodes[stage]:
                 if self._is_received(node, stage):
@@ -116,7 +116,7 @@ class Cutting:
         return bisect.bisect_right(self.starts, node.layer) - 1
 
     def _is_received(self, node: Node, stage: int) -> bool:
-        return self.graph.travel[node] is not Travel.LOCAL and self._stage_of(node) != stage
+        return self.graph.travel[node] is not TransferMode.LOCAL and self._stage_of(node) != stage
 
     def _code(self, stage: int) -> StageCode:
         nodes = self._nodes[stage]
@@ -179,16 +179,16 @@ def _layer_number(graph: Graph, start: int | str) -> int:
     return min(graph.first_layers[module] for module in called)
 
 
-def starts_in(graph: Graph, base: Graph, starts: Sequence[int]) -> list[int]:
+def translate_starts(graph: Graph, base: Graph, starts: Sequence[int]) -> list[int]:
     """Translates `starts` from the layers of `base` to those of another capture of the model."""
     stage_of = {key: bisect.bisect_right(starts, n) - 1 for n, key in enumerate(base.layer_keys())}
     stages = list(itertools.accumulate((stage_of.get(key, 0) for key in graph.layer_keys()), max))
     return [bisect.bisect_left(stages, stage) for stage in range(len(starts))]
 
 
-def check_cuts(cutting: Cutting, shares: Sequence[Sequence[float]]) -> None:
+def check_cuts(partition: Partition, shares: Sequence[Sequence[float]]) -> None:
     """Raises if a cut would change the result, and names the nearest layers where none would."""
-    graph = cutting.graph
+    graph = partition.graph
 
     def refuse(cut: int, reason: str, unusable: set[int], remedy: str = "") -> PlanError:
         usable = sorted(set(range(1, len(graph.layers))) - unusable, key=lambda n: abs(n - cut))
@@ -199,17 +199,17 @@ def check_cuts(cutting: Cutting, shares: Sequence[Sequence[float]]) -> None:
             f"No stage can start at layer {cut} ({name}): {reason}. {instead}{remedy}."
         )
 
-    for cut in cutting.starts[1:]:
+    for cut in partition.starts[1:]:
         if cut in graph.blocked_cuts:
             raise refuse(cut, graph.blocked_cuts[cut], set(graph.blocked_cuts))
     fractions = [[share / sum(stage) for share in stage] for stage in shares]
-    for (source, target), nodes in cutting.crossings.items():
-        rigid = [node for node in nodes if graph.travel[node] is Travel.RIGID]
+    for (source, target), nodes in partition.crossings.items():
+        rigid = [node for node in nodes if graph.travel[node] is TransferMode.RIGID]
         if rigid and fractions[source] != fractions[target]:
             raise refuse(
-                cutting.starts[target],
+                partition.starts[target],
                 f"a value of shape {list(rigid[0].shape or ())} crosses from layer "
                 f"{rigid[0].layer}, and it cannot be sliced by samples for other shares",
-                set(graph.blocked_cuts) | graph.rigid_cuts(),
+                set(graph.blocked_cuts) | graph.cuts_needing_equal_shares(),
                 f", or give stages {source} and {target} the same number of ranks and shares",
             )
