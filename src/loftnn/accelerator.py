@@ -8,6 +8,7 @@ import time
 from datetime import timedelta
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -83,10 +84,12 @@ def allocated_bytes(gpu: torch.device, peak: bool = False) -> int:
     return (torch.cuda.max_memory_allocated if peak else torch.cuda.memory_allocated)(gpu)
 
 
-def free_and_total_bytes(gpu: torch.device) -> tuple[int, int]:
-    """The GPU's memory. What torch has cached for this process counts as free."""
-    free, total = torch.cuda.mem_get_info(gpu)
-    return free + torch.cuda.memory_reserved(gpu) - allocated_bytes(gpu), total
+def free_and_total_bytes(device: torch.device) -> tuple[int, int]:
+    """The device's memory. On a GPU, what torch has cached for this process counts as free."""
+    if not is_gpu(device):
+        return (host := psutil.virtual_memory()).available, host.total
+    free, total = torch.cuda.mem_get_info(device)
+    return free + torch.cuda.memory_reserved(device) - allocated_bytes(device), total
 
 
 def current_stream(device: torch.device) -> Stream:

@@ -217,6 +217,11 @@ def row_shares(stage: Stage) -> dict[int, float]:
     return dict(zip(stage.ranks, shares_of(stage), strict=True))
 
 
+def replicas_of(plan: Plan) -> list[list[int]]:
+    """For each stage, the ranks that take samples."""
+    return [list(row_shares(stage)) for stage in plan.stages]
+
+
 def ranks_of(plan: Plan) -> set[int]:
     return {rank for stage in plan.stages for rank in stage.ranks}
 

@@ -7,6 +7,7 @@ key, which names its kind. Checkpoints hold this form, so an existing kind must 
 import math
 from collections import Counter, UserDict
 from collections.abc import Collection, Sequence
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -36,7 +37,7 @@ def to_json(
     """Encodes a nest, or raises an error that calls it `what`.
 
     Its tensors are appended to `tensors`, or written out as numbers without that list. `classes`
-    lets more kinds pass: dataclasses, named tuples, `range`, `frozenset` and `np.ndarray`.
+    lets more kinds pass: dataclasses, named tuples, enums, `range`, `frozenset` and arrays.
     """
 
     def encode(value: Any) -> Any:
@@ -91,5 +92,7 @@ def _arguments(value: Any) -> list[Any]:
         return [value.tolist(), value.dtype.name]
     if isinstance(value, frozenset):
         return [list(value)]
+    if isinstance(value, Enum):
+        return [value.value]
     names = ("start", "stop", "step") if isinstance(value, range) else value.__match_args__
     return [getattr(value, name) for name in names]

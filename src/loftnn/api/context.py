@@ -56,7 +56,7 @@ class ParallelContext:
         self._job = Job(process, device)
         invariants = {"the sizes of the groups": str((data, pipeline, tensor))}
         try:
-            with self._job.transport.call("making groups", invariants, "Pass the same.") as call:
+            with self._job.transport.call("making groups", invariants) as call:
                 sizes = _sizes(process.world_size, data, pipeline, tensor)
                 call.exchange()
             with self._job.on_own_interface():

@@ -51,9 +51,9 @@ class Connections:
     """
 
     def __init__(self, rendezvous: Rendezvous, own: Endpoint) -> None:
-        self.rank, self.ranks, self.device = rendezvous.rank, range(rendezvous.size), own.device
+        self.rank, self.global_ranks = rendezvous.rank, list(rendezvous.global_ranks)
+        self.ranks, self.device = range(len(self.global_ranks)), own.device
         self.peers, self.hosts = [own.identity], [own.host]
-        self.global_ranks = list(rendezvous.global_ranks)
         self.mailbox = Mailbox(self.rank, rendezvous.timeout_seconds, self.global_ranks)
         self.consistency = ConsistencyCheck(own.identity.global_rank)
         self.generation = 0  # counts the plans; a message of an earlier one is dropped
@@ -69,7 +69,7 @@ class Connections:
         self._channel_ranks: set[int] = set()
         self._missed: set[int] = set()
         self._control: Control | None = None
-        if rendezvous.size > 1:
+        if len(self.ranks) > 1:
             self._connect(rendezvous)
 
     def _connect(self, rendezvous: Rendezvous) -> None:

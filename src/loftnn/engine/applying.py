@@ -16,7 +16,7 @@ from loftnn.graph.partition import resolve_starts
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.footprints import measure_footprints
 from loftnn.measure.links import network_for
-from loftnn.plan import Plan, codec_between, ranks_of, row_shares, stage_of
+from loftnn.plan import Plan, codec_between, ranks_of, replicas_of, stage_of
 from loftnn.planning.network import Route, compressible_links
 from loftnn.planning.recompute import Segments
 from loftnn.runtime.executor import Executor
@@ -65,7 +65,7 @@ def check_plan(plan: Plan, planner: Planner) -> CheckedPlan:
         state.channels_last = plan.channels_last
         process_memory.stated_limit()  # a limit that cannot be read fails on all ranks
         programs = Programs(plan, workload, call.rank, _recomputed_runs(plan, planner))
-        groups, costs = [list(row_shares(stage)) for stage in plan.stages], planner.cost_model
+        groups, costs = replicas_of(plan), planner.cost_model
         network = costs.network if costs else network_for(call, groups, plan.all_reduce)
         held = (state[name] for name in set(programs.owned).intersection(state.parameters))
         replicas = next((group for group in groups if call.rank in group), [call.rank])
@@ -79,7 +79,7 @@ def build_executor(checked: CheckedPlan, planner: Planner, objective: Objective)
     """Every rank calls this, once it holds its part of the state."""
     (programs, route), job, stage = checked, planner.job, None
     plan, state = programs.plan, planner.workload.state
-    groups = [list(row_shares(found)) for found in plan.stages]
+    groups = replicas_of(plan)
     backend = None
     if plan.all_reduce == "backend":
         backend = job.backend_group([group for group in groups if len(group) > 1])

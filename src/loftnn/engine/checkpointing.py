@@ -1,8 +1,8 @@
 """Saving a training to a checkpoint on the lowest rank, and loading one under any plan."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from loftnn.comm.call import Call
 from loftnn.engine.engine import Engine
@@ -10,23 +10,13 @@ from loftnn.engine.progress import Progress
 from loftnn.engine.training_state import Header, checked_groups, overwrite
 from loftnn.errors import CheckpointError
 from loftnn.graph.state import ModelState
-from loftnn.runtime.ownership import Rows, whole_on
 from loftnn.serialization import from_json
 from loftnn.state.checkpoint import Reader, Writer
+from loftnn.state.gathering import gather, scatter
 from loftnn.state.state_dicts import saved_names
-from loftnn.state.store import rows_of
-from loftnn.state.transfer import Entry, Parts, is_whole, moves_for, parts_of, transfer
+from loftnn.state.transfer import Entry, parts_of
 
 _STORED_PROGRESS = ("seed", "steps", "other_calls")
-
-
-class Contents(NamedTuple):
-    """What goes into a checkpoint: who has which parts, how this rank reads its own, and more."""
-
-    parts: Parts
-    read: Callable[[str, Rows], Entry]
-    header: Header
-    facts: Mapping[str, Any]  # JSON, for the manifest
 
 
 def save(engine: Engine, path: Path, extra: Any) -> None:
@@ -40,34 +30,32 @@ def save(engine: Engine, path: Path, extra: Any) -> None:
             facts |= hook.checkpoint_facts()
         read = engine.optimizer.reader(with_changes=True)
         header = Header(engine.progress, engine.optimizer.records(with_changes=True))
-        write(engine, call, path, Contents(parts_of(engine.model.holders), read, header, facts))
+        entries = gather(call, parts_of(engine.model.holders), engine.state, read, engine.budget)
+        write(call, path, entries, manifest_for(engine.state, header, facts))
 
 
-def write(engine: Engine, call: Call, path: Path, contents: Contents) -> None:
+def write(call: Call, path: Path, entries: Iterator[tuple[str, Entry]], manifest: Any) -> None:
     """Every rank calls this, and it ends the call. The lowest writes each entry as it arrives."""
-    state, slices, (parts, read, header, facts) = engine.state, engine.budget.store(), contents
-    arriving = transfer(call, moves_for(parts, whole_on(parts, [0])), state, read)
     if call.rank:
-        slices.put_all(arriving)  # it only sends
+        list(entries)  # it only sends
     else:
         with Writer(path) as writer:
-            for name, rows, entry in arriving:
-                if rows is None:
-                    writer.add(name, entry)
-                    continue
-                slices.put(name, rows, entry)
-                if is_whole([(0, found) for found in slices.parts(name)], state[name]):
-                    writer.add(name, slices.get(name))
-                    slices.discard(name)
-            progress = {key: getattr(header.progress, key) for key in _STORED_PROGRESS}
-            model = {"model": _outline(state), "state_dict": saved_names(state)}
-            writer.commit({**model, "progress": {**progress, "groups": header.groups}, **facts})
+            for name, entry in entries:
+                writer.add(name, entry)
+            writer.commit(manifest)
     call.exchange()
+
+
+def manifest_for(state: ModelState, header: Header, facts: Mapping[str, Any]) -> dict[str, Any]:
+    """All that a checkpoint holds beside its entries, as JSON."""
+    progress = {key: getattr(header.progress, key) for key in _STORED_PROGRESS}
+    model = {"model": _outline(state), "state_dict": saved_names(state)}
+    return {**model, "progress": {**progress, "groups": header.groups}, **facts}
 
 
 def load(engine: Engine, path: Path) -> None:
     """Every rank calls this. A checkpoint that does not fit is refused before anything changes."""
-    holders, store = engine.model.holders, engine.budget.store()
+    store = engine.budget.store()
     with engine.job.call("loading a checkpoint") as call:
         for hook in engine.hooks:
             path = hook.checkpoint_folder(path, saving=False)
@@ -77,13 +65,7 @@ def load(engine: Engine, path: Path) -> None:
             for hook in engine.hooks:
                 hook.before_load(reader.facts)
         facts = call.exchange(reader and reader.facts_without_index())[0]
-
-        def read(name: str, rows: Rows) -> Entry:
-            assert reader is not None
-            return rows_of(reader.entry(name), rows)
-
-        moves = moves_for(parts_of(whole_on(holders, [0])), holders)
-        store.put_all(transfer(call, moves, engine.state, read))
+        store.put_all(scatter(call, engine.model.holders, engine.state, reader and reader.entry))
         stored = {key: facts["progress"][key] for key in _STORED_PROGRESS}
         progress = Progress(**stored, version=engine.progress.version)
         groups = checked_groups(engine, store, Header(progress, facts["progress"]["groups"]))

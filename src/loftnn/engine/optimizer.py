@@ -17,7 +17,7 @@ from loftnn.runtime.ownership import Rows
 from loftnn.runtime.transaction import clip
 from loftnn.serialization import from_json, to_json
 from loftnn.state.distributed_model import DistributedModel
-from loftnn.state.transfer import Entry
+from loftnn.state.transfer import Entry, Read
 
 SchedulerFactory = Callable[[Optimizer], LRScheduler]
 
@@ -134,7 +134,7 @@ class LocalOptimizer:
         schedule = self._scheduler.state_dict() if self._scheduler else None
         return [{**found, "kinds": self._kinds()} for found in groups.records_of(options, schedule)]
 
-    def reader(self, with_changes: bool) -> Callable[[str, Rows], Entry]:
+    def reader(self, with_changes: bool) -> Read:
         """A function that gives this rank's part of a tensor, with the optimizer's state for it."""
         state, records = self._model.state, self.records(with_changes)
         by_parameter = {

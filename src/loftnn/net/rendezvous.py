@@ -27,9 +27,8 @@ class Rendezvous(Protocol):
     """A way for a group of ranks to meet. `global_ranks` are their numbers in the whole job."""
 
     rank: int
-    size: int
-    timeout_seconds: float
     global_ranks: Sequence[int]
+    timeout_seconds: float
 
     def exchange(self, topic: str, text: str) -> list[str]:
         """Every rank calls this with its own text, and gets the texts of all, by rank."""
@@ -46,12 +45,8 @@ class StoreRendezvous:
         timeout: timedelta,
         check: Check = lambda: None,
     ) -> None:
-        self.global_ranks, self._check = global_ranks, check
-        self.rank, self.size, self.timeout_seconds = (
-            rank,
-            len(global_ranks),
-            timeout.total_seconds(),
-        )
+        self.rank, self.global_ranks, self.size = rank, global_ranks, len(global_ranks)
+        self.timeout_seconds, self._check = timeout.total_seconds(), check
         number = store.add(f"loftnn/meetings/{rank}", 1)
         self.store = dist.PrefixStore(f"loftnn/{number}", store)
 

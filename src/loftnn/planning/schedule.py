@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from loftnn.plan import Plan, Stage, row_shares
+from loftnn.plan import Plan, Stage, replicas_of
 from loftnn.planning.pieces import Pieces, overlaps
 
 
@@ -122,7 +122,7 @@ def make_schedule(
         for source, sink in sorted(wiring.crossings):
             for sender, receiver, rows in overlaps(stages[source], stages[sink]):
                 connect(Instruction(Op.SEND, microbatch, rows, receiver, source, sink), sender)
-    replicas = [list(row_shares(stage)) for stage in plan.stages]
+    replicas = replicas_of(plan)
     for owner, user in wiring.ties:
         for sender, receiver in zip(itertools.cycle(replicas[owner]), replicas[user]):
             connect(Instruction(Op.SEND_TIED, peer=receiver, stage=owner, peer_stage=user), sender)

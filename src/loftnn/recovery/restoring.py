@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import NoReturn
 
 from loftnn.configuration import Recovery
-from loftnn.engine import checkpointing, training_state
+from loftnn.engine import training_state
+from loftnn.engine.checkpointing import manifest_for, write
 from loftnn.engine.engine import Engine
 from loftnn.engine.planner import with_group_ranks
 from loftnn.errors import LoftError, PeerLostError, PlanError
 from loftnn.plan import Plan, PlanOptions, ranks_of
 from loftnn.recovery.reports import Report, newest_whole
 from loftnn.recovery.snapshots import Snapshots
+from loftnn.state.gathering import gather
 from loftnn.units import format_ranks
 
 log = logging.getLogger("loftnn")
@@ -40,8 +42,8 @@ def restore(
     def give_up(error: LoftError) -> NoReturn:
         path = Path(recovery.rescue or f"loftnn-rescue-{steps}")
         with job.call("writing a last checkpoint") as call:
-            contents = checkpointing.Contents(parts, store.get, header, {"extra": None})
-            checkpointing.write(engine, call, path, contents)
+            entries = gather(call, parts, engine.state, store.get, engine.budget)
+            write(call, path, entries, manifest_for(engine.state, header, {"extra": None}))
         raise Unrecoverable from type(error)(
             f"{error}\nRank {job.global_ranks[0]} has written the checkpoint of step {steps} to "
             f"{path}. Load it in a new job."

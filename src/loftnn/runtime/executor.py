@@ -18,7 +18,7 @@ from loftnn.graph import randomness
 from loftnn.graph.inputs import Batch
 from loftnn.graph.trial import BATCH_NORMS
 from loftnn.net.packing import digest
-from loftnn.plan import row_shares
+from loftnn.plan import replicas_of
 from loftnn.planning.pieces import Pieces, Sources, cut_into_pieces, cut_local_rows, rows_for_norm
 from loftnn.planning.schedule import Instruction, Op, Wiring, in_flight_for, make_schedule
 from loftnn.runtime import checksums, loss, outputs, summary
@@ -48,6 +48,7 @@ class Executor:
         self.plan, self._state = programs.plan, programs.workload.state
         self._has_norm = any(isinstance(m, BATCH_NORMS) for m in self._state.modules.values())
         stages = len(self.plan.stages)
+        self._splits = self.plan.num_microbatches > 1 or max(map(len, replicas_of(self.plan))) > 1
         self._in_flight = tuple(in_flight_for([1.0] * stages, [0.5] * (stages - 1)))
         self._pieces = functools.lru_cache(64)(self._cut)
         self._instructions = functools.lru_cache(64)(self._schedule)
@@ -85,7 +86,7 @@ class Executor:
                 "Detach it, or make what computes it part of the model."
             )
         program, outline = self._programs.for_batch(batch.inputs)
-        is_split = self._is_split(batch)
+        is_split = self._splits and batch.inputs.rows > 1
         least_rows = rows_for_norm(outline().norm_values) if self._has_norm and is_split else 1
         rows = batch.local.counts if batch.local else batch.inputs.rows
         sources, pieces = self._pieces(rows, least_rows)
@@ -109,10 +110,8 @@ class Executor:
                     runner.run(self._instructions(*schedule))
                 self._merge_buffers(call, stage, transaction, pieces)
                 own, kept = self._summarise(own, stage, runner, transaction), runner.outputs
-            if work.purpose is Purpose.PREDICTION and batch.local:
-                kept = outputs.hand_back(call, kept, sources, pieces, outline())
-            elif work.purpose is Purpose.PREDICTION:
-                kept = outputs.gather(call, kept, pieces, outline())
+            if work.purpose is Purpose.PREDICTION:
+                kept = outputs.deliver(call, kept, sources, pieces, outline())
             joined = kept[0][1] if kept else None
             if len(kept) > 1:
                 joined = outputs.join(kept, outline())
@@ -125,12 +124,6 @@ class Executor:
         norm = summary.gradient_norm(summaries, plan) * factor
         statuses = zip(*(found.statuses for found in summaries), strict=True)
         return Result(value, getattr(torch, dtype), norm, joined, list(statuses))
-
-    def _is_split(self, batch: GlobalBatch) -> bool:
-        whole = self.plan.num_microbatches == 1 and all(
-            len(row_shares(stage)) == 1 for stage in self.plan.stages
-        )
-        return not whole and batch.inputs.rows > 1
 
     def _cut(self, rows: Any, least_rows: int) -> tuple[Sources, Pieces]:
         if isinstance(rows, int):

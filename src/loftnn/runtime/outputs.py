@@ -51,58 +51,32 @@ def _joined(parts: list[Any], dim: int | None, counts: list[int]) -> Any:
     return sum(part * (count / sum(counts)) for part, count in zip(parts, counts, strict=True))
 
 
-def gather(call: Call, own: Outputs, pieces: Pieces, outline: ModelOutline) -> Outputs:
-    """Every rank calls this, and gets the outputs of all pieces."""
-    for rows, nest in own:
-        values = _sendable(nest)
-        for peer in call.ranks:
-            if peer != call.rank:
-                call.send(peer, f"outputs from row {rows.start}", values)
-    return [
-        *own,
-        *(
-            (
-                rows,
-                outline.output_structure.build(
-                    call.receive(rank, f"outputs from row {rows.start}")
-                ),
-            )
-            for stages in pieces
-            for rank, rows in stages[-1].items()
-            if rank != call.rank
-        ),
-    ]
-
-
-def hand_back(
+def deliver(
     call: Call, own: Outputs, sources: Sources, pieces: Pieces, outline: ModelOutline
 ) -> Outputs:
-    """Every rank calls this, and gets the outputs for the rows that it brought."""
-    routes = [
-        route
-        for by_rank, stages in zip(sources, pieces, strict=True)
-        for route in overlaps(stages[-1], by_rank)
-    ]
+    """Every rank calls this, and gets the outputs for the rows that it passed.
+
+    Without `sources` the batch was shared, so each gets all.
+    """
+    lasts = [stages[-1] for stages in pieces]
+    routes = [r for last, found in zip(lasts, sources, strict=False) for r in overlaps(last, found)]
+    for last in () if sources else lasts:
+        routes += [(rank, peer, rows) for rank, rows in last.items() for peer in call.ranks]
     kept = {}
-    for rows, nest in own:
-        for _, origin, common in (r for r in routes if r[0] == call.rank and r[2].start in rows):
-            values = _sendable(nest)
-            for place, dim in enumerate(_row_dims(nest, outline)):
-                if dim is not None:
-                    each = values[place].shape[dim] // len(rows)
-                    first = (common.start - rows.start) * each
-                    values[place] = values[place].narrow(dim, first, len(common) * each)
-            if origin == call.rank:
-                kept[common] = values
-            else:
-                call.send(origin, f"outputs from row {common.start}", values)
-    return [
-        (
-            rows,
-            outline.output_structure.build(
-                kept.get(rows) or call.receive(rank, f"outputs from row {rows.start}")
-            ),
-        )
-        for rank, origin, rows in routes
-        if origin == call.rank
-    ]
+    for _, receiver, wanted in (route for route in routes if route[0] == call.rank):
+        rows, nest = next(output for output in own if wanted.start in output[0])
+        values = _sendable(nest)
+        for place, dim in enumerate(_row_dims(nest, outline)):
+            if dim is not None and wanted != rows:
+                each = values[place].shape[dim] // len(rows)
+                first = (wanted.start - rows.start) * each
+                values[place] = values[place].narrow(dim, first, len(wanted) * each)
+        if receiver != call.rank:
+            call.send(receiver, f"outputs from row {wanted.start}", values)
+        else:
+            kept[wanted] = nest if wanted == rows else outline.output_structure.build(values)
+    for sender, receiver, rows in routes:
+        if receiver == call.rank != sender:
+            values = call.receive(sender, f"outputs from row {rows.start}")
+            kept[rows] = outline.output_structure.build(values)
+    return list(kept.items())

@@ -25,7 +25,7 @@ from loftnn.runtime.programs import Program
 from loftnn.runtime.reductions import Watcher
 from loftnn.runtime.routing import Piece
 from loftnn.runtime.shards import Shards
-from loftnn.runtime.tied_weights import TiedWeights
+from loftnn.runtime.tied_weights import TIED_OPS, TiedWeights
 from loftnn.runtime.trace import recorded
 from loftnn.runtime.transaction import Transaction
 from loftnn.runtime.work import Purpose, Work
@@ -242,21 +242,8 @@ class StageRunner:
                 instruction.peer, instruction.tag, encode([leaf.grad for leaf in leaves], codec)
             )
 
-    def _send_tied(self, instruction: Instruction) -> None:
-        names = self._program.ties[instruction.stage, instruction.peer_stage]
-        self._stage.tied.send_values(self._call, instruction, names, self.work.backward)
-
-    def _receive_tied(self, instruction: Instruction) -> None:
-        names = self._program.ties[instruction.peer_stage, instruction.stage]
-        self._stage.tied.receive_values(self._call, instruction, names)
-
-    def _send_tied_gradient(self, instruction: Instruction) -> None:
-        names = self._program.ties[instruction.peer_stage, instruction.stage]
-        self._stage.tied.send_gradients(self._call, instruction, names)
-
-    def _receive_tied_gradient(self, instruction: Instruction) -> None:
-        names = self._program.ties[instruction.stage, instruction.peer_stage]
-        self._stage.tied.receive_gradients(self._call, instruction, names)
+    def _move_tied(self, instruction: Instruction) -> None:
+        self._stage.tied.run(self._call, instruction, self._program.ties, self.work.backward)
 
     def _shard(self, instruction: Instruction) -> None:
         assert self._shards is not None
@@ -268,8 +255,6 @@ class StageRunner:
 
 
 _HANDLERS: dict[Op, Callable[[StageRunner, Instruction], None]] = {
-    Op.SEND_TIED: StageRunner._send_tied,
-    Op.RECEIVE_TIED: StageRunner._receive_tied,
     Op.RECEIVE: StageRunner._receive,
     Op.FORWARD: StageRunner._forward,
     Op.SEND: StageRunner._send,
@@ -278,9 +263,8 @@ _HANDLERS: dict[Op, Callable[[StageRunner, Instruction], None]] = {
     Op.BACKWARD_INPUTS: StageRunner._backward,
     Op.BACKWARD_WEIGHTS: StageRunner._backward_weights,
     Op.SEND_GRADIENT: StageRunner._send_gradient,
-    Op.SEND_TIED_GRADIENT: StageRunner._send_tied_gradient,
-    Op.RECEIVE_TIED_GRADIENT: StageRunner._receive_tied_gradient,
     Op.SERVE: StageRunner._shard,
     Op.RELEASE: StageRunner._shard,
     Op.REDUCE: StageRunner._reduce,
+    **dict.fromkeys(TIED_OPS, StageRunner._move_tied),
 }

@@ -8,7 +8,7 @@ import torch
 
 from loftnn.comm.call import Call
 from loftnn.errors import InputError
-from loftnn.plan import Plan, row_shares
+from loftnn.plan import Plan, replicas_of, row_shares
 from loftnn.planning.schedule import in_flight_for
 from loftnn.units import format_ranks
 
@@ -71,7 +71,7 @@ def gradient_norm(summaries: Sequence[Summary], plan: Plan) -> float:
 
 def fitting_in_flight(summaries: Sequence[Summary], plan: Plan) -> tuple[int, ...] | None:
     """The microbatches that would have kept each stage busy. None if a rank tells no time."""
-    by_stage = [[summaries[rank] for rank in row_shares(stage)] for stage in plan.stages]
+    by_stage = [[summaries[rank] for rank in ranks] for ranks in replicas_of(plan)]
     busy = [max(summary.busy_seconds for summary in found) for found in by_stage]
     if not math.isfinite(sum(busy)):
         return None

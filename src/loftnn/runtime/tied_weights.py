@@ -3,12 +3,14 @@
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
+from torch import Tensor
 
 from loftnn.comm.call import Call
 from loftnn.graph.state import ModelState
 from loftnn.net.packing import digest
-from loftnn.planning.schedule import Instruction
+from loftnn.planning.schedule import Instruction, Op
 
+TIED_OPS = (Op.SEND_TIED, Op.RECEIVE_TIED, Op.SEND_TIED_GRADIENT, Op.RECEIVE_TIED_GRADIENT)
 Ties = dict[tuple[int, int], list[str]]  # the names that each (owner, user) pair of stages shares
 
 
@@ -31,36 +33,36 @@ class TiedWeights:
     def forget(self) -> None:
         self._sent.clear()
 
-    def send_values(self, call: Call, to: Instruction, names: list[str], training: bool) -> None:
-        values = []
-        for name in names:
-            tensor = self._state[name]
-            now = None if training and tensor.requires_grad else digest(tensor)  # it keeps changing
-            before, self._sent[to.peer, name] = self._sent.get((to.peer, name)), now
-            values += [tensor.requires_grad, None if now and now == before else tensor]
-        call.send(to.peer, to.tag, values)
+    def run(self, call: Call, instruction: Instruction, ties: Ties, training: bool) -> None:
+        """Carries out an instruction with one of the `TIED_OPS`."""
+        op, _, _, peer, stage, other = instruction
+        owns, tag = op in (Op.SEND_TIED, Op.RECEIVE_TIED_GRADIENT), instruction.tag
+        names = ties[(stage, other) if owns else (other, stage)]
+        if op is Op.SEND_TIED:
+            call.send(peer, tag, [v for name in names for v in self._value(name, peer, training)])
+        elif op is Op.SEND_TIED_GRADIENT:
+            call.send(peer, tag, list(map(self._take_gradient, names)))
+        elif op is Op.RECEIVE_TIED:
+            values = call.receive(peer, tag)
+            for name, trainable, value in zip(names, values[::2], values[1::2], strict=True):
+                self._state.materialise(name, call.device)
+                self._state[name].requires_grad_(trainable).grad = None
+                if value is not None:
+                    self._state[name].detach().copy_(value)
+        else:
+            for name, gradient in zip(names, call.receive(peer, tag), strict=True):
+                if gradient is not None:
+                    total, own = torch.empty_like(self._state[name]), self._state[name].grad
+                    total.copy_(gradient)
+                    self._state[name].grad = total if own is None else total.add_(own)
 
-    def receive_values(self, call: Call, source: Instruction, names: list[str]) -> None:
-        values = call.receive(source.peer, source.tag)
-        for name, trainable, value in zip(names, values[::2], values[1::2], strict=True):
-            self._state.materialise(name, call.device)
-            tensor = self._state[name].requires_grad_(trainable)
-            tensor.grad = None
-            if value is not None:
-                with torch.no_grad():
-                    tensor.copy_(value)
+    def _value(self, name: str, peer: int, training: bool) -> tuple[bool, Tensor | None]:
+        """Whether the tensor trains, and its value unless the peer has that already."""
+        tensor = self._state[name]
+        now = None if training and tensor.requires_grad else digest(tensor)  # it keeps changing
+        before, self._sent[peer, name] = self._sent.get((peer, name)), now
+        return tensor.requires_grad, None if now and now == before else tensor
 
-    def send_gradients(self, call: Call, to: Instruction, names: list[str]) -> None:
-        gradients = [self._state[name].grad for name in names]
-        call.send(to.peer, to.tag, [g if g is None else g.to_dense() for g in gradients])
-        for name in names:
-            self._state[name].grad = None
-
-    def receive_gradients(self, call: Call, source: Instruction, names: list[str]) -> None:
-        for name, gradient in zip(names, call.receive(source.peer, source.tag), strict=True):
-            if gradient is not None:
-                tensor = self._state[name]
-                own = tensor.grad
-                tensor.grad = torch.empty_like(tensor).copy_(gradient)
-                if own is not None:
-                    tensor.grad += own
+    def _take_gradient(self, name: str) -> Tensor | None:
+        gradient, self._state[name].grad = self._state[name].grad, None
+        return None if gradient is None else gradient.to_dense()

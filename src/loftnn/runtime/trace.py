@@ -16,6 +16,7 @@ from loftnn.errors import InputError
 from loftnn.files import PathLike, write_text
 from loftnn.planning.schedule import COMPUTING, WAITS_FOR, Instruction, Op
 from loftnn.planning.simulator import Simulation, Span
+from loftnn.serialization import from_json, to_json
 from loftnn.units import format_bytes, format_seconds, format_table
 
 FORMAT_VERSION = 1
@@ -140,15 +141,10 @@ class Tracer:
 
     def merge(self, call: Call, into: Trace, lead: int) -> None:
         """Every rank calls this to fill `into`. A step lasts as long as rank `lead` saw it."""
-        recorder, steps = self._recorder, self._steps
-        spans = [
-            (op.name, number, rows.start, rows.stop, ends, start, end)
-            for (op, number, rows, *ends), start, end in recorder.spans
-        ]
-        own = [_clock_offset(call), spans, recorder.sent, recorder.received, steps]
-        offsets, all_spans, all_sent, all_received, all_steps = zip(
-            *call.exchange(own), strict=True
-        )
+        recorder, classes = self._recorder, (Instruction, Op, range)
+        own = [_clock_offset(call), recorder.spans, recorder.sent, recorder.received, self._steps]
+        found = from_json(call.exchange(to_json(own, classes=classes)), classes=classes)
+        offsets, all_spans, all_sent, all_received, all_steps = zip(*found, strict=True)
         if not all_steps[lead]:
             return
         shifts = [offset - offsets[lead] - all_steps[lead][0][0] for offset in offsets]
@@ -159,9 +155,7 @@ class Tracer:
             for sender, number, tag, seconds in entries
         }
         for rank, shift in enumerate(shifts):
-            for name, number, first, stop, ends, start, end in all_spans[rank]:
-                instruction = Instruction(Op[name], number, range(first, stop), *ends)
-                into.spans.append(Span(rank, instruction, start + shift, end + shift))
+            into.spans += [Span(rank, what, a + shift, b + shift) for what, a, b in all_spans[rank]]
             free: dict[int, float] = defaultdict(lambda: -float("inf"))
             for peer, number, tag, size, seconds in all_sent[rank]:
                 start = max(seconds + shift, free[peer])

@@ -11,13 +11,14 @@ from loftnn.comm.call import Call
 from loftnn.engine.engine import Command, Engine
 from loftnn.engine.hooks import StepHook
 from loftnn.errors import CheckpointError
-from loftnn.runtime.ownership import Rows, whole_on
+from loftnn.runtime.ownership import Holders
 from loftnn.sites.job import SiteJob
 from loftnn.sites.sync import SiteSync
 from loftnn.state.checkpoint import MANIFEST
+from loftnn.state.gathering import gather, scatter
 from loftnn.state.state_dicts import saved_names
 from loftnn.state.store import StateStore
-from loftnn.state.transfer import Entry, moves_for, parts_of, transfer
+from loftnn.state.transfer import parts_of
 
 
 class SiteMerger(StepHook):
@@ -89,29 +90,22 @@ class SiteMerger(StepHook):
                     self.sync.begin(model)
                 call.exchange()
 
+    def _holders(self) -> Holders:
+        return {name: self._engine.model.holders[name] for name in self._names}
+
     def _gather(self, call: Call) -> StateStore:
         """Gives the whole model on the lowest rank, and an empty store on the others."""
-        engine, state = self._engine, self._engine.state
-        slices, model = engine.budget.store(), engine.budget.store()
-        moves = moves_for(parts_of(engine.model.holders), whole_on(self._names, [0]))
-        for name, rows, entry in transfer(call, moves, state, lambda n, _: [None, state.local(n)]):
-            (model if rows is None else slices).put(name, rows, entry)
-        for name in slices.names():
-            model.put(name, None, slices.get(name))
+        state, budget, parts = self._engine.state, self._engine.budget, parts_of(self._holders())
+        model = budget.store()
+        for name, entry in gather(call, parts, state, lambda n, _: [None, state.local(n)], budget):
+            model.put(name, None, entry)
         return model
 
     def _scatter(self, call: Call, model: StateStore) -> None:
         """Gives each rank its part of the lowest rank's `model`, and ends the call."""
-        state, holders = self._engine.state, self._engine.model.holders
-        wanted = {name: holders[name] for name in self._names}
-        moves = moves_for(parts_of(whole_on(self._names, [0])), wanted)
-
-        def read(name: str, rows: Rows) -> Entry:
-            return [model.get(name)[-1][... if rows is None else slice(rows.start, rows.stop)]]
-
-        moves = [move for move in moves if move.rows is None or move.rows]
-        for name, _, (value,) in transfer(call, moves, state, read):
-            state.write(name, value)
+        state, holders = self._engine.state, self._holders()
+        for name, _, entry in scatter(call, holders, state, lambda n: [None, model.get(n)[-1]]):
+            state.write(name, entry[1])
         torch.clear_autocast_cache()
         call.exchange()
 

@@ -3,7 +3,7 @@
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import IO, Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from loftnn.errors import LoftError
 from loftnn.net.packing import pack, unpack
 from loftnn.runtime.ownership import Rows
-from loftnn.state.transfer import Entry, sources
+from loftnn.state.transfer import Arrivals, Entry, sources
 
 
 class MemoryBudget:
@@ -62,7 +62,7 @@ class StateStore:
     def put(self, name: str, rows: Rows, entry: Sequence[Any]) -> None:
         self.put_packed(name, rows, pack(entry))
 
-    def put_all(self, entries: Iterable[tuple[str, Rows, Entry]]) -> None:
+    def put_all(self, entries: Arrivals) -> None:
         for name, rows, entry in entries:
             self.put(name, rows, entry)
 

@@ -16,6 +16,8 @@ from loftnn.runtime.ownership import Holders, Rows
 Parts = Mapping[str, Sequence[tuple[int, Rows]]]
 # What travels for one tensor or some of its rows: JSON values and tensors.
 Entry = list[Any]
+Read = Callable[[str, Rows], Entry]
+Arrivals = Iterator[tuple[str, Rows, Entry]]
 
 
 class Move(NamedTuple):
@@ -61,9 +63,7 @@ def is_whole(parts: Sequence[tuple[int, Rows]], tensor: Tensor) -> bool:
     return bool(found) and (found[-1] is None or found[-1].stop == len(tensor))
 
 
-def transfer(
-    call: Call, moves: Sequence[Move], state: ModelState, read: Callable[[str, Rows], Entry]
-) -> Iterator[tuple[str, Rows, Entry]]:
+def transfer(call: Call, moves: Sequence[Move], state: ModelState, read: Read) -> Arrivals:
     """Sends what `read` gives for this rank's moves, and yields the entries that arrive here.
 
     Every rank runs this to its end, with the same moves. A source stays only a little ahead of its

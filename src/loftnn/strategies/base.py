@@ -26,6 +26,9 @@ from loftnn.strategies.loading import create_dataloader
 # Launchers can put several nodes on one host, and tell them apart by these.
 _NODE_VARIABLES = ("SLURM_NODEID", "GROUP_RANK", "HOROVOD_HOSTNAME")
 
+Options = dict[str, Any]
+Wrapped = tuple[nn.Module, Optimizer]
+
 
 class TorchDistributedStrategy(abc.ABC):
     """The interface of all strategies for data-parallel training.
@@ -34,6 +37,7 @@ class TorchDistributedStrategy(abc.ABC):
     """
 
     name: ClassVar[str]
+    _options: ClassVar[Sequence[str]] = ()  # that `distributed` passes on to the engine
 
     def __init__(self, backend: str | None = None) -> None:
         self._backend = backend and one_of(backend, "backend", ["gloo", "nccl"])
@@ -75,6 +79,11 @@ class TorchDistributedStrategy(abc.ABC):
             raise InputError(
                 f"optimizer must be a torch optimizer of the model, not {optimizer!r}."
             )
+        if unknown := sorted(set(engine_options) - set(self._options)):
+            raise InputError(
+                f"The {self.name} strategy has no option {unknown[0]!r}. It takes "
+                f"{', '.join(self._options) or 'none'}; pass each engine only its own."
+            )
         self._model = model
         wrapped, stepping = self._wrap(model, optimizer, engine_options)
         return wrapped, stepping, lr_scheduler
@@ -113,14 +122,14 @@ class TorchDistributedStrategy(abc.ABC):
         self._started = None
 
     def device(self) -> str:
-        return str(self._job.transport.device)
+        return str(self._job.device)
 
     @property
     def is_main_worker(self) -> bool:
         return self.global_rank() == 0
 
     def global_rank(self) -> int:
-        return self._job.transport.rank
+        return self._job.rank
 
     def global_world_size(self) -> int:
         return len(self._job.transport.ranks)
@@ -134,8 +143,7 @@ class TorchDistributedStrategy(abc.ABC):
         return self._nodes.count(self._nodes[rank])
 
     def barrier(self) -> None:
-        with self._job.transport.call("barrier") as call:
-            call.exchange()
+        self._job.transport.barrier("barrier")
 
     def gather(self, tensor: Tensor, dst_rank: int = 0) -> list[Tensor] | None:
         """Collects all workers' tensors, of any shapes, on `dst_rank`. The others get None."""
@@ -166,9 +174,8 @@ class TorchDistributedStrategy(abc.ABC):
         """Starts the engine, once the job is joined."""
 
     @abc.abstractmethod
-    def _wrap(
-        self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
-    ) -> tuple[nn.Module, Optimizer]: ...
+    def _wrap(self, model: nn.Module, optimizer: Optimizer, options: Options) -> Wrapped:
+        """Hands the model and the optimizer to the engine, and gives what the loop is to use."""
 
     def _send(
         self,
@@ -181,9 +188,7 @@ class TorchDistributedStrategy(abc.ABC):
     ) -> list[Any] | None:
         """Sends `value` from `source` to `sink`, where None is all ranks. Sinks get a list."""
         transport = self._job.transport
-        with transport.call(
-            name, {"the rank given": str((source, sink))}, "Give the same."
-        ) as call:
+        with transport.call(name, {"the rank given": str((source, sink))}) as call:
             for rank in (source, sink):
                 if rank is not None and rank not in transport.ranks:
                     raise InputError(f"{name} got rank {rank!r}. Give 0 to {transport.ranks[-1]}.")
@@ -206,15 +211,6 @@ def import_engine(module: str, install: str) -> ModuleType:
         return importlib.import_module(module)
     except ImportError as error:
         raise LoftError(f"Cannot import {module} ({error}). Install it: {install}") from None
-
-
-def check_options(strategy: str, options: dict[str, Any], known: Sequence[str]) -> None:
-    """Raises if `options` has a key that the strategy does not know."""
-    if unknown := sorted(set(options) - set(known)):
-        raise InputError(
-            f"The {strategy} strategy has no option {unknown[0]!r}. It takes "
-            f"{', '.join(known) or 'none'}; pass each engine only its own."
-        )
 
 
 def _checked_tensor(value: Any) -> Tensor:

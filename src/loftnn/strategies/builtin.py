@@ -1,7 +1,6 @@
 """The strategies that need nothing but torch."""
 
 import inspect
-from typing import Any
 
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -10,7 +9,7 @@ from torch.optim import Optimizer
 from loftnn.api.data_parallel import DataParallel
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError
-from loftnn.strategies.base import TorchDistributedStrategy, check_options
+from loftnn.strategies.base import Options, TorchDistributedStrategy, Wrapped
 
 
 class NonDistributedStrategy(TorchDistributedStrategy):
@@ -25,39 +24,28 @@ class NonDistributedStrategy(TorchDistributedStrategy):
                 "write the same files. Start one process, or choose a strategy such as ddp."
             )
 
-    def _wrap(
-        self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
-    ) -> tuple[nn.Module, Optimizer]:
-        check_options(self.name, options, [])
+    def _wrap(self, model: nn.Module, optimizer: Optimizer, options: Options) -> Wrapped:
         return model, optimizer
 
 
 class TorchDDPStrategy(TorchDistributedStrategy):
     """Trains with torch's `DistributedDataParallel`, whose options it takes."""
 
-    name = "ddp"
+    name, _options = "ddp", list(inspect.signature(DistributedDataParallel).parameters)[1:]
 
-    def _wrap(
-        self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
-    ) -> tuple[nn.Module, Optimizer]:
-        check_options(
-            self.name, options, list(inspect.signature(DistributedDataParallel).parameters)[1:]
-        )
+    def _wrap(self, model: nn.Module, optimizer: Optimizer, options: Options) -> Wrapped:
         return DistributedDataParallel(model, **options), optimizer
 
 
 class LoftStrategy(TorchDistributedStrategy):
     """Trains with `loftnn.DataParallel`. Its engine options are `all_reduce` and `compression`."""
 
-    name = "loft"
+    name, _options = "loft", ("all_reduce", "compression")
 
     def _start(self) -> None:
         self._wrappers: list[DataParallel] = []
 
-    def _wrap(
-        self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
-    ) -> tuple[nn.Module, Optimizer]:
-        check_options(self.name, options, ["all_reduce", "compression"])
+    def _wrap(self, model: nn.Module, optimizer: Optimizer, options: Options) -> Wrapped:
         self._wrappers.append(DataParallel(model, self._process, self.device(), **options))
         return self._wrappers[-1], optimizer
 

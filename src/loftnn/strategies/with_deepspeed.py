@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from loftnn.errors import InputError, LoftError
 from loftnn.files import read_settings
 from loftnn.runtime.backward import after_each_backward
-from loftnn.strategies.base import TorchDistributedStrategy, check_options, import_engine
+from loftnn.strategies.base import Options, TorchDistributedStrategy, Wrapped, import_engine
 from loftnn.trees import map_leaves
 
 _DEFAULTS = {"gradient_clipping": 0.0}  # DeepSpeed would clip at 1
@@ -40,7 +40,7 @@ class DeepSpeedStrategy(TorchDistributedStrategy):
     Its engine option is `config_params`: DeepSpeed's configuration, or the path of its JSON.
     """
 
-    name = "deepspeed"
+    name, _options = "deepspeed", ("config_params",)
 
     def _check(self) -> None:
         # It compiles with the ninja beside this Python, also where no environment is activated.
@@ -53,10 +53,7 @@ class DeepSpeedStrategy(TorchDistributedStrategy):
         os.environ.setdefault("LOCAL_RANK", str(self._process.local_rank))
         self._deepspeed.init_distributed(self._process.backend, timeout=self._process.timeout)
 
-    def _wrap(
-        self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
-    ) -> tuple[nn.Module, Optimizer]:
-        check_options(self.name, options, ["config_params"])
+    def _wrap(self, model: nn.Module, optimizer: Optimizer, options: Options) -> Wrapped:
         config = _configuration(options.get("config_params"))
         sharded = bool(config.get("zero_optimization", {}).get("stage"))
         _check_plain_loop(config)

@@ -12,17 +12,16 @@ from torch.optim import Optimizer
 from loftnn.errors import InputError
 from loftnn.net.rendezvous import interface_of
 from loftnn.runtime.backward import after_each_backward
-from loftnn.strategies.base import TorchDistributedStrategy, check_options, import_engine
+from loftnn.strategies.base import Options, TorchDistributedStrategy, Wrapped, import_engine
 
 _INSTALL = "run scripts/install-horovod.sh from LoftNN's sources, in this environment"
-_OPTIONS = ["compression", "op", "gradient_predivide_factor"]
 _LONGEST_VALUE_BYTES = 1 << 20
 
 
 class HorovodStrategy(TorchDistributedStrategy):
     """Trains with Horovod. Its options are `compression`, `op` and `gradient_predivide_factor`."""
 
-    name = "horovod"
+    name, _options = "horovod", ("compression", "op", "gradient_predivide_factor")
 
     def _check(self) -> None:
         self._horovod = import_engine("horovod.torch", _INSTALL)
@@ -65,10 +64,7 @@ class HorovodStrategy(TorchDistributedStrategy):
             "GLOO_TIMEOUT_SECONDS": max(1, round(self._process.timeout.total_seconds())),
         }
 
-    def _wrap(
-        self, model: nn.Module, optimizer: Optimizer, options: dict[str, Any]
-    ) -> tuple[nn.Module, Optimizer]:
-        check_options(self.name, options, _OPTIONS)
+    def _wrap(self, model: nn.Module, optimizer: Optimizer, options: Options) -> Wrapped:
         horovod, size = self._horovod, self.global_world_size()
         if options.get("op") == horovod.Adasum:
             raise InputError("op=Adasum needs Horovod's own training loop. Use Average or Sum.")

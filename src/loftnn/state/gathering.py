@@ -1,0 +1,40 @@
+"""Bringing whole entries to the lowest rank, and handing them out from there."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from loftnn.comm.call import Call
+from loftnn.graph.state import ModelState
+from loftnn.runtime.ownership import Holders, whole_on
+from loftnn.state.store import MemoryBudget, rows_of
+from loftnn.state.transfer import (
+    Arrivals,
+    Entry,
+    Parts,
+    Read,
+    is_whole,
+    moves_for,
+    parts_of,
+    transfer,
+)
+
+
+def gather(
+    call: Call, parts: Parts, state: ModelState, read: Read, budget: MemoryBudget
+) -> Iterator[tuple[str, Entry]]:
+    """Yields each entry on the lowest rank, once it is whole. All ranks run it to its end."""
+    slices = budget.store()
+    for name, rows, entry in transfer(call, moves_for(parts, whole_on(parts, [0])), state, read):
+        if rows is None:
+            yield name, entry
+            continue
+        slices.put(name, rows, entry)
+        if is_whole([(0, found) for found in slices.parts(name)], state[name]):
+            yield name, slices.get(name)
+            slices.discard(name)
+
+
+def scatter(call: Call, wanted: Holders, state: ModelState, read: Any) -> Arrivals:
+    """Yields this rank's rows of each entry. On the lowest rank, `read(name)` gives a whole one."""
+    moves = moves_for(parts_of(whole_on(wanted, [0])), wanted)
+    return transfer(call, moves, state, lambda name, rows: rows_of(read(name), rows))
