@@ -128,7 +128,7 @@ def train(
         int | None, typer.Option(min=1, help="A site's steps between merges. By default 50.")
     ] = None,
     sync_compression: Annotated[
-        Literal["int8", "bf16", "none"] | None, typer.Option(help="Between sites. By default int8.")
+        Literal[Compression, "none"] | None, typer.Option(help="Between sites. By default int8.")
     ] = None,
     wait: Annotated[
         float, typer.Option(min=0, max=1e7, help="Seconds that a site waits for a last contact.")

@@ -3,7 +3,7 @@
 import importlib
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from torch import nn
 
@@ -21,7 +21,7 @@ from loftnn.errors import InputError
 from loftnn.files import write_text
 from loftnn.graph.state import ModelState
 from loftnn.measure.survey import measure_cluster
-from loftnn.plan import PlanOptions
+from loftnn.plan import Compression, PlanOptions
 from loftnn.planning import windows
 from loftnn.tools.figures import save
 from loftnn.tools.passes import draw_passes
@@ -83,7 +83,7 @@ def _update_bytes(state: ModelState) -> dict[str | None, float]:
     return {
         codec: buffers
         + sum(w.nbytes * (size_ratio(codec, w.dtype) if codec else 1) for w in weights)
-        for codec in (None, "bf16", "int8")
+        for codec in (None, *get_args(Compression))
     }
 
 
