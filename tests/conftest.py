@@ -1,22 +1,15 @@
 import os
-import sys
 import tempfile
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
-sys.path.insert(0, str(Path(__file__).with_name("support")))
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 _cache = tempfile.TemporaryDirectory(prefix="loftnn-cache-")
 os.environ["LOFTNN_CACHE_DIR"] = _cache.name
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "faults: kills, stops or cuts off ranks; in any tier")
 
 
 def _lacks_gpus(item):
