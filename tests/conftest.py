@@ -1,18 +1,41 @@
+import gc
 import os
+import sys
 import tempfile
 
 import pytest
-import torch
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-torch.set_num_threads(1)
+# Many images forbid bytecode, and then every command that a test starts compiles LoftNN anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 _cache = tempfile.TemporaryDirectory(prefix="loftnn-cache-")
 os.environ["LOFTNN_CACHE_DIR"] = _cache.name
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that stay, so the garbage collector leaves them alone."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread():
+    import torch  # not at the top: the process that only hands out tests needs none
+
+    torch.set_num_threads(1)
+
+
 def _lacks_gpus(item):
+    import torch
+
     marker = item.get_closest_marker("cuda")
     return marker is not None and torch.cuda.device_count() < marker.kwargs.get("gpus", 1)
 

@@ -58,6 +58,27 @@ def gpt(rows):
     return Task(GPT(GPTSize(3, 16, 2, 16), 50), *tokens(rows), next_character_loss)
 
 
+class Tied(nn.Module):
+    """What a test of the engine needs of a language model. It is much quicker to capture."""
+
+    def __init__(self):
+        super().__init__()
+        self.tokens = nn.Embedding(50, 16)
+        self.blocks = nn.ModuleList([nn.Linear(16, 16), nn.Linear(16, 16)])
+        self.norm, self.head = nn.LayerNorm(16), nn.Linear(16, 50, bias=False)
+        self.head.weight = nn.init.normal_(self.tokens.weight, std=0.2)
+
+    def forward(self, ids):
+        x = self.tokens(ids)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.head(self.norm(x))
+
+
+def tied(rows):
+    return Task(Tied(), *tokens(rows), next_character_loss)
+
+
 def logits_loss(outputs, targets):
     return next_character_loss(outputs.logits, targets)
 

@@ -19,7 +19,7 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # the fork server ignores
 os.environ["OMP_NUM_THREADS"] = "1"
 _SECONDS = float(os.environ.get("TEST_SECONDS", 200))
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["preload", "pytest", "ranks"])
+_context.set_forkserver_preload(["collector", "preload"])
 
 
 def _main(payload, rank, environment, pipe):
