@@ -1,13 +1,24 @@
-.PHONY: demo test test-system test-engines lint bench
+.PHONY: demo test test-slow test-system test-system-faults test-system-rest test-engines lint bench
 
 demo: venv/.installed
 	venv/bin/loftnn train gpt --nproc 3
 
-test: venv/.installed
-	venv/bin/pytest -n 2 -m "not system and not engines"
+TWO_AT_ONCE = venv/bin/pytest -n 2 --dist worksteal
 
-test-system: venv/.installed
-	venv/bin/pytest -m system
+test: venv/.installed
+	$(TWO_AT_ONCE) -m "not slow and not system and not engines"
+
+test-slow: venv/.installed
+	$(TWO_AT_ONCE) -m slow
+
+# The fault tests mostly wait, and each of the others keeps the cores busy by itself.
+test-system: test-system-faults test-system-rest
+
+test-system-faults: venv/.installed
+	$(TWO_AT_ONCE) -m "system and faults"
+
+test-system-rest: venv/.installed
+	venv/bin/pytest -m "system and not faults"
 
 test-engines: venv/.installed
 	scripts/test-engines.sh

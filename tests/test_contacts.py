@@ -80,6 +80,7 @@ def test_a_stale_tle_is_refused(load):
         next(load(ISS.replace("start = 2014", "start = 2015")).contacts[0].windows())
 
 
+@pytest.mark.slow
 def test_no_plan_spans_a_contact_however_fast_its_link(load):
     cluster = load('contact = { up = "59 s", every = "60 s" }')
     task = models.build(models.gpt, 64)

@@ -1,6 +1,5 @@
 import copy
 import re
-import sys
 
 import pytest
 import torch
@@ -22,14 +21,17 @@ def test_the_examples_learn_and_exit_cleanly(example):
     assert losses(done.stdout)[-1] < 0.5 and "Traceback" not in done.stderr
 
 
-def test_mnist_replicas_have_the_gradients_of_the_reference_under_each_algorithm():
+@pytest.mark.slow
+def test_mnist_replicas_have_the_gradients_of_the_reference_under_each_algorithm(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from digits import load_digits
+    from mnist_replicas import Learner, network
+
+    images, labels = (part[:18].clone() for part in load_digits(None)[0])
+
     @on_ranks(4)
     def results(rank):
-        sys.path.append(str(EXAMPLES))
-        from digits import load_digits
-        from mnist_replicas import Learner, network
-
-        (images, labels), found = load_digits(None)[0], []
+        found = []
         for algorithm in ("auto", "ring", "star", "backend"):
             torch.manual_seed(0)
             model, process = network(dropout=False).double(), loftnn.ProcessConfiguration.from_env()

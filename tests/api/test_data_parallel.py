@@ -150,7 +150,7 @@ def test_replicated_stages_take_each_algorithm():
     def results(rank):
         stages = [loftnn.Stage(0, [0, 2, 4], [3, 1, 2]), loftnn.Stage("blocks.1", [3, 1])]
         plans = (loftnn.Plan(stages, 2, algorithm) for algorithm in ALGORITHMS[1:])
-        return [check_training(build(models.gpt, 12), plan) for plan in plans]
+        return [check_training(build(models.tied, 12), plan) for plan in plans]
 
     for found in zip(*results, strict=True):
         assert_covered(found)

@@ -19,6 +19,7 @@ from reference import (
     prepare,
     wrapper_for,
 )
+from tiers import slow
 from torch import nn
 
 import loftnn
@@ -42,7 +43,7 @@ def pipeline(task, split_points, model=None):
     )
 
 
-@pytest.mark.parametrize("split_points", [[4, "blocks.2"], None, [0]])
+@pytest.mark.parametrize("split_points", [[4, "blocks.2"], slow(None), slow([0])])
 def test_pipeline_parallel_with_given_and_with_balanced_cuts(split_points):
     @on_ranks(3)
     def results(rank):
@@ -98,7 +99,7 @@ def test_compute_plan_is_the_same_everywhere_and_uses_every_rank_in_order():
 def test_state_dicts_are_each_ranks_part_and_together_the_whole():
     @on_ranks(3)
     def parts(rank):
-        task, other = build(models.gpt), build(models.gpt, seed=1).model
+        task, other = build(models.tied), build(models.tied, seed=1).model
         net = wrapper_for(task, ["blocks.1"], [[1, 1], [1]], 2)
         assert not net.load_state_dict(other.state_dict()).missing_keys
         net.load_state_dict(net.state_dict())
@@ -109,7 +110,7 @@ def test_state_dicts_are_each_ranks_part_and_together_the_whole():
         with pytest.raises(InputError, match="Missing: .'"):
             net.load_state_dict({})
         if rank == 1:
-            net.load_state_dict(build(models.gpt).model.state_dict())
+            net.load_state_dict(build(models.tied).model.state_dict())
         with pytest.raises(InputError, match="Ranks 0 and 1 hold one stage, but differ"):
             net(task.inputs, task.targets)
         return list(net.state_dict()), list(other.state_dict())
@@ -118,6 +119,7 @@ def test_state_dicts_are_each_ranks_part_and_together_the_whole():
     assert sorted(parts[0][0] + parts[2][0]) == sorted(parts[0][1])
 
 
+@pytest.mark.slow
 def test_an_optimizer_built_before_wrapping_trains_and_a_new_plan_keeps_the_weights():
     @on_ranks(3)
     def _(rank):
@@ -247,6 +249,7 @@ def test_the_small_values_of_the_interface():
         loftnn.HybridPipelineConfiguration("best", 4, None, print)
 
 
+@pytest.mark.slow
 def test_importing_loads_no_extra():
     code = (
         "import sys; from loftnn import *; print({'torchvision', 'matplotlib'} & set(sys.modules))"

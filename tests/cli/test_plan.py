@@ -32,6 +32,7 @@ def test_probe_plan_and_train_work_together(tmp_path):
     assert status == 0 and output.split("\n")[1] in trained, trained
 
 
+@pytest.mark.slow
 def test_plan_takes_a_function_of_the_users(tmp_path):
     (tmp_path / "mine.py").write_text(
         "from torch import nn, ones\ndef make(): return nn.Linear(2, 2), (ones(4, 2), ones(4))"

@@ -28,6 +28,13 @@ def test_every_parallelism_trains_to_the_same_loss(tmp_path):
     assert all(series == pytest.approx(found["none"], abs=0.005) for series in found.values())
 
 
+def test_one_rank_trains_validates_and_saves(tmp_path):
+    arguments = ["train", "gpt", "--steps", 2, "--batch-size", 2, "--out", tmp_path]
+    ((status, output),) = in_ranks(1, [*arguments, "--parallelism", "none"], tmp_path)
+    assert status == 0 and len(losses(output)) == 2 and "Validation loss" in output, output
+    load_gpt(tmp_path / "model.safetensors", SIZES["tiny"])
+
+
 def load_gpt(file, size):
     with safe_open(file, "pt") as opened:
         metadata = opened.metadata()
@@ -37,6 +44,7 @@ def load_gpt(file, size):
     return model
 
 
+@pytest.mark.slow
 def test_nproc_starts_ranks_and_the_weights_load_into_the_plain_model(tmp_path):
     done = run(
         *LOFTNN, *SHORT, "--nproc", 2, "--parallelism", "pipeline", "--out", tmp_path / "a b"
@@ -122,6 +130,7 @@ def test_local_ranks_go_on_without_a_killed_one():
         assert "Validation loss" in process.stdout.read() and process.wait() == 0
 
 
+@pytest.mark.slow
 def test_train_writes_a_trace_its_picture_and_curves_for_tensorboard(tmp_path):
     options = ["--trace", tmp_path, "--tensorboard", tmp_path / "log", "--compression", "int8"]
     (status, output), _ = in_ranks(2, [*SHORT, "--parallelism", "pipeline", *options], tmp_path)

@@ -20,6 +20,7 @@ from reference import (
     trainer_for,
     wrapper_for,
 )
+from tiers import slow
 from torch import nn
 
 import loftnn
@@ -65,7 +66,7 @@ def test_a_large_value_spoils_only_its_block_and_a_mask_nothing():
     assert torch.equal(decode(encode([tensor], "int8", MASK_MAGNITUDE))[0], tensor)
 
 
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", [slow("bf16"), "int8"])
 def test_gradients_are_close_replicas_identical_and_fewer_bytes_travel(codec):
     @on_ranks(5)
     def results(rank):
@@ -145,6 +146,7 @@ def test_an_overflow_crosses_a_compressed_cut():
         assert not any(parameter.grad.isfinite().all() for parameter in net.parameters())
 
 
+@pytest.mark.slow
 def test_an_evaluation_is_never_compressed():
     @on_ranks(2)
     def _(rank):

@@ -15,6 +15,7 @@ from reference import (
     trainer_for,
     wrapper_for,
 )
+from tiers import slow
 
 import loftnn
 from loftnn.errors import RankFailedError
@@ -49,13 +50,13 @@ def test_a_loss_that_raises_on_one_rank_fails_the_step_everywhere_without_a_trac
         torch.testing.assert_close(run(failing=True), run(failing=False), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("victim", [0, 1, 3])
+@pytest.mark.parametrize("victim", [slow(0), 1, slow(3)])
 @pytest.mark.faults
 def test_a_rank_killed_in_mid_transfer_ends_the_others_and_is_named(victim):
     @on_ranks(4, dying=[victim])
     def ends(rank):
         layers = [torch.nn.Linear(6, 6), *(torch.nn.Tanh() for _ in range(3))]
-        inputs = torch.randn(4, 500_000, 6)
+        inputs = torch.randn(4, 250_000, 6)  # a piece is more than a link takes at once
         task = models.Task(
             torch.nn.Sequential(*layers), inputs, inputs[:, 0], lambda o, _: o.mean()
         )

@@ -19,6 +19,7 @@ from reference import (
     plan_of,
     sgd,
 )
+from tiers import slow
 from torch import nn
 
 import loftnn
@@ -48,9 +49,11 @@ def local_trainer(task, sample, plan, optimizer=sgd, **options):
 @pytest.mark.parametrize(
     ("maker", "plan"),
     [
-        (models.gpt, plan_of(["blocks.1"], [[1, 1], [2, 1]], 3)),
+        slow(models.gpt, plan_of(["blocks.1"], [[1, 1], [2, 1]], 3)),
         (models.unet, Plan([Stage(0, [0, 1])], 2)),
-        (models.llama, Plan([Stage(0, [3, 1]), Stage("model.layers.1", [0, 2], shard=True)], 2)),
+        slow(
+            models.llama, Plan([Stage(0, [3, 1]), Stage("model.layers.1", [0, 2], shard=True)], 2)
+        ),
     ],
     ids=["in place", "one stage", "inputs move"],
 )

@@ -14,6 +14,7 @@ import loftnn
 from loftnn.process_memory import held_bytes
 
 
+@pytest.mark.slow
 def test_a_memory_limit_leads_to_recomputation_or_to_a_refusal():
     @on_ranks(1)
     def _(rank):

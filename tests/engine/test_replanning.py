@@ -2,6 +2,7 @@
 
 import time
 
+import pytest
 import unbroken
 from ranks import on_ranks
 from unbroken import assert_unbroken, by_hand, new_trainer, train
@@ -29,6 +30,7 @@ def slowable_trainer(slowness):
     return new_trainer(loftnn.PlanOptions(parallelism="data", num_microbatches=1), model)
 
 
+@pytest.mark.slow
 def test_a_load_that_passes_with_the_measuring_changes_no_plan():
     @on_ranks(2)
     def _(rank):

@@ -25,6 +25,7 @@ from reference import (
     plan_of,
     trainer_for,
 )
+from tiers import quick_only
 from torch import nn
 
 import loftnn
@@ -96,7 +97,9 @@ def test_resnets_have_the_stated_number_of_layers(name, count):
     assert torch.equal(generator, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("maker", models.REAL_MODELS)
+@pytest.mark.parametrize(
+    "maker", quick_only([models.gpt, models.llama, models.unet], models.REAL_MODELS)
+)
 def test_real_models_can_be_cut_at_every_layer(maker):
     task = build(maker)
     graph = assert_every_cut_is_faithful(task.model, task.inputs)
@@ -163,6 +166,7 @@ class Recurrent(nn.Module):
         return self.head(self.encoder(self.lstm(self.embed(ids))[0]))
 
 
+@pytest.mark.slow
 def test_eager_modules_take_new_lengths_and_other_shares():
     @on_ranks(4)
     def results(rank):

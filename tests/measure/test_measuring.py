@@ -62,6 +62,7 @@ def test_the_measured_bytes_are_those_of_the_model(starlink):
     assert adam.cost_model.costs.optimizer_bytes_per_byte == pytest.approx(2, abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_saved_plan_trains_its_model_and_refuses_another(starlink, tmp_path):
     with torch.device("meta"):
         task = models.gpt(8)

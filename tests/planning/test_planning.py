@@ -179,6 +179,7 @@ def every_plan(problem, estimator):
                 yield Plan(list(map(Stage, starts, groups, shares)), estimator.microbatches)
 
 
+@pytest.mark.slow
 def test_exact_equals_brute_force_over_cuts_groups_orders_and_shares():
     solvable = 0
     for seed in range(240):
@@ -203,6 +204,7 @@ def test_exact_equals_brute_force_over_cuts_groups_orders_and_shares():
 
 @settings(max_examples=20)
 @given(st.integers(0, 10**6), st.integers(1, 5), st.booleans(), st.booleans())
+@pytest.mark.slow
 def test_plans_fit_and_ecs_is_near_exact(seed, count, own_loop, tight):
     priced, seconds = random_prices(seed, count, 9, tight), []
     for planner in ("exact", "ecs"):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from ranks import on_ranks, wait_for_file
 from reference import plan_of
+from tiers import slow
 from unbroken import assert_unbroken, batch, by_hand, new_trainer, pipeline, train
 
 import loftnn
@@ -31,7 +32,7 @@ def die_after(owner, name):
 
 @pytest.mark.parametrize(
     ("victim", "moment"),
-    [(0, "frame"), (1, "snapshot"), (2, "frame")],
+    [(0, "frame"), (1, "snapshot"), slow(2, "frame")],
     ids=["first in mid-transfer", "middle during a snapshot", "last in mid-transfer"],
 )
 def test_the_survivors_of_a_kill_end_with_the_same_weights(victim, moment):
@@ -52,7 +53,7 @@ def test_the_survivors_of_a_kill_end_with_the_same_weights(victim, moment):
             assert_unbroken(trainer, losses, by_hand=by_hand)
 
 
-@pytest.mark.parametrize(("first", "second"), [(1, 0), (0, 2), (2, 3)])
+@pytest.mark.parametrize(("first", "second"), [(1, 0), slow(0, 2), slow(2, 3)])
 def test_a_second_kill_during_the_recovery_is_survived_too(first, second):
     @on_ranks(4, dying=[first, second])
     def _(rank):
@@ -65,7 +66,7 @@ def test_a_second_kill_during_the_recovery_is_survived_too(first, second):
             assert_unbroken(trainer, losses)
 
 
-@pytest.mark.parametrize("call", ["step", "evaluate", "save"])
+@pytest.mark.parametrize("call", ["step", slow("evaluate"), slow("save")])
 def test_a_rank_that_dies_after_telling_only_one_other_leaves_both_in_step(tmp_path, call):
     @on_ranks(3, dying=[2])
     def _(rank):
@@ -125,7 +126,7 @@ def until_all_are_back(trainer, count, before):
     return losses | train(trainer, trainer.steps + 2, before)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, slow(1)])
 def test_a_restarted_rank_rejoins_in_the_middle_of_the_schedule(tmp_path, victim):
     @on_ranks(2, restarting=[victim])
     def rates(rank):
@@ -147,7 +148,7 @@ def test_a_restarted_rank_rejoins_in_the_middle_of_the_schedule(tmp_path, victim
     assert rates[0] == rates[1]
 
 
-@pytest.mark.parametrize("second", [1, 2], ids=["the newcomer", "another rank"])
+@pytest.mark.parametrize("second", [1, slow(2)], ids=["the newcomer", "another rank"])
 def test_a_kill_between_a_rejoin_and_its_first_snapshot_is_survived(tmp_path, second):
     @on_ranks(3, restarting=[1], dying=[second])
     def _(rank):

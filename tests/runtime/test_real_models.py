@@ -7,6 +7,7 @@ import reference
 import torch
 from ranks import on_ranks
 from reference import assert_covered, assert_same_gradients, backward, prepare, wrapper_for
+from tiers import quick_only
 
 import loftnn
 
@@ -17,7 +18,7 @@ REPLICATED = {
 }
 
 
-@pytest.mark.parametrize("maker", models.REAL_MODELS)
+@pytest.mark.parametrize("maker", quick_only([models.gpt], models.REAL_MODELS))
 def test_every_gradient_matches_with_a_first_a_middle_and_a_last_stage_replicated(maker):
     @on_ranks(4)
     def results(rank):
@@ -46,6 +47,7 @@ def test_every_gradient_matches_with_a_first_a_middle_and_a_last_stage_replicate
 
 
 @pytest.mark.parametrize("maker", [models.gpt, models.unet, models.swin_v2])
+@pytest.mark.slow
 def test_random_plans_give_the_gradients_of_one_process(maker):
     @on_ranks(5)
     def results(rank):
@@ -76,6 +78,7 @@ def test_random_plans_give_the_gradients_of_one_process(maker):
 
 
 @pytest.mark.parametrize("maker", [models.gpt2, models.vit])
+@pytest.mark.slow
 def test_training_evaluation_and_prediction_match_one_process(maker):
     @on_ranks(3)
     def _(rank):

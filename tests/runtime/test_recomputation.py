@@ -17,6 +17,7 @@ from reference import (
     trainer_for,
     wrapper_for,
 )
+from tiers import slow
 from torch import nn
 
 
@@ -44,7 +45,7 @@ def counts_in_place(model, x):
 
 MAKERS = {
     "dropout and ties": noisy_gpt2,
-    "batch norm": models.resnet18,
+    "batch norm": models.narrow_resnet,
     "skips": models.unet,
     "a counting buffer": around(counts_in_place, lambda: nn.BatchNorm1d(6)),
     "Python state": around(plain, WHOLE["Python state"]),
@@ -52,9 +53,10 @@ MAKERS = {
     "a write to the input": around(BODIES["a write to the input"]),
     "a write between two readers": around(BODIES["a write between two readers"]),
 }
+LARGE = ("dropout and ties", "batch norm", "skips")
 
 
-@pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.parametrize("name", [slow(name) if name in LARGE else name for name in MAKERS])
 def test_recomputation_gives_the_same_gradients_and_buffers(name):
     @on_ranks(2)
     def _(rank):

@@ -69,8 +69,8 @@ def test_the_number_of_microbatches_does_not_change_the_gradient():
 def test_two_calls_before_one_step_add_their_gradients():
     @on_ranks(3)
     def results(rank):
-        task = build(models.gpt)
-        twin, net = copy.deepcopy(task.model), wrapper_for(task, [9], [[1, 1], [1]], 2)
+        task = build(models.tied)
+        twin, net = copy.deepcopy(task.model), wrapper_for(task, ["blocks.1"], [[1, 1], [1]], 2)
         for rows in (slice(0, 8), slice(2, 7)):
             net(task.inputs[rows], task.targets[rows])
             backward(task, twin, task.inputs[rows], task.targets[rows])
@@ -84,6 +84,7 @@ def test_unequal_shares_feed_other_unequal_shares():
     assert_covered(on_ranks(5)(lambda rank: check_training(build(models.mlp, 24), plan)))
 
 
+@pytest.mark.slow
 def test_batches_of_other_sizes_use_each_row_once_and_are_not_captured_again_and_again():
     @on_ranks(3)
     def _(rank):
@@ -153,10 +154,12 @@ CLASS_WEIGHTS = torch.arange(1.0, 51.0, dtype=torch.float64)
 def test_the_loss_is_the_mean_over_the_targets_that_count(loss, loss_weight):
     @on_ranks(3)
     def results(rank):
-        task = build(models.gpt, 3)
+        task = build(models.tied, 3)
         task.targets[0, 1:] = task.targets[1, 7:] = task.targets[2] = -100
         task.loss_fn = lambda logits, targets: loss(logits.transpose(1, 2), targets)
-        return check_training(task, plan_of([9], [[1], [1, 1]], 2), loss_weight=loss_weight)
+        return check_training(
+            task, plan_of(["blocks.1"], [[1], [1, 1]], 2), loss_weight=loss_weight
+        )
 
     assert_covered(results)
 
@@ -181,6 +184,7 @@ def test_a_loss_that_cannot_be_weighed_gives_a_warning(loss):
 
 
 @pytest.mark.parametrize(("starts", "shares"), [([9], [[1], [1, 1]]), ([], [[1, 1, 1]])])
+@pytest.mark.slow
 def test_a_loss_that_the_model_computes_is_weighed_too(starts, shares):
     @on_ranks(3)
     def results(rank):
@@ -372,6 +376,7 @@ def test_values_of_every_kind_cross_a_cut(starts):
     assert_covered(results)
 
 
+@pytest.mark.slow
 def test_bfloat16_autocast_gives_what_one_process_gets_on_the_same_pieces():
     @on_ranks(2)
     def results(rank):
@@ -448,7 +453,7 @@ def test_frozen_stages_stages_without_parameters_and_unused_parameters(frozen):
 def test_a_parameter_that_is_unfrozen_later_starts_to_train():
     @on_ranks(3)
     def results(rank):
-        task = build(models.gpt)
+        task = build(models.tied)
         task.model.tokens.requires_grad_(False)
         twin, trainer = copy.deepcopy(task.model), trainer_for(task, plan_of([2], [[1, 1], [1]], 2))
         check_step(task, trainer, twin)
@@ -462,9 +467,9 @@ def test_a_parameter_that_is_unfrozen_later_starts_to_train():
 def test_ranks_that_start_from_different_seeds_get_the_weights_of_rank_0():
     @on_ranks(3)
     def results(rank):
-        task = build(models.gpt)
-        twin, task.model = task.model, build(models.gpt, seed=rank).model
-        return check_step(task, trainer_for(task, plan_of([9], [[1, 1], [1]], 2)), twin)
+        task = build(models.tied)
+        twin, task.model = task.model, build(models.tied, seed=rank).model
+        return check_step(task, trainer_for(task, plan_of(["blocks.1"], [[1, 1], [1]], 2)), twin)
 
     assert_covered(results)
 
@@ -483,7 +488,7 @@ def test_different_models_are_an_error_that_names_the_first_difference():
 def test_optimizer_and_scheduler_follow_one_process():
     @on_ranks(4)
     def _(rank):
-        task = build(models.gpt)
+        task = build(models.tied)
         adam = functools.partial(torch.optim.AdamW, lr=0.01, eps=1e-3)
         decay = functools.partial(torch.optim.lr_scheduler.StepLR, step_size=2)
         twin = copy.deepcopy(task.model)

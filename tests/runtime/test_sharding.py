@@ -9,6 +9,7 @@ from models import Task, build
 from ranks import on_ranks
 from reference import TOLERANCE, backward, owned, sgd, trainer_for
 from safetensors.torch import save_file
+from tiers import slow
 from torch import nn
 
 import loftnn
@@ -52,7 +53,7 @@ def test_weight_bias_and_input_gradients_match_for_any_number_of_features(featur
 
 
 @pytest.mark.parametrize(
-    ("maker", "cuts"), [(models.gpt, "blocks"), (models.llama, "model.layers")]
+    ("maker", "cuts"), [slow(models.gpt, "blocks"), slow(models.llama, "model.layers")]
 )
 def test_a_sharded_stage_between_replicas_with_recomputation_and_unequal_shares(maker, cuts):
     @on_ranks(5)
@@ -61,6 +62,7 @@ def test_a_sharded_stage_between_replicas_with_recomputation_and_unequal_shares(
         check(build(maker), Plan([Stage(0, [0, 1]), middle, Stage(f"{cuts}.2", [3])], 2))
 
 
+@pytest.mark.slow
 def test_frozen_tied_and_autocast_layers_and_other_seeds():
     @on_ranks(2)
     def _(rank):

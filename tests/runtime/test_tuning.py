@@ -10,6 +10,7 @@ from launching import CLUSTERS
 from models import Task, build
 from ranks import on_ranks
 from reference import assert_covered, check_training, plan_of, trainer_for
+from tiers import slow
 from torch import nn
 
 import loftnn
@@ -18,7 +19,7 @@ from loftnn.host import usable_cores
 LAN = loftnn.Cluster.load(CLUSTERS / "lan.toml")
 
 
-@pytest.mark.parametrize(("maker", "cut"), [(models.unet, "middle"), (models.gpt, "blocks.1")])
+@pytest.mark.parametrize(("maker", "cut"), [(models.unet, "middle"), slow(models.gpt, "blocks.1")])
 def test_deferring_every_weight_gradient_in_channels_last_gives_the_same_gradients(maker, cut):
     @on_ranks(3)
     def results(rank):

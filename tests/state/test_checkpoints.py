@@ -50,6 +50,7 @@ def test_a_run_goes_on_through_other_plans_and_rank_counts_without_shared_files(
     torch.testing.assert_close(weights, unbroken.reference(8)[0], **unbroken.TOLERANCE)
 
 
+@pytest.mark.slow
 def test_under_one_plan_dropout_batchnorm_and_tied_weights_go_on_to_the_bit(tmp_path):
     @on_ranks(2)
     def _(rank):

@@ -7,6 +7,7 @@ from models import build
 from ranks import on_ranks
 from reference import assert_covered, check_step, plan_of, trainer_for
 from safetensors.torch import save_file, save_model
+from tiers import slow
 from torch import nn
 
 import loftnn
@@ -21,7 +22,7 @@ def on_meta(maker):
     return task, real
 
 
-@pytest.mark.parametrize("maker", [models.gpt, models.llama])
+@pytest.mark.parametrize("maker", [models.gpt, slow(models.llama)])
 def test_a_model_on_meta_gets_its_stage_from_safetensors(maker, tmp_path):
     save_model(build(maker).model, tmp_path / "model.safetensors")  # a tied tensor is there once
 

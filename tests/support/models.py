@@ -33,6 +33,21 @@ def resnet18(rows):
     return Task(torchvision.models.resnet18(num_classes=10), *images(rows, 32))
 
 
+class NarrowResNet(torchvision.models.ResNet):
+    """The layers of resnet18, with 64 channels throughout."""
+
+    def __init__(self):
+        super().__init__(torchvision.models.resnet.BasicBlock, [2, 2, 2, 2])
+        self.fc = nn.Linear(64, 10)
+
+    def _make_layer(self, block, _channels, *arguments, **options):
+        return super()._make_layer(block, 64, *arguments, **options)
+
+
+def narrow_resnet(rows):
+    return Task(NarrowResNet(), *images(rows, 32))
+
+
 def swin_v2(rows):
     model = swin_transformer.SwinTransformer(
         patch_size=[4, 4],
