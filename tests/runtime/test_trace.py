@@ -40,5 +40,6 @@ def test_a_trace_has_every_pass_and_message_of_all_ranks_on_one_clock(tmp_path):
     trace.save(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert sum(event["ph"] == "X" for event in events) == len(trace.spans) + len(trace.transfers)
-    assert {"forward 1", "reduce", "update", "gradient 0"} < {event["name"] for event in events}
+    names = {event["name"] for event in events}
+    assert {"forward 1", "reduce", "update", "gradient 0 from stage 1 to 0"} < names
     assert len(plot_trace(trace, tmp_path / "trace.png").axes) == 1
