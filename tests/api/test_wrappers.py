@@ -64,6 +64,7 @@ def test_pipeline_parallel_with_given_and_with_balanced_cuts(split_points):
     assert_covered(results)
 
 
+@pytest.mark.slow
 def test_compute_plan_is_the_same_everywhere_and_uses_every_rank_in_order():
     @on_ranks(4)
     def results(rank):

@@ -149,6 +149,7 @@ class LateSkip(nn.Module):
         return self.rest(self.second(self.first(x) + x))
 
 
+@pytest.mark.slow
 def test_a_planned_run_sends_no_raw_input(tmp_path):
     devices = (CLUSTERS / "continuum.toml").read_text().replace("0.45", "0.001")
     (tmp_path / "cluster.toml").write_text(devices)

@@ -49,6 +49,7 @@ def test_a_load_that_passes_with_the_measuring_changes_no_plan():
             assert readings[0] and shares(trainer) == before
 
 
+@pytest.mark.slow
 def test_a_slowed_rank_leads_to_a_new_plan_and_the_same_weights():
     @on_ranks(2)
     def _(rank):

@@ -1,10 +1,14 @@
 """A run that nothing disturbs, in plain PyTorch, and the same run under a Trainer."""
 
+import contextlib
+from unittest import mock
+
 import models
 import torch
 from torch.optim import lr_scheduler
 
 import loftnn
+from loftnn.measure import links, speed, survey
 
 TOLERANCE = {"rtol": 1e-8, "atol": 1e-9}
 
@@ -71,9 +75,14 @@ def reference(steps, batch=batch, by_hand=lambda *_: None, scheduler=scheduler):
 
 def new_trainer(plan=None, model=None, loss_fn=models.Task.loss_fn, **options):
     options = {"sample": batch(0), "scheduler": scheduler, "max_grad_norm": 0.5, **options}
-    return loftnn.Trainer(
-        model or new_model(), loss_fn, optimizer, plan=plan, device="cpu", **options
-    )
+    with contextlib.ExitStack() as briefly:
+        if isinstance(plan, loftnn.Plan):  # any plan will do for the survivors of a fault
+            briefly.enter_context(mock.patch.object(links, "_LARGEST_BYTES", 128 << 10))
+            briefly.enter_context(mock.patch.object(speed, "_SECONDS", 0.02))
+            briefly.enter_context(mock.patch.object(survey, "_SPEED_SECONDS", 0.04))
+        return loftnn.Trainer(
+            model or new_model(), loss_fn, optimizer, plan=plan, device="cpu", **options
+        )
 
 
 def pipeline(count):
