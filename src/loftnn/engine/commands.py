@@ -177,6 +177,7 @@ class Close(Command):
     def run(self, engine: Engine) -> None:
         for hook in engine.hooks:
             hook.finalise_model()
+            hook.before_close()
         engine.job.transport.barrier(CLOSING)
 
 

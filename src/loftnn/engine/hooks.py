@@ -27,6 +27,9 @@ class StepHook:
     def finalise_model(self) -> None:
         """Runs on all ranks before the script gets the whole model, and before the job closes."""
 
+    def before_close(self) -> None:
+        """Runs on all ranks, followers too, before any of them leaves the job."""
+
     def checkpoint_folder(self, path: Path, saving: bool) -> Path:
         """The folder that is used when the script names `path`."""
         return path

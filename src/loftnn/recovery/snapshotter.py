@@ -67,6 +67,9 @@ class Snapshotter(StepHook):
     def after_load(self, facts: dict[str, Any]) -> None:
         self.secure()
 
+    def before_close(self) -> None:
+        self._membership.inviting = False  # a quicker rank's next job must not rejoin this one
+
     def secure(self) -> None:
         """Every rank calls this. Afterwards the present state outlives a loss."""
         if self._taken_version != self._engine.progress.version:
