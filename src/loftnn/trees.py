@@ -5,6 +5,8 @@ from collections import UserDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
+from torch import Tensor
+
 
 @dataclasses.dataclass(frozen=True)
 class Structure:
@@ -44,9 +46,15 @@ def flatten(nest: Any) -> tuple[list[Any], Structure]:
     return leaves, _walk(nest, leaves)
 
 
-def map_leaves(function: Callable[[Any], Any], nest: Any) -> Any:
+def tensors_in(nest: Any) -> list[Tensor]:
+    """The leaves that are tensors, in order."""
+    return [leaf for leaf in flatten(nest)[0] if isinstance(leaf, Tensor)]
+
+
+def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
+    """A copy of the containers, in which each tensor is replaced by what `function` gives."""
     leaves, structure = flatten(nest)
-    return structure.build(map(function, leaves))
+    return structure.build(function(x) if isinstance(x, Tensor) else x for x in leaves)
 
 
 def _walk(nest: Any, leaves: list[Any]) -> Structure:

@@ -26,11 +26,11 @@ import loftnn
 from loftnn import Plan, Stage
 from loftnn.errors import InputError, RankFailedError
 from loftnn.net.link import Link
-from loftnn.trees import map_leaves
+from loftnn.trees import map_tensors
 
 
 def rows_of(task, rows):
-    return map_leaves(lambda x: x[rows], (task.inputs, task.targets))
+    return map_tensors(lambda x: x[rows], (task.inputs, task.targets))
 
 
 def local_trainer(task, sample, plan, optimizer=sgd, **options):

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +24,7 @@ from loftnn.runtime.backward import after_this_backward
 from loftnn.runtime.ownership import whole_on
 from loftnn.runtime.transaction import BufferWatch
 from loftnn.state.distributed_model import DistributedModel
-from loftnn.trees import flatten, map_leaves
+from loftnn.trees import map_tensors, tensors_in
 
 _joining = contextvars.ContextVar("joining", default=False)
 
@@ -68,16 +68,14 @@ class GradientSync:
         job, module = self._job, self._state.given
         self._end_failed_sum()
         if job.device.type != "cpu":
-            args, kwargs = map_leaves(
-                lambda x: x.to(job.device) if isinstance(x, Tensor) else x, (args, kwargs)
-            )
+            args, kwargs = map_tensors(lambda x: x.to(job.device), (args, kwargs))
         self._progress = self._progress.after_batch(module.training)
         with randomness.protected(job.device):
             randomness.reseed(self._progress.next_seed(module.training, job.rank), job.device)
             outputs = module(*args, **kwargs)
         if torch.is_grad_enabled() and len(self._replicas.ranks) > 1:
             self._sync_wanted = sync
-            self._expect_backward((*args, *kwargs.values()), outputs)
+            self._expect_backward((args, kwargs), outputs)
         return outputs
 
     @contextlib.contextmanager
@@ -130,7 +128,7 @@ class GradientSync:
             if parameter.requires_grad and name not in self._hooks:
                 hook = functools.partial(_on_gradient, weakref.ref(self))
                 self._hooks[name] = parameter.register_post_accumulate_grad_hook(hook)
-        sized = (len(x) for x in _tensors_in(inputs) if x.dim())
+        sized = (len(x) for x in tensors_in(inputs) if x.dim())
         uncounted = [rows := next(sized, 1)]
         self._last_rows, reference = rows, weakref.ref(self)
 
@@ -138,7 +136,7 @@ class GradientSync:
             if uncounted and (alive := reference()) is not None:
                 alive._reached_rows += uncounted.pop()
 
-        for output in _tensors_in([outputs]):
+        for output in tensors_in(outputs):
             if output.grad_fn is not None:
                 output.grad_fn.register_prehook(reached)
 
@@ -224,12 +222,6 @@ class GradientSync:
             ):
                 rank = self._job.process.rank
                 raise LoftError(f"The backward pass on rank {rank} did not finish.")
-
-
-def _tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    for value in values:
-        leaves = [value] if isinstance(value, Tensor) else flatten(value)[0]
-        yield from (leaf for leaf in leaves if isinstance(leaf, Tensor))
 
 
 def _on_gradient(sync: "weakref.ref[GradientSync]", parameter: Tensor) -> None:

@@ -4,8 +4,6 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 from loftnn.comm.consistency import CLOSING
 from loftnn.engine.modes import Modes
 from loftnn.engine.optimizer import LocalOptimizer
@@ -16,7 +14,7 @@ from loftnn.graph.inputs import Batch
 from loftnn.runtime.work import GlobalBatch, LocalSamples, split_sample
 from loftnn.serialization import from_json
 from loftnn.state.distributed_model import DistributedModel
-from loftnn.trees import flatten
+from loftnn.trees import tensors_in
 
 
 class NoSamples(InputError):
@@ -119,7 +117,7 @@ class LocalData:
 
     def _read(self, inputs: Any, targets: Any, with_loss: bool) -> tuple[Any, Any]:
         """This rank's inputs and targets as batches. Both are None if it has no samples."""
-        sized = [x for x in flatten(inputs)[0] if isinstance(x, Tensor) and x.dim()]
+        sized = [x for x in tensors_in(inputs) if x.dim()]
         if inputs is None or (sized and not len(sized[0])):
             return None, None
         batch = Batch.of_inputs(inputs, self._like)

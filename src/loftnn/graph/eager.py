@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from loftnn.errors import CaptureError
 from loftnn.graph.inputs import is_plain
 from loftnn.graph.trial import CallRecord, OpaqueObject, TensorInfo, Trial
-from loftnn.trees import Structure, flatten
+from loftnn.trees import Structure, flatten, tensors_in
 
 
 class Untraceable(Exception):
@@ -62,9 +62,8 @@ class EagerCall:
         )
         recompute = self.record.checkpointed and torch.is_grad_enabled()
         output = checkpoint(run, *args, use_reentrant=False) if recompute else run(*args)
-        leaves, _ = flatten(output)
-        results = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-        constants = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
+        results = tensors_in(output)
+        constants = [leaf for leaf in flatten(output)[0] if not isinstance(leaf, Tensor)]
         if (
             constants
             != [entry for entry in self.record.outputs if not isinstance(entry, TensorInfo)]
@@ -105,9 +104,8 @@ def describe_call(
     kinds = [next((k for k in (Tensor, torch.SymInt) if isinstance(v, k)), v) for v in leaves]
     if not all(isinstance(kind, type) or is_plain(kind) for kind in kinds):
         raise Untraceable(f"{name} must run eagerly, and gets a number that depends on a tensor")
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     sizes = [leaf for leaf in leaves if isinstance(leaf, torch.SymInt)]
-    return EagerCall(name, record, structure, kinds), tensors, sizes
+    return EagerCall(name, record, structure, kinds), tensors_in(leaves), sizes
 
 
 def output_shapes(

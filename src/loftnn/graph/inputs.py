@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from loftnn.errors import InputError
-from loftnn.trees import Structure, flatten
+from loftnn.trees import Structure, flatten, tensors_in
 
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
 
@@ -37,7 +37,7 @@ class Batch:
         if isinstance(inputs, Batch):
             return inputs
         leaves, structure = flatten(inputs)
-        sized = [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.dim()]
+        sized = [tensor for tensor in tensors_in(leaves) if tensor.dim()]
         if not sized:
             raise InputError(
                 f"The inputs are a {type(inputs).__name__} without a tensor that has rows. Pass a "
@@ -57,7 +57,7 @@ class Batch:
         leaves, structure = flatten(targets)
         batched = tuple(_has_rows(leaf, rows) for leaf in leaves)
         if targets is not None and not any(batched):
-            found = [list(leaf.shape) for leaf in leaves if isinstance(leaf, Tensor)]
+            found = [list(tensor.shape) for tensor in tensors_in(leaves)]
             raise InputError(
                 f"The inputs have {rows} rows, but no target tensor has: the targets are "
                 f"{found[:4] or type(targets).__name__}. Put the samples on dimension 0 of a "

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from loftnn.accelerator import is_gpu
@@ -14,7 +14,7 @@ from loftnn.graph.inputs import Batch
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.state import ModelState
 from loftnn.graph.trial import without_saving
-from loftnn.trees import flatten
+from loftnn.trees import tensors_in
 
 
 def gains_from_channels_last(state: ModelState, device: torch.device) -> bool:
@@ -47,8 +47,7 @@ def allows_channels_last(state: ModelState, sample: Batch, device: torch.device)
                 with stand_ins.installed(), without_saving(), layout:
                     if evaluating:
                         state.model.eval()
-                    leaves = flatten(sample.resized(3, device).call_model(state.model))[0]
-                found.append([leaf for leaf in leaves if isinstance(leaf, Tensor)])
+                    found.append(tensors_in(sample.resized(3, device).call_model(state.model)))
             if not all(is_close(*pair) for pair in zip(*found, strict=True)):
                 return False
     except Exception:

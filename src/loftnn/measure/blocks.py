@@ -11,7 +11,7 @@ from loftnn.graph.inputs import Batch
 from loftnn.graph.nodes import Node
 from loftnn.graph.partition import Partition
 from loftnn.graph.state import ModelState
-from loftnn.trees import flatten
+from loftnn.trees import tensors_in
 
 Values = dict[Node, Any]
 
@@ -92,7 +92,7 @@ class Blocks:
                 if block < len(self) - 1:
                     return produced, [], []
                 output = code.graph.build_output(computed)
-            outputs = [leaf for leaf in flatten(output)[0] if isinstance(leaf, Tensor)]
+            outputs = tensors_in(output)
             if self.loss:
                 return produced, outputs, [self.loss[0](output, targets)]
             return produced, outputs, [x.log_softmax(-1) for x in outputs if x.requires_grad]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from loftnn.graph import randomness
 from loftnn.graph.state import ModelState
 from loftnn.measure.devices import work_clock
-from loftnn.trees import flatten
+from loftnn.trees import tensors_in
 
 OptimizerFactory = Callable[[list[tuple[str, nn.Parameter]]], torch.optim.Optimizer]
 
@@ -99,6 +99,6 @@ def _measure(
         start = work_clock(device)
         optimizer.step()
         seconds.append(work_clock(device) - start)
-    kept = flatten(list(optimizer.state.values()))[0]
+    kept = tensors_in(optimizer.state)
     size = sum(parameter.nbytes for parameter in ours)
-    return min(seconds) / size, sum(x.nbytes for x in kept if isinstance(x, Tensor)) / size
+    return min(seconds) / size, sum(x.nbytes for x in kept) / size

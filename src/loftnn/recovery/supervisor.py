@@ -30,7 +30,7 @@ from loftnn.recovery.membership import Round
 from loftnn.recovery.reports import Inventory, Report, changes_at, exchange_reports
 from loftnn.recovery.restoring import Unrecoverable, restore
 from loftnn.recovery.snapshotter import Secure, Snapshotter
-from loftnn.trees import map_leaves
+from loftnn.trees import map_tensors
 
 log = logging.getLogger("loftnn")
 
@@ -120,8 +120,7 @@ class Supervisor:
                 version, command, Modes.of(engine.state, self._job.device)
             )
         elif command.read_only:
-            copy = map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, command)
-            again = copy, Modes.of(engine.state, self._job.device)
+            again = map_tensors(Tensor.clone, command), Modes.of(engine.state, self._job.device)
         try:
             result = self._run_until_done(command)
         except Exception as error:

@@ -29,7 +29,7 @@ from loftnn.runtime.tied_weights import TIED_OPS, TiedWeights
 from loftnn.runtime.trace import recorded
 from loftnn.runtime.transaction import Transaction
 from loftnn.runtime.work import Purpose, Work
-from loftnn.trees import flatten, map_leaves
+from loftnn.trees import map_tensors, tensors_in
 
 _BACKWARD_PASSES = (Op.BACKWARD, Op.BACKWARD_INPUTS, Op.BACKWARD_WEIGHTS)
 
@@ -125,11 +125,8 @@ class StageRunner:
         )
 
     def _forward(self, instruction: Instruction) -> None:
-        microbatch, partition, code = (
-            instruction.microbatch,
-            self._program.partition,
-            self._program.code,
-        )
+        microbatch = instruction.microbatch
+        partition, code = self._program.partition, self._program.code
         piece, is_last = self._piece(instruction), instruction.stage == len(self._plan.stages) - 1
         read = code.inputs_read if code else None
         inputs = self._batch.feeds[0].piece(microbatch, piece.rows, read)
@@ -159,12 +156,9 @@ class StageRunner:
     def _finish_forward(self, microbatch: int, outputs: Any, watcher: Watcher) -> None:
         work, piece = self.work, self._pieces[microbatch]
         if self._plan.channels_last:  # the caller's code may count on the usual layout
-            outputs = map_leaves(
-                lambda x: x.contiguous() if isinstance(x, Tensor) and x.dim() == 4 else x, outputs
-            )
+            outputs = map_tensors(lambda x: x.contiguous() if x.dim() == 4 else x, outputs)
         if work.keep_outputs or work.purpose is Purpose.PREDICTION:
-            kept = map_leaves(lambda x: x.detach() if isinstance(x, Tensor) else x, outputs)
-            self.outputs.append((piece.rows, kept))
+            self.outputs.append((piece.rows, map_tensors(Tensor.detach, outputs)))
         if work.batch.targets is None:
             return
         targets = self._batch.feeds[1].piece(microbatch, piece.rows)
@@ -173,10 +167,7 @@ class StageRunner:
         if not work.backward:
             return
         if not loss.scale:  # nothing counts here, and the loss is NaN
-            leaves = flatten(outputs)[0]
-            piece.roots = [
-                x for x in leaves if isinstance(x, Tensor) and x.requires_grad and x.dim()
-            ]
+            piece.roots = [x for x in tensors_in(outputs) if x.requires_grad and x.dim()]
             piece.root_gradients = [torch.zeros_like(root) for root in piece.roots]
         elif loss.value.requires_grad:
             piece.roots = [loss.value]
@@ -200,10 +191,8 @@ class StageRunner:
     def _send(self, instruction: Instruction) -> None:
         partition, peer, rows = self._program.partition, instruction.peer, instruction.rows
         assert partition is not None
-        first = (
-            rows.start
-            == self._batch.pieces[instruction.microbatch][instruction.peer_stage][peer].start
-        )
+        theirs = self._batch.pieces[instruction.microbatch][instruction.peer_stage][peer]
+        first = rows.start == theirs.start
         nodes = partition.crossings[instruction.stage, instruction.peer_stage]
         message = self._piece(instruction).outgoing(partition.graph, nodes, peer, rows, first)
         # Only training is lossy, so that an evaluation tells how good the model itself is.

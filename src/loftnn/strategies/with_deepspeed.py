@@ -16,7 +16,7 @@ from loftnn.errors import InputError, LoftError
 from loftnn.files import read_settings
 from loftnn.runtime.backward import after_each_backward
 from loftnn.strategies.base import Options, TorchDistributedStrategy, Wrapped, import_engine
-from loftnn.trees import map_leaves
+from loftnn.trees import map_tensors
 
 _DEFAULTS = {"gradient_clipping": 0.0}  # DeepSpeed would clip at 1
 # ZeRO flattens the parameters, which changes nothing for these.
@@ -167,10 +167,7 @@ class _EngineOptimizer(Optimizer):
 
     def state_dict(self) -> Any:
         # ZeRO gives views that autograd tracks, which cannot be copied.
-        return map_leaves(
-            lambda leaf: leaf.detach() if isinstance(leaf, torch.Tensor) else leaf,
-            self._engine.optimizer.state_dict(),
-        )
+        return map_tensors(torch.Tensor.detach, self._engine.optimizer.state_dict())
 
     def load_state_dict(self, state_dict: Any) -> None:
         if self._engine.zero_optimization_stage():  # it picks this worker's from a list
