@@ -222,8 +222,9 @@ def replicas_of(plan: Plan) -> list[list[int]]:
     return [list(row_shares(stage)) for stage in plan.stages]
 
 
-def ranks_of(plan: Plan) -> set[int]:
-    return {rank for stage in plan.stages for rank in stage.ranks}
+def ranks_of(plan: Plan) -> list[int]:
+    """The ranks that the plan uses, in the order of its stages."""
+    return [rank for stage in plan.stages for rank in stage.ranks]
 
 
 def renumbered(plan: Plan, numbers: Mapping[int, int]) -> Plan:

@@ -145,7 +145,7 @@ def with_group_ranks(plan: Plan, job: Job) -> Plan:
     """Renumbers a script's plan, to the numbers that its ranks have in the present group."""
     if (global_ranks := job.global_ranks) == list(range(job.process.world_size)):
         return plan
-    if others := ranks_of(plan) - set(global_ranks):
+    if others := set(ranks_of(plan)) - set(global_ranks):
         raise PlanError(
             f"The plan uses {format_ranks(others)}, but this site has "
             f"{format_ranks(global_ranks)}. Give each rank the plan of its own site."

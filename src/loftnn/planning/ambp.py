@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from loftnn.plan import Plan, Stage, row_shares, shares_of
 from loftnn.planning.cost_model import Problem
-from loftnn.planning.memory import Load
+from loftnn.planning.memory import Load, StageMemory
 from loftnn.planning.pieces import cut_into_pieces
 from loftnn.planning.schedule import deferred_microbatches
 from loftnn.planning.simulator import Simulator, first_blocks, simulated_seconds
@@ -34,7 +34,7 @@ class MemoryFitter:
     def __init__(self, plan: Plan, problem: Problem) -> None:
         self._plan, self._problem, self._cost_model = plan, problem, problem.cost_model
         self._blocks = list(itertools.pairwise(first_blocks(plan, problem.cost_model)))
-        self._memory = [problem.cost_model.memory.stages(*pair) for pair in self._blocks]
+        self._memory = [StageMemory(problem.cost_model.memory, *pair) for pair in self._blocks]
         pieces = cut_into_pieces(plan, problem.rows, problem.cost_model.costs.least_rows)
         self._microbatches, self.simulated_pieces = len(pieces), 0
         self._seconds = functools.cache(self._simulate)
@@ -58,9 +58,7 @@ class MemoryFitter:
         count = len(self._blocks)
         requests = [simulator.in_flight(slack) for slack in slacks]
         options = [self._fitted(counts, self._problem.options.use_ambp) for counts in requests]
-        if any(
-            plan and stage.budget < 1 for plan in options for stage in (plan or self._plan).stages
-        ):
+        if any(stage.budget < 1 for plan in options if plan for stage in plan.stages):
             depths = [min(count - number, self._microbatches) for number in range(count)]
             options += [self._fitted(depths, True), self._fitted(requests[0], False)]
         seconds = {plan: self._seconds(plan) for plan in dict.fromkeys(options) if plan}
@@ -111,11 +109,8 @@ class MemoryFitter:
         seconds = (other.predicted_step_seconds or 0) * (_LEAST_GAIN if more else 1)
         # Fewer in flight would leave no room for jitter, so that too must gain.
         fewer = any(new[0] < old[0] for new, old in zip(_held(other), _held(plan), strict=True))
-        return (
-            other
-            if seconds * (_LEAST_GAIN if fewer else 1) <= (plan.predicted_step_seconds or 0)
-            else plan
-        )
+        seconds *= _LEAST_GAIN if fewer else 1
+        return other if seconds <= (plan.predicted_step_seconds or 0) else plan
 
     def _with_held(self, plan: Plan, held: Sequence[Sequence[int]]) -> Plan | None:
         stages, most = [], self._microbatches

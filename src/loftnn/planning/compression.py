@@ -23,11 +23,10 @@ def with_compression(plan: Plan, problem: Problem) -> Plan:
         return plan
     network = problem.cost_model.network
     simulator = Simulator(plan, problem.cost_model, problem.rows)
-    stage = {rank: n for n, found in enumerate(plan.stages) for rank in found.ranks}
     groups: dict[tuple[int, int], set[tuple[int, int]]] = defaultdict(set)
     for span in simulator.run().transfers:
         if network.compressed[link := (span.rank, span.instruction.peer)]:
-            groups[stage[link[0]], stage[link[1]]].add(link)
+            groups[span.instruction.stage, span.instruction.peer_stage].add(link)
     for number, route in enumerate(simulator.routes):
         if network.sum_cost(route).compressed:
             groups[number, number].update(compressible_links(route))

@@ -3,7 +3,8 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -135,6 +136,9 @@ class Problem:
     @property
     def ranks(self) -> range:
         return range(len(self.cost_model.capacities))
+
+    def with_options(self, **changes: Any) -> "Problem":
+        return replace(self, options=replace(self.options, **changes))
 
     @functools.cached_property
     def first_stage_ranks(self) -> set[int]:

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -181,15 +181,19 @@ def _with_data_first(layout: Layout, problem: Problem) -> Layout:
     """The layout, changed if need be so that its first stage is on ranks that have the data."""
     data_ranks = problem.first_stage_ranks
     if problem.local_rows:
-        others = (tuple(rank for rank in group if rank not in data_ranks) for group in layout)
-        return (tuple(problem.local_rows), *filter(None, others))
+        return (tuple(problem.local_rows), *_without(layout, data_ranks))
     if problem.own_loop or data_ranks.issuperset(layout[0]):
         return layout
     fastest = min(data_ranks, key=lambda rank: problem.cost_model.whole_seconds(rank, problem.rows))
     found = (tuple(rank for rank in group if rank in data_ranks) for group in layout)
     first = next(filter(None, found), (fastest,))
-    rest = (tuple(rank for rank in group if rank not in first) for group in layout)
-    return (first, *filter(None, rest))
+    return (first, *_without(layout, first))
+
+
+def _without(layout: Layout, ranks: Collection[int]) -> Layout:
+    """The layout less those ranks, and less the stages that then have none."""
+    groups = (tuple(rank for rank in group if rank not in ranks) for group in layout)
+    return tuple(filter(None, groups))
 
 
 def _initial_layouts(problem: Problem) -> Iterator[Layout]:
@@ -260,12 +264,11 @@ def _neighbours(layout: Layout, problem: Problem) -> Iterator[Layout]:
     for gathered in dict.fromkeys(
         tuple(sorted({*unused, *slow[n:]})) for n in range(len(slow), 1, -1)
     ):
-        others = (tuple(rank for rank in group if rank not in gathered) for group in layout)
-        without = tuple(filter(None, others))
+        without = _without(layout, gathered)
         for n in range(len(without) + 1) if len(gathered) > 1 else ():
             yield (*without[:n], gathered, *without[n:])
     for rank in (*unused, *used):
-        without = tuple(g for g in (tuple(r for r in group if r != rank) for group in layout) if g)
+        without = _without(layout, [rank])
         if without:
             yield without
         for n in range(len(without) + 1):

@@ -24,7 +24,7 @@ from loftnn.plan import Plan, Stage, shares_of
 from loftnn.planning import shares
 from loftnn.planning.cost_model import PIECE_SECONDS, Problem, after_backward_seconds
 from loftnn.planning.costs import FORWARD, running_total
-from loftnn.planning.memory import Load
+from loftnn.planning.memory import Load, StageMemory
 from loftnn.planning.network import Ranks, SumCost
 from loftnn.planning.pieces import split
 from loftnn.planning.sharding import sharded_seconds
@@ -84,8 +84,8 @@ class Cuts:
         self.blocks = np.arange(1, cost_model.blocks) if blocks is None else blocks
         edges = np.array([0, *self.blocks, cost_model.blocks])
         self._places = np.searchsorted(edges, np.arange(cost_model.blocks + 1))
-        self._memory = cost_model.memory.stages(edges[:, None], edges)
-        self._whole = cost_model.memory.stages(0, cost_model.blocks)
+        self._memory = StageMemory(cost_model.memory, edges[:, None], edges[None])
+        self._whole = StageMemory(cost_model.memory, 0, cost_model.blocks)
         self._allowed = problem.options.use_ambp
         self._table = functools.lru_cache(2048)(self._least_recomputation)
         # Twice, since a part of the model has messages and copies that the whole has not.
@@ -356,11 +356,8 @@ class Estimator:
             busy.append(per_row * cost_model.network.seconds(*pairs, rows) + fixed * per_byte)
             delay = cost_model.cluster.delay_seconds[pairs].max()
             latency.append(busy[-1] + delay + cost_model.tied_bytes * per_byte)
-        media = (
-            cost_model.cluster.media[senders[0], receivers[0]],
-            cost_model.cluster.media[receivers[0], senders[0]],
-        )
-        turn = busy[0] + busy[1] if media[0] == media[1] >= 0 else np.maximum(*busy)
+        media, a, b = cost_model.cluster.media, senders[0], receivers[0]
+        turn = busy[0] + busy[1] if media[a, b] == media[b, a] >= 0 else np.maximum(*busy)
         hop = np.stack([latency[0], latency[0] + latency[1], (self.microbatches - 1) * turn])
         changing = len(before.ranks) > 1 and before == self.local_group(before.ranks)
         alike = before.counts == after.counts and not changing

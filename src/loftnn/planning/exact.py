@@ -14,7 +14,7 @@ import numpy as np
 
 from loftnn.cluster import Array
 from loftnn.errors import PlanError
-from loftnn.plan import Plan
+from loftnn.plan import Plan, ranks_of
 from loftnn.planning import shares
 from loftnn.planning.cost_model import Problem
 from loftnn.planning.costs import FORWARD, running_total
@@ -54,7 +54,7 @@ def plan_exact(
     if not problem.own_loop and len(ranks) <= EVERY_ORDER_DEVICES:
         searches = [(ranks, _any_order(problem), False)]
     elif not problem.own_loop:
-        orders = [tuple(rank for stage in plan.stages for rank in stage.ranks) for plan in hints]
+        orders = [tuple(ranks_of(plan)) for plan in hints]
         orders = [*list(dict.fromkeys(orders))[:_GOOD_ORDERS], ranks]
         searches = [(order, _last_in_order, True) for order in dict.fromkeys(orders)]
     for (order, choices, use_all), estimator in itertools.product(searches, estimators):

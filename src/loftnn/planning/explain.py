@@ -2,12 +2,12 @@
 
 import itertools
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from loftnn.errors import PlanError
-from loftnn.plan import Plan, row_shares, shares_of, stage_of
+from loftnn.plan import Plan, ranks_of, row_shares, shares_of, stage_of
 from loftnn.planning.ambp import MemoryFitter
 from loftnn.planning.compression import with_compression
 from loftnn.planning.cost_model import Problem
@@ -25,9 +25,7 @@ def explained_plan(problem: Problem) -> Plan:
     """Finds the best plan, and adds its predictions and its explanation. Raises if none fits."""
     plan = find_plan(problem)
     baselines = {
-        name: find_plan(
-            replace(problem, options=replace(problem.options, parallelism=name)), quick=True
-        )
+        name: find_plan(problem.with_options(parallelism=name), quick=True)
         for name in _BASELINES
         if len(problem.ranks) > 1 and name != problem.options.parallelism
     }
@@ -74,10 +72,10 @@ def explained_plan(problem: Problem) -> Plan:
 
 
 def _busy_seconds(simulation: Simulation) -> Mapping[int, float]:
-    busy: Counter[int] = Counter()
+    busy: dict[int, float] = defaultdict(float)
     for span in simulation.spans:
         if span.instruction.op in COMPUTING:
-            busy[span.rank] += span.end_seconds - span.start_seconds  # type: ignore[assignment]
+            busy[span.rank] += span.seconds
     return busy
 
 
@@ -133,27 +131,24 @@ def _bottleneck(plan: Plan, problem: Problem, simulation: Simulation) -> str:
             else "the shared link"
         )
         link += f" ({format_rate(cluster.bytes_per_second[pair])})"
-        loads[link] = loads.get(link, 0.0) + span.end_seconds - span.start_seconds
+        loads[link] = loads.get(link, 0.0) + span.seconds
     for number, stage in enumerate(plan.stages):
         sums = [
             s for s in simulation.spans if s.instruction.op is Op.REDUCE and s.rank in stage.ranks
         ]
         if sums:
-            loads[f"summing the gradients of stage {number}"] = min(
-                s.end_seconds - s.start_seconds for s in sums
-            )
+            loads[f"summing the gradients of stage {number}"] = min(s.seconds for s in sums)
     worst = max(loads, key=loads.__getitem__)
     return f"Bottleneck: {worst}, for {loads[worst] / simulation.step_seconds:.0%} of the step."
 
 
 def _why_this_order(plan: Plan, problem: Problem) -> Iterator[str]:
-    used = [rank for stage in plan.stages for rank in stage.ranks]
     if len(problem.first_stage_ranks) < len(problem.ranks):
         yield f"The first stage stays with the data, on {format_ranks(plan.stages[0].ranks)}."
     if [sorted(stage.ranks) for stage in plan.stages] != sorted(
         sorted(s.ranks) for s in plan.stages
     ):
-        in_order = iter(sorted(used))
+        in_order = iter(sorted(ranks_of(plan)))
         layout = tuple(tuple(itertools.islice(in_order, len(stage.ranks))) for stage in plan.stages)
         other = find_plan(problem, quick=True, layouts=[layout])
         cost = f"would take {format_seconds(seconds_of(other))}" if other else "are not possible"
@@ -162,7 +157,7 @@ def _why_this_order(plan: Plan, problem: Problem) -> Iterator[str]:
 
 def _why_left_out(plan: Plan, problem: Problem) -> Iterator[str]:
     cost_model, layout = problem.cost_model, tuple(tuple(stage.ranks) for stage in plan.stages)
-    used = [rank for group in layout for rank in group]
+    used = ranks_of(plan)
     rates = cost_model.cluster.bytes_per_second
     alike: dict[object, list[int]] = {}
     for rank in sorted(set(problem.ranks) - set(used)):
@@ -176,9 +171,7 @@ def _why_left_out(plan: Plan, problem: Problem) -> Iterator[str]:
         joined = (*layout[:home], (*layout[home], rank), *layout[home + 1 :])
         narrowed = problem
         if len(used) > 16:  # one number of microbatches keeps this quick
-            narrowed = replace(
-                problem, options=replace(problem.options, num_microbatches=plan.num_microbatches)
-            )
+            narrowed = problem.with_options(num_microbatches=plan.num_microbatches)
         other = find_plan(
             narrowed, quick=True, layouts=[joined, ((rank,), *layout), (*layout, (rank,))]
         )

@@ -6,7 +6,6 @@ arrays, so that a search can ask about many stages at once.
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,29 +31,29 @@ class Load(NamedTuple):
 
 
 class MemoryModel:
-    """Tables of a model's memory needs, from which `stages` gives those of any run of blocks."""
+    """Tables of a model's memory needs, from which a `StageMemory` is made."""
 
     def __init__(self, costs: BlockCosts) -> None:
         sizes, count = costs.sizes, len(costs.starts)
         self.segments = Segments(sizes)
-        self._count, self._output_per_row = count, sizes.output_per_row
-        self._trainable = running_total(sizes.trainable)
-        self._state = running_total(sizes.parameters)
-        self._state += self._trainable * (1 + costs.optimizer_bytes_per_byte)
+        self.sizes, self.count = sizes, count
+        self.trainable = running_total(sizes.trainable)
+        self.state = running_total(sizes.parameters)
+        self.state += self.trainable * (1 + costs.optimizer_bytes_per_byte)
         trainable_part = np.divide(sizes.trainable, sizes.parameters.clip(1))
-        self._shardable = running_total(
+        self.shardable = running_total(
             sizes.shardable * (1 + trainable_part * (1 + costs.optimizer_bytes_per_byte))
         )
-        self._linear_values = running_total(sizes.linear_values)
-        self._saved = running_total(sizes.saved)
-        self._freed = running_total(sizes.saved * self.segments.freed)
-        self._cuts = over_each_cut(sizes.values, count)[0]
-        self._sizes, self._compressing = sizes, costs.compressed_ratio < 1
+        self.linear_values = running_total(sizes.linear_values)
+        self.saved = running_total(sizes.saved)
+        self.freed = running_total(sizes.saved * self.segments.freed)
+        self.cuts = over_each_cut(sizes.values, count)[0]
+        self.compressing = costs.compressed_ratio < 1
 
     @functools.cached_property
-    def _largest(self) -> Array:
+    def largest(self) -> Array:
         """The maxima of several sizes over each run of blocks, indexed [quantity, first, end]."""
-        sizes, count = self._sizes, self._count
+        sizes, count = self.sizes, self.count
         parameters = [sizes.largest_trainable, sizes.largest_trainable * (sizes.shardable == 0)]
         values = np.stack(
             [*sizes.working, *parameters, self.segments.own_bytes, sizes.linear_values.sum(0)]
@@ -65,69 +64,42 @@ class MemoryModel:
         return largest
 
     @functools.cached_property
-    def _tied(self) -> Array:
+    def tied(self) -> Array:
         """The bytes of copies and messages for tied parameters, indexed [first, end]."""
-        firsts, ends = np.ogrid[: self._count + 1, : self._count + 1]
-        total = np.zeros((self._count + 1, self._count + 1))
-        for tie in self._sizes.ties:
+        firsts, ends = np.ogrid[: self.count + 1, : self.count + 1]
+        total = np.zeros((self.count + 1, self.count + 1))
+        for tie in self.sizes.ties:
             owns = (firsts <= tie.source) & (tie.source < ends)
             uses = [(firsts <= user) & (user < ends) for user in tie.users]
             receives, sends = ~owns & np.any(uses, 0), owns & ~np.all(uses, 0)
             total += tie.fixed_bytes * (2 * sends + 3 * receives)
         return total
 
-    def stages(self, first: Any, end: Any) -> "StageMemory":
-        """The memory needs of the stage, or array of stages, from block `first` to `end` - 1."""
-        per_row, fixed, parameter, unshardable, segment, linear = (
-            table[first, end] for table in self._largest
-        )
-        edges = [cuts[first] + cuts[end] for cuts in self._cuts]
-        return StageMemory(
-            first,
-            end,
-            self._saved,
-            self._freed,
-            persistent=self._state[end] - self._state[first] + self._tied[first, end],
-            output_per_row=(end == self._count) * 2 * self._output_per_row,
-            trainable=self._trainable[end] - self._trainable[first],
-            largest_parameter=parameter,
-            largest_unshardable=unshardable,
-            shardable=self._shardable[end] - self._shardable[first],
-            linear_per_row=[total[end] - total[first] for total in self._linear_values],
-            largest_linear_per_row=linear,
-            segment_per_row=segment,
-            compressing=self._compressing,
-            piece=[
-                saved[end] - saved[first] + edge
-                for saved, edge in zip(self._saved, edges, strict=True)
-            ],
-            transient=[per_row + 2 * edges[0], fixed + 2 * edges[1]],
-        )
 
-
-@dataclass(frozen=True)
 class StageMemory:
-    """The bytes that the stages from block `first` to before `end` need.
+    """The bytes that the stage, or array of stages, from block `first` to before `end` needs.
 
     Each pair is (bytes for each row, fixed bytes).
     """
 
-    first: Any
-    end: Any
-    saved: Array  # running totals over all blocks
-    freed: Array
-    persistent: Array  # parameters, gradients and the optimizer's state
-    output_per_row: Array
-    trainable: Array
-    largest_parameter: Array
-    largest_unshardable: Array
-    shardable: Array  # the part of `lasting` that shards would divide
-    linear_per_row: Sequence[Array]  # the inputs of those layers, and their outputs
-    largest_linear_per_row: Array
-    segment_per_row: Array
-    compressing: bool
-    piece: Sequence[Array]  # its activations, if all are kept
-    transient: Sequence[Array]  # what backward and the messages need on top
+    def __init__(self, model: MemoryModel, first: Any, end: Any) -> None:
+        def within(totals: Array) -> Array:
+            return totals[..., end] - totals[..., first]
+
+        self.first, self.end, self.saved, self.freed = first, end, model.saved, model.freed
+        # Parameters, gradients and the optimizer's state, and what shards would divide of them.
+        self.persistent = within(model.state) + model.tied[first, end]
+        self.shardable = within(model.shardable)
+        self.trainable, self.compressing = within(model.trainable), model.compressing
+        self.output_per_row = (end == model.count) * 2 * model.sizes.output_per_row
+        self.linear_per_row = within(model.linear_values)  # those layers' inputs and outputs
+        per_row, fixed, *largest = model.largest[:, first, end]
+        self.largest_parameter, self.largest_unshardable = largest[:2]
+        self.segment_per_row, self.largest_linear_per_row = largest[2:]
+        edges = model.cuts[:, first] + model.cuts[:, end]
+        self.piece = within(model.saved) + edges  # its activations, if all are kept
+        # What backward and the messages need on top.
+        self.transient = [per_row + 2 * edges[0], fixed + 2 * edges[1]]
 
     def peak_bytes(self, load: Load, recomputed_end: Any) -> Array:
         """A rank's peak if it recomputes the blocks before `recomputed_end`.
@@ -174,7 +146,7 @@ class StageMemory:
         )
 
     def _largest_parameter(self, load: Load) -> Array:
-        return np.maximum(self.largest_unshardable, load.part * self.largest_parameter)
+        return np.asarray(np.maximum(self.largest_unshardable, load.part * self.largest_parameter))
 
     def _transient(self, load: Load) -> Array:
         transient = _for_rows(self.transient, load.rows) + self._largest_parameter(load)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from loftnn.plan import Plan, stage_of
+from loftnn.plan import Plan, ranks_of, stage_of
 from loftnn.planning.ambp import MemoryFitter
 from loftnn.planning.cost_model import CostModel, Problem
 from loftnn.planning.search import find_plan
@@ -37,8 +37,7 @@ def _with_more_memory(problem: Problem, extra_bytes: float) -> Problem:
 
 def _shortage(plan: Plan, problem: Problem) -> str:
     peaks, capacities = MemoryFitter(plan, problem).peak_bytes(), problem.cost_model.capacities
-    used = [rank for stage in plan.stages for rank in stage.ranks]
-    rank = max(used, key=lambda rank: peaks[rank] / capacities[rank].limit_bytes)
+    rank = max(ranks_of(plan), key=lambda rank: peaks[rank] / capacities[rank].limit_bytes)
     capacity = capacities[rank]
     name = problem.cost_model.cluster.members[rank].name
     can_recompute = problem.options.use_ambp and any(problem.cost_model.costs.sizes.recomputable)
@@ -55,8 +54,7 @@ def _remedies(problem: Problem, extra_bytes: float) -> str:
     options, remedies = problem.options, []
 
     def helps(**changes: object) -> bool:
-        changed = replace(problem, options=replace(options, **changes))  # type: ignore[arg-type]
-        return find_plan(changed, quick=True) is not None
+        return find_plan(problem.with_options(**changes), quick=True) is not None
 
     if not options.use_ambp and helps(use_ambp=True):
         remedies.append("allow recomputation (use_ambp=True)")

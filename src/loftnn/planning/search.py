@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from loftnn.plan import Plan, Stage, shares_of
+from loftnn.plan import Plan, Stage, ranks_of, shares_of
 from loftnn.planning import exact
 from loftnn.planning.ambp import SLACKS, MemoryFitter
 from loftnn.planning.cost_model import Problem
@@ -149,7 +149,7 @@ def seconds_of(plan: Plan | None) -> float:
 
 
 def _pieces(plan: Plan) -> int:
-    return plan.num_microbatches * sum(len(stage.ranks) for stage in plan.stages)
+    return plan.num_microbatches * len(ranks_of(plan))
 
 
 def _small_changes(plan: Plan, problem: Problem) -> Iterator[Plan]:

@@ -32,11 +32,8 @@ def sharded_seconds(
                 1 / cluster.bytes_per_second[pair] + handling
                 for pair in ((leader, rank), (rank, leader))
             )
-            trip = (
-                cluster.delay_seconds[leader, rank]
-                + cluster.delay_seconds[rank, leader]
-                + 4 * MESSAGE_SECONDS
-            )
+            delays = cluster.delay_seconds
+            trip = delays[leader, rank] + delays[rank, leader] + 4 * MESSAGE_SECONDS
             seconds[FORWARD] += inputs * out + outputs * back + trip
             seconds[INPUTS] += outputs * out + inputs * back + trip
         slowest = np.maximum(slowest, seconds)

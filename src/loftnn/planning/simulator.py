@@ -1,6 +1,7 @@
 """Predicting the time of a step by walking through its schedule."""
 
 import bisect
+import functools
 import heapq
 import itertools
 from collections import defaultdict
@@ -46,6 +47,10 @@ class Span(NamedTuple):
     instruction: Instruction
     start_seconds: float
     end_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return self.end_seconds - self.start_seconds
 
 
 class _Transfer(NamedTuple):
@@ -100,8 +105,8 @@ class Simulator:
             cost_model.network.route(list(row_shares(stage)), size, plan.all_reduce)
             for stage, size in zip(plan.stages, self._sizes, strict=True)
         ]
-        self._compute: dict[tuple[int, int, Op], float] = {}
-        self._transfer: dict[tuple[int, int, int, Op], _Transfer | None] = {}
+        self._compute_seconds = functools.cache(self._time_pass)
+        self._transfer_seconds = functools.cache(self._time_transfer)
 
     def in_flight(self, slack: float = 1.0) -> list[int]:
         """The microbatches that each stage needs in flight to keep working."""
@@ -187,20 +192,13 @@ class Simulator:
 
     def _add_sums(self, clocks: dict[int, float], spans: list[Span]) -> None:
         cost_model = self._cost_model
-        last = {span.rank: span.end_seconds - span.start_seconds for span in spans}
+        last = {span.rank: span.seconds for span in spans}
         for stage, route, size in zip(self._plan.stages, self.routes, self._sizes, strict=True):
             if len(row_shares(stage)) > 1:
-                slowest, cost = (
-                    max(stage.ranks, key=clocks.__getitem__),
-                    self._network.sum_cost(route),
-                )
-                work, overlap = (
-                    cost_model.summing_seconds_per_byte(slowest, cost),
-                    last.get(slowest, 0.0),
-                )
-                end = clocks[slowest] + float(
-                    after_backward_seconds(cost, work, size, np.asarray(overlap))
-                )
+                slowest = max(stage.ranks, key=clocks.__getitem__)
+                cost, overlap = self._network.sum_cost(route), np.asarray(last.get(slowest, 0.0))
+                work = cost_model.summing_seconds_per_byte(slowest, cost)
+                end = clocks[slowest] + float(after_backward_seconds(cost, work, size, overlap))
                 spans += [Span(r, Instruction(Op.REDUCE), clocks[r], end) for r in stage.ranks]
                 clocks.update(dict.fromkeys(stage.ranks, end))
 
@@ -218,45 +216,37 @@ class Simulator:
         )
         return float(np.minimum(one * sum(rows) / rows[0], together).sum())
 
-    def _compute_seconds(self, rank: int, rows: int, op: Op) -> float:
-        if (rank, rows, op) not in self._compute:
-            totals, stage = self._totals(rank, rows), self._stage[rank]
-            first, end = self._first[stage : stage + 2]
-            seconds = sum(totals[n, end] - totals[n, first] for n in _PASSES[op])
-            if INPUTS in _PASSES[op]:
-                seconds += totals[FORWARD, self._recomputed_ends[stage]] - totals[FORWARD, first]
-            if op is Op.FORWARD:
-                seconds += PIECE_SECONDS / self._cost_model.capacities[rank].speed
-            self._compute[rank, rows, op] = float(seconds)
-        return self._compute[rank, rows, op]
+    def _time_pass(self, rank: int, rows: int, op: Op) -> float:
+        totals, stage = self._totals(rank, rows), self._stage[rank]
+        first, end = self._first[stage : stage + 2]
+        seconds = sum(totals[n, end] - totals[n, first] for n in _PASSES[op])
+        if INPUTS in _PASSES[op]:
+            seconds += totals[FORWARD, self._recomputed_ends[stage]] - totals[FORWARD, first]
+        if op is Op.FORWARD:
+            seconds += PIECE_SECONDS / self._cost_model.capacities[rank].speed
+        return float(seconds)
 
-    def _transfer_seconds(self, sender: int, receiver: int, rows: int, op: Op) -> _Transfer | None:
+    def _time_transfer(self, sender: int, receiver: int, rows: int, op: Op) -> _Transfer | None:
         """The times of the message that a sending instruction makes, or None if it makes none."""
-        key = (sender, receiver, rows, op)
-        if key not in self._transfer:
-            back = op in (Op.SEND_GRADIENT, Op.SEND_TIED_GRADIENT)
-            table = self._values if op in (Op.SEND, Op.SEND_GRADIENT) else self._ties
-            pair = (self._stage[sender], self._stage[receiver])
-            self._transfer[key] = None
-            if (sizes := table.get(pair[::-1] if back else pair)) is not None:
-                # A frozen tied parameter is sent once, and not in each step.
-                per_row, fixed = sizes[int(back or op is Op.SEND_TIED)]
-                size, cluster = float(per_row * rows + fixed), self._cost_model.cluster
-                if size or not back:
-                    lossy = table is self._values and self._network.compressed[sender, receiver]
-                    rates = self._network.rates if lossy else cluster.bytes_per_second
-                    rate = float(cluster.bytes_per_second[sender, receiver])
-                    on_wire = size * (self._cost_model.costs.compressed_ratio if lossy else 1)
-                    sending, receiving = (
-                        MESSAGE_SECONDS / self._cost_model.capacities[rank].speed
-                        + size * self._cost_model.handling_seconds_per_byte(rank, lossy)
-                        + on_wire * self._cost_model.packet_seconds_per_byte(rank, rate)
-                        for rank in (sender, receiver)
-                    )
-                    self._transfer[key] = _Transfer(
-                        sending,
-                        size / float(rates[sender, receiver]),
-                        float(cluster.delay_seconds[sender, receiver]),
-                        receiving,
-                    )
-        return self._transfer[key]
+        cost_model, link = self._cost_model, (sender, receiver)
+        back = op in (Op.SEND_GRADIENT, Op.SEND_TIED_GRADIENT)
+        table = self._values if op in (Op.SEND, Op.SEND_GRADIENT) else self._ties
+        pair = (self._stage[sender], self._stage[receiver])
+        if (sizes := table.get(pair[::-1] if back else pair)) is None:
+            return None
+        # A frozen tied parameter is sent once, and not in each step.
+        per_row, fixed = sizes[int(back or op is Op.SEND_TIED)]
+        size = float(per_row * rows + fixed)
+        if back and not size:
+            return None
+        lossy = table is self._values and self._network.compressed[link]
+        rate = float(cost_model.cluster.bytes_per_second[link])
+        on_wire = size * (cost_model.costs.compressed_ratio if lossy else 1)
+        sending, receiving = (
+            MESSAGE_SECONDS / cost_model.capacities[rank].speed
+            + size * cost_model.handling_seconds_per_byte(rank, lossy)
+            + on_wire * cost_model.packet_seconds_per_byte(rank, rate)
+            for rank in link
+        )
+        busy = size / (float(self._network.rates[link]) if lossy else rate)
+        return _Transfer(sending, busy, float(cost_model.cluster.delay_seconds[link]), receiving)

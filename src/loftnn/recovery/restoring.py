@@ -68,7 +68,7 @@ def restore(
 def _plan(engine: Engine) -> Plan:
     """The script's own plan if all of its ranks are there, and else a new one."""
     requested = engine.settings.requested_plan
-    if isinstance(requested, Plan) and ranks_of(requested) <= set(engine.job.global_ranks):
+    if isinstance(requested, Plan) and set(ranks_of(requested)) <= set(engine.job.global_ranks):
         return with_group_ranks(requested, engine.job)
     options = PlanOptions() if isinstance(requested, Plan) else requested
     return engine.planner.search(engine.planner.problem(options))

@@ -55,7 +55,7 @@ class Trace:
         for rank, name in enumerate(self.names):
             own = [span for span in self.spans if span.rank == rank]
             seconds = [
-                sum(s.end_seconds - s.start_seconds for s in own if s.instruction.op in ops)
+                sum(s.seconds for s in own if s.instruction.op in ops)
                 for ops in (COMPUTING, _WAITING, set(Op) - COMPUTING - _WAITING)
             ]
             sizes = [sum(t.size_bytes for t in self.transfers if t[end] == rank) for end in (0, 1)]

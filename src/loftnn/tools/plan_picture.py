@@ -3,7 +3,7 @@
 import itertools
 from typing import TYPE_CHECKING, Any
 
-from loftnn.plan import Plan, shares_of
+from loftnn.plan import Plan, ranks_of, shares_of
 from loftnn.planning.cost_model import Problem
 from loftnn.planning.simulator import Simulation, Simulator
 from loftnn.tools.figures import COLOURS, GREY, escape_math, new_figure
@@ -18,7 +18,7 @@ _SHOWN_RANKS = 4  # of each stage, and of those left out
 
 def draw_plan(plan: Plan, problem: Problem) -> "Figure":
     simulation = Simulator(plan, problem.cost_model, problem.rows).run()
-    idle = sorted(set(problem.ranks).difference(*(stage.ranks for stage in plan.stages)))
+    idle = sorted(set(problem.ranks).difference(ranks_of(plan)))
     columns = [list(stage.ranks) for stage in plan.stages] + ([idle] if idle else [])
     shown = [rank for stage in plan.stages for rank in stage.ranks[:_SHOWN_RANKS]]
     heights = [1.0 + 0.95 * min(_SHOWN_RANKS, max(map(len, columns))), timeline_inches(len(shown))]

@@ -34,7 +34,7 @@ def draw_timeline(axes: Any, names: Mapping[int, str], step: Simulation, title: 
     labels: dict[str, Any] = {}
 
     def draw(spans: list[Span], height: tuple[float, float], label: str, colour: str) -> None:
-        bars = [(s.start_seconds, s.end_seconds - s.start_seconds) for s in spans]
+        bars = [(s.start_seconds, s.seconds) for s in spans]
         if any(length for _, length in bars):
             labels[label] = axes.broken_barh(bars, height, fc=colour, ec="white", lw=0.3)
 
