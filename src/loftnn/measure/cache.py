@@ -13,7 +13,7 @@ from loftnn.errors import InputError
 from loftnn.files import write_text
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.devices import kind_of
-from loftnn.measure.profiler import Profile
+from loftnn.planning.costs import Timings
 
 FORMAT_VERSION = 1
 
@@ -39,32 +39,18 @@ def cache_file(blocks: Blocks, least_rows: int, most_rows: int) -> Path:
     return folder / f"profile-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
 
 
-def as_json(profile: Profile) -> dict[str, object]:
-    fields = {"rows": profile.rows, "seconds": profile.seconds.tolist(), "gflops": profile.gflops}
-    return {"format_version": FORMAT_VERSION, **fields}
-
-
-def from_json(data: dict[str, object], blocks: int) -> Profile | None:
-    """The profile in `data`, or None if it is damaged, or of another format or number of blocks."""
-    try:
-        rows, seconds, rate = (
-            np.array(data[key], dtype=float) for key in ("rows", "seconds", "gflops")
-        )
+def load(file: Path, blocks: int) -> Timings | None:
+    """The profile in `file`, or None if it is damaged, or of another format or number of blocks."""
+    with contextlib.suppress(OSError, KeyError, TypeError, ValueError):
+        data = json.loads(file.read_bytes())
+        rows, seconds, rate = (np.array(data[key], float) for key in ("rows", "seconds", "gflops"))
         sound = data["format_version"] == FORMAT_VERSION and seconds.shape == (len(rows), 3, blocks)
         if sound and np.isfinite(seconds).all() and seconds.min() >= 0 and 0 < rate < np.inf:
-            return Profile(list(map(int, rows)), seconds, float(rate))
-    except (KeyError, TypeError, ValueError):
-        pass
+            return Timings(list(map(int, rows)), seconds, gflops=float(rate))
     return None
 
 
-def load(file: Path, blocks: int) -> Profile | None:
-    try:
-        return from_json(json.loads(file.read_bytes()), blocks)
-    except (OSError, ValueError):
-        return None
-
-
-def store(file: Path, profile: Profile) -> None:
+def store(file: Path, profile: Timings) -> None:
+    fields = {"rows": profile.rows, "seconds": profile.seconds.tolist(), "gflops": profile.gflops}
     with contextlib.suppress(InputError):  # a read-only home only costs time
-        write_text(file, json.dumps(as_json(profile)))
+        write_text(file, json.dumps({"format_version": FORMAT_VERSION, **fields}))

@@ -29,7 +29,7 @@ def measure_footprints(blocks: Blocks) -> BlockMemory:
     ties = []
     for name in state.parameters:
         tensor = state[name]
-        size = tensor.numel() * tensor.element_size()
+        size = tensor.nbytes
         first, *later = [n for n, used in enumerate(blocks.state_used) if name in used] or [0]
         parameters[first] += size
         trainable[first] += size * tensor.requires_grad

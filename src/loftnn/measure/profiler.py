@@ -4,7 +4,6 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,25 +16,14 @@ from loftnn.graph.sandbox import StandIns
 from loftnn.measure.blocks import Blocks, Values
 from loftnn.measure.devices import gflops, work_clock
 from loftnn.measure.progress_bar import progress
+from loftnn.planning.costs import Timings
 
 _BUDGET_SECONDS = 5.0
 _ROW_FACTOR = 3
 _RUNS = 3  # of each size: to warm up, alone, and in turn with the others
 
 
-@dataclass(frozen=True, eq=False)
-class Profile:
-    """The measured time of each block, at each number of `rows`, on a device of `gflops`.
-
-    `seconds` is indexed [index in rows, pass, block].
-    """
-
-    rows: list[int]
-    seconds: Array
-    gflops: float
-
-
-def profile(blocks: Blocks, least_rows: int, most_rows: int) -> Profile:
+def profile(blocks: Blocks, least_rows: int, most_rows: int) -> Timings:
     """Times each block at growing numbers of rows, for as long as that is quick.
 
     It then times all those sizes again in turn, so that they can be compared.
@@ -55,7 +43,7 @@ def profile(blocks: Blocks, least_rows: int, most_rows: int) -> Profile:
             rows.append(larger)
         in_turn = _time_blocks(blocks, rows, functools.partial(show, "Comparing batch sizes"))
     seconds = np.stack(list(map(_rescaled_to, np.minimum(apart, in_turn), in_turn)))
-    return Profile(rows, seconds, float(np.median(rates)))
+    return Timings(rows, seconds, gflops=float(np.median(rates)))
 
 
 def _rescaled_to(least: Array, in_turn: Array) -> Array:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from loftnn.graph.sandbox import StandIns
 from loftnn.measure.blocks import Blocks, Values
-from loftnn.measure.profiler import Profile
 from loftnn.planning.costs import BlockMemory, Timings
 
 _PASS_SECONDS = 0.2
@@ -22,7 +21,7 @@ _MOST_BYTES = 256 << 20
 
 def measure_speed(
     blocks: Blocks,
-    profile: Profile | Timings,
+    profile: Timings,
     sizes: BlockMemory,
     available_bytes: float,
     clock: Callable[[torch.device], float],
@@ -59,8 +58,7 @@ def measure_speed(
 def _run(blocks: Blocks, count: int, rows: int) -> None:
     live: Values = {}
     for block in range(count):
-        received = {node: live[node] for node in blocks.received(block)}
-        produced, _, ends = blocks.forward(block, rows, received)()
+        produced, _, ends = blocks.forward(block, rows, live)()
         live = {**blocks.still_needed(live, block), **produced}
     if roots := [x for x in (*ends, *live.values()) if isinstance(x, Tensor) and x.requires_grad]:
         with torch.autocast(blocks.device.type, enabled=False):

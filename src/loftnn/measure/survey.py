@@ -7,7 +7,6 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,11 +23,12 @@ from loftnn.measure.devices import core_gflops, gflops, kind_of, one_thread, wor
 from loftnn.measure.footprints import measure_footprints
 from loftnn.measure.links import probe_links
 from loftnn.measure.optimizers import OptimizerFactory, measure_optimizer
-from loftnn.measure.profiler import Profile, profile
+from loftnn.measure.profiler import profile
 from loftnn.measure.speed import measure_speed
 from loftnn.planning.cost_model import Capacity, CostModel
 from loftnn.planning.costs import BlockCosts, BlockMemory, Timings, over_each_cut
 from loftnn.planning.pieces import rows_for_norm
+from loftnn.serialization import from_json, to_json
 from loftnn.worker_utils import free_memory
 
 _MEMORY_SECONDS_PER_BYTE = 1e-10
@@ -62,13 +62,12 @@ class MeasurementTarget:
         floats = (tensor for tensor in tensors if tensor.is_floating_point())
         return max(floats, key=torch.numel, default=torch.empty(0)).dtype
 
-    def measure_byte_costs(self) -> tuple[float, float, float]:
-        """For each byte: the optimizer's seconds, the bytes of its state, the codec's seconds."""
+    def with_byte_costs(self, times: Timings) -> tuple[Timings, float]:
+        """Adds the optimizer's and the codec's times. Also gives the state's bytes for a byte."""
         state, device = self.blocks.state, self.blocks.device
-        return (
-            *measure_optimizer(self.optimizer, state, device, not self.own_loop),
-            measure_codec(self.compression, self.dtype, device),
-        )
+        seconds, state_bytes = measure_optimizer(self.optimizer, state, device, not self.own_loop)
+        codec = measure_codec(self.compression, self.dtype, device)
+        return Timings(times.rows, times.seconds, seconds, codec, times.gflops), state_bytes
 
 
 def measure_members(call: Call, seconds: float = _SPEED_SECONDS) -> list[Member]:
@@ -116,24 +115,20 @@ def survey(call: Call, target: MeasurementTarget, given: Cluster | None) -> Cost
     found = cache.load(file, len(blocks))
     kinds, cached = zip(*call.exchange([kind_of(device), found is not None]), strict=True)
     alike = [rank for rank, kind in enumerate(kinds) if kind == kinds[call.rank]]
-    own: dict[str, Any] = {}
+    own, classes = {}, (Timings, np.ndarray)
     if call.rank == max(alike, key=lambda rank: (cached[rank], members[rank].gflops, -rank)):
-        found = found or _profile_within(target, sizes, limit)
-        own = {"profile": cache.as_json(found), "extras": target.measure_byte_costs()}
-    if given and call.rank == 0:
-        own["core"] = core_gflops()
-    reports = call.exchange(own)
-    profiles = {kinds[r]: report for r, report in enumerate(reports) if "profile" in report}
-    measured = {
-        kind: cache.from_json(report["profile"], len(blocks)) for kind, report in profiles.items()
-    }
-    mine = measured[kinds[call.rank]]
-    assert mine is not None
+        own[kinds[call.rank]] = target.with_byte_costs(
+            found or _profile_within(target, sizes, limit)
+        )
+    core = core_gflops() if given and call.rank == 0 else None
+    reports = from_json(call.exchange(to_json([core, own], classes=classes)), classes=classes)
+    measured = {kind: costs for _, by_kind in reports for kind, costs in by_kind.items()}
+    mine, _ = measured[kinds[call.rank]]
     if not cached[call.rank]:
         cache.store(file, mine)
     if given:
         member = given.members[call.rank]
-        speed = (member.gflops or (member.speed or 1.0) * reports[0]["core"]) / mine.gflops
+        speed = (member.gflops or (member.speed or 1.0) * reports[0][0]) / mine.gflops
         cluster = given
     else:
         speed, links = _speed_and_links(call, blocks, mine, sizes, limit)
@@ -146,12 +141,11 @@ def survey(call: Call, target: MeasurementTarget, given: Cluster | None) -> Cost
             kinds, speeds if given else _average_similar(speeds, kinds), memories, strict=True
         )
     ]
-    extras = {kind: report["extras"] for kind, report in profiles.items()}
-    return CostModel(_costs(target, sizes, measured, extras), cluster, capacities)
+    return CostModel(_costs(target, sizes, measured), cluster, capacities)
 
 
 def _speed_and_links(
-    call: Call, blocks: Blocks, times: Profile | Timings, sizes: BlockMemory, limit_bytes: float
+    call: Call, blocks: Blocks, times: Timings, sizes: BlockMemory, limit_bytes: float
 ) -> tuple[float, tuple[Array, Array]]:
     # All at once, so that ranks which share a processor see that. And twice, since a passing load
     # on one device would tilt the plan.
@@ -195,7 +189,7 @@ def measure_locally(target: MeasurementTarget, cluster: Cluster) -> CostModel:
                 target, sizes, process_memory.held_bytes(blocks.device) + free_memory("cpu")
             )
             cache.store(file, found)
-        extras = target.measure_byte_costs()
+        measured = {kind: target.with_byte_costs(found)}
     base = min(_base_bytes(blocks), _FRESH_PROCESS_BYTES)
     capacities = [
         Capacity(
@@ -206,10 +200,10 @@ def measure_locally(target: MeasurementTarget, cluster: Cluster) -> CostModel:
         )
         for member in cluster.members
     ]
-    return CostModel(_costs(target, sizes, {kind: found}, {kind: extras}), cluster, capacities)
+    return CostModel(_costs(target, sizes, measured), cluster, capacities)
 
 
-def _profile_within(target: MeasurementTarget, sizes: BlockMemory, limit_bytes: int) -> Profile:
+def _profile_within(target: MeasurementTarget, sizes: BlockMemory, limit_bytes: int) -> Timings:
     """Profiles with no more rows than the block that needs most memory can take in the limit."""
     blocks = target.blocks
     live = over_each_cut(sizes.values, len(blocks))[0, 0, :-1]
@@ -241,18 +235,12 @@ def _base_bytes(blocks: Blocks) -> float:
 
 
 def _costs(
-    target: MeasurementTarget,
-    sizes: BlockMemory,
-    profiles: Mapping[str, Profile | None],
-    extras: Mapping[str, Sequence[float]],
+    target: MeasurementTarget, sizes: BlockMemory, measured: Mapping[str, tuple[Timings, float]]
 ) -> BlockCosts:
+    """`measured` has what `with_byte_costs` gave for each kind of device."""
     blocks = target.blocks
-    timings = {
-        kind: Timings(p.rows, p.seconds, extras[kind][0], extras[kind][2], p.gflops)
-        for kind, p in profiles.items()
-        if p
-    }
-    state_bytes = max(size for _, size, _ in extras.values())
+    timings = {kind: times for kind, (times, _) in measured.items()}
+    state_bytes = max(size for _, size in measured.values())
     return BlockCosts(
         blocks.layer_names,
         blocks.starts,
@@ -270,9 +258,9 @@ def _average_similar(speeds: Sequence[float], kinds: Sequence[str]) -> list[floa
     """Replaces nearly equal speeds of one kind of device by their mean."""
     groups: list[list[int]] = []
     for rank in sorted(range(len(speeds)), key=lambda rank: (kinds[rank], speeds[rank])):
-        first = groups[-1][0] if groups else None
+        first = groups[-1][0] if groups else rank
         if (
-            first is None
+            first == rank
             or kinds[first] != kinds[rank]
             or speeds[rank] > _SAME_SPEED * speeds[first]
         ):

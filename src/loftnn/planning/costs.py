@@ -30,7 +30,7 @@ class Timings:
 
     rows: Sequence[int]
     seconds: Array
-    optimizer_seconds_per_byte: float
+    optimizer_seconds_per_byte: float = 0.0
     codec_seconds_per_byte: float = 0.0  # the mean of encoding and decoding
     gflops: float = 1.0  # of the device that the times hold for
 
