@@ -194,7 +194,7 @@ class Follow(Command):
         if not (heard := engine.local_data.listen(may_leave=not engine.job.recovers)):
             return CLOSED
         try:
-            with Modes(*heard.modes).adopt(engine.state, engine.job.device):
+            with Modes(*heard.modes).adopt(engine.model):
                 engine.run(Command.from_json(heard.command))
         except PeerLostError:
             if heard.name != CLOSING:

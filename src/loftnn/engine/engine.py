@@ -88,7 +88,7 @@ class Engine:
         self.progress = Progress(model.seed)
         self.intact = False  # whether the model and the optimizer are at `progress.version`
         self.planner = Planner(self.job, settings.compression)
-        self.first_modes = Modes.of(self.state, self.job.device)
+        self.first_modes = Modes.of(model)
         self.hooks: list[StepHook] = []
         self.statuses: list[Any] | None = None  # of each hook, from the last step
         self.stop = StopRequest()

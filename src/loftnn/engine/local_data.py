@@ -90,8 +90,7 @@ class LocalData:
 
     def _announcement(self, name: str, command: Any) -> Announcement:
         if not self._follows:
-            modes = Modes.of(self._model.state, self._model.job.device)
-            return Announcement(name, command, modes, self._optimizer.changes())
+            return Announcement(name, command, Modes.of(self._model), self._optimizer.changes())
         if self._heard is None:
             raise InputError(f"This rank has no data, so it calls follow() in the place of {name}.")
         return self._heard

@@ -8,6 +8,7 @@ import torch
 
 from loftnn.accelerator import autocast_dtype
 from loftnn.graph.state import ModelState
+from loftnn.state.distributed_model import DistributedModel
 from loftnn.units import dtype_name
 
 
@@ -19,34 +20,32 @@ class Modes(NamedTuple):
     autocast: str | None
 
     @classmethod
-    def of(cls, state: ModelState, device: torch.device) -> "Modes":
-        autocast = autocast_dtype(device)
+    def of(cls, model: DistributedModel) -> "Modes":
+        state, autocast = model.state, autocast_dtype(model.job.device)
         return cls(
-            "".join(str(int(module.training)) for module in state.modules.values()),
+            "".join(str(int(mode)) for mode in state.train_modes()),
             "".join(str(int(state[name].requires_grad)) for name in state.parameters),
             dtype_name(autocast) if autocast else None,
         )
 
-    def adopt(
-        self, state: ModelState, device: torch.device
-    ) -> contextlib.AbstractContextManager[Any]:
+    def adopt(self, model: DistributedModel) -> contextlib.AbstractContextManager[Any]:
         """Sets the modules and the parameters for good, and gives the context for autocast."""
+        state, device = model.state, model.job.device
         _set_training(zip(state.modules.values(), (d == "1" for d in self.training), strict=True))
         for name, digit in zip(state.parameters, self.trainable, strict=True):
             state[name].requires_grad_(digit == "1")
-        if self.autocast:
-            return torch.autocast(device.type, getattr(torch, self.autocast))
-        return torch.autocast(device.type, enabled=False)
+        dtype = getattr(torch, self.autocast) if self.autocast else None
+        return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
     @contextlib.contextmanager
-    def applied(self, state: ModelState, device: torch.device) -> Iterator[None]:
+    def applied(self, model: DistributedModel) -> Iterator[None]:
         """Sets these modes for the block, and puts the earlier ones back afterwards."""
-        before = Modes.of(state, device)
+        before = Modes.of(model)
         try:
-            with self.adopt(state, device):
+            with self.adopt(model):
                 yield
         finally:
-            before.adopt(state, device)
+            before.adopt(model)
 
 
 @contextlib.contextmanager

@@ -73,7 +73,7 @@ class Replanner(StepHook):
     def _measure(self) -> tuple[bool, Problem]:
         """Tells whether much has changed since the last reading, and what to plan for now."""
         engine = self._engine
-        with engine.first_modes.applied(engine.state, engine.job.device):
+        with engine.first_modes.applied(engine.model):
             changed = engine.planner.measure_again()
         return changed, engine.planner.problem(self._options)
 

@@ -45,7 +45,7 @@ def copy_into(snapshot: Snapshot, engine: Engine) -> None:
 def restore(engine: Engine, plan: Plan, store: StateStore, parts: Parts, header: Header) -> None:
     """Every rank calls this. It applies `plan`, with the `parts` that the ranks' stores hold."""
     # The optimizer is built for what was trainable at first, as in an unbroken run.
-    with engine.first_modes.applied(engine.state, engine.job.device):
+    with engine.first_modes.applied(engine.model):
         checked = check_plan(plan, engine.planner)
         holders = checked.programs.holders
         with engine.job.call("moving the state") as call:

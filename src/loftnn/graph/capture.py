@@ -20,7 +20,6 @@ from loftnn.graph.sizes import shapes_of
 from loftnn.graph.state import ModelState
 from loftnn.graph.tracing import trace
 from loftnn.graph.trial import (
-    BATCH_NORMS,
     TensorInfo,
     Trial,
     reached_by_backward,
@@ -87,8 +86,7 @@ class CaptureCache:
 
     def outline(self, batch: Batch) -> ModelOutline:
         """The outline for such a batch, found without tracing, for a model that is not cut."""
-        has_norm = any(isinstance(module, BATCH_NORMS) for module in self.state.modules.values())
-        key = (self._context(batch), batch.rows == 1, has_norm and batch.row_shapes())
+        key = (self._context(batch), batch.rows == 1, self.state.has_norm and batch.row_shapes())
         if key not in self._outlines:
             if len(self._outlines) >= _KEPT_CAPTURES:
                 del self._outlines[next(iter(self._outlines))]
@@ -122,7 +120,7 @@ class CaptureCache:
         return capture
 
     def _context(self, batch: Batch) -> Hashable:
-        modes = tuple(module.training for module in self.state.modules.values())
+        modes = tuple(self.state.train_modes())
         return batch.form(), autocast_dtype(self.device), modes, self.state.channels_last
 
     def _changed(self, capture: Capture) -> list[nn.Module]:

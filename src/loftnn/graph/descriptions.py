@@ -32,10 +32,8 @@ def describe(batch: Batch) -> list[Any]:
             f"With data='local', a batch cannot hold a {kind.__name__}, since other ranks could "
             "not build one. Use tensors, numbers and strings, in tuples, lists and dicts."
         )
-    forms = [
-        [dtype_name(tensor.dtype), [-1, *tensor.shape[1:]] if batched else list(tensor.shape)]
-        for tensor, batched in zip(batch.tensors, batch.batched_tensors, strict=True)
-    ]
+    shapes = zip(batch.tensors, batch.row_shapes(), strict=True)
+    forms = [[dtype_name(tensor.dtype), list(shape)] for tensor, shape in shapes]
     return [to_json(batch.nest(), "A batch", []), forms]
 
 

@@ -1,9 +1,9 @@
 """Listing a model's layers, for choosing cuts by hand."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import nn
 
 from loftnn.graph.inputs import Batch
@@ -33,13 +33,8 @@ def layers(model: nn.Module, inputs: Any) -> list[Layer]:
     trial = run_trial(StandIns(state, batch.tensors[0].device), batch, batch.rows)
     for number, record in enumerate(trial.layers):
         outputs = [entry for entry in record.outputs if isinstance(entry, TensorInfo)]
-        found.append(
-            Layer(
-                number,
-                state.module_names[record.module],
-                sum(parameter.numel() for parameter in record.module.parameters()),
-                tuple(entry.shape for entry in outputs),
-                sum(torch.Size(entry.shape).numel() * entry.dtype.itemsize for entry in outputs),
-            )
-        )
+        name, shapes = state.module_names[record.module], tuple(entry.shape for entry in outputs)
+        parameters = sum(parameter.numel() for parameter in record.module.parameters())
+        size = sum(math.prod(entry.shape) * entry.dtype.itemsize for entry in outputs)
+        found.append(Layer(number, name, parameters, shapes, size))
     return found

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from loftnn.errors import InputError
 from loftnn.units import dtype_name
 
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
 
 class ModelState:
     """Looks up a model's parameters and buffers, each by the first name that it has.
@@ -29,6 +31,12 @@ class ModelState:
         self._slots: dict[str, list[tuple[nn.Module, str]]] = {}
         self.parameters = self._register(dict(model.named_parameters(remove_duplicate=False)))
         self.buffers = self._register(dict(model.named_buffers(remove_duplicate=False)))
+        self.names = [*self.parameters, *self.buffers]
+        self.has_norm = any(isinstance(module, BATCH_NORMS) for module in self.modules.values())
+
+    def train_modes(self) -> list[bool]:
+        """For each module, whether it is in train mode."""
+        return [module.training for module in self.modules.values()]
 
     def _register(self, tensors: dict[str, Tensor]) -> list[str]:
         firsts: dict[int, str] = {}

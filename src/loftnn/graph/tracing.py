@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +32,6 @@ from loftnn.graph.watching import (
     Function,
     drop_hooks,
     is_layer,
-    patched,
     watch_functions,
     watch_modules,
 )
@@ -239,7 +239,7 @@ def _symbolic_len(state: ModelState) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for source in sources:
             if source and not source.__name__.startswith("torch.") and "len" not in vars(source):
-                stack.enter_context(patched(source, "len", length))
+                stack.enter_context(patch.object(source, "len", length, create=True))
         yield
 
 

@@ -17,10 +17,9 @@ from torch.overrides import TorchFunctionMode
 from loftnn.graph.inputs import Batch, is_plain
 from loftnn.graph.randomness import GENERATORS
 from loftnn.graph.sandbox import StandIns
+from loftnn.graph.state import BATCH_NORMS
 from loftnn.graph.watching import Function, has_hooks, is_layer, watch_functions, watch_modules
 from loftnn.trees import Structure, flatten
-
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 @dataclass(frozen=True)

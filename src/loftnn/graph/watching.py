@@ -8,6 +8,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -52,21 +53,6 @@ def watch_modules(
 
 
 @contextlib.contextmanager
-def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Sets an attribute for the length of a `with` block."""
-    missing = object()
-    before = vars(owner).get(name, missing)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if before is missing:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
-
-
-@contextlib.contextmanager
 def watch_functions(
     around: Callable[[Function, tuple[Any, ...], Callable[[], Any]], Any],
     on_new: Callable[[], None] = lambda: None,
@@ -96,11 +82,11 @@ def watch_functions(
     wrappers = {function: watched(function) for function in _subclasses(torch.autograd.Function)}
     with contextlib.ExitStack() as stack:
         for function, wrapper in wrappers.items():
-            stack.enter_context(patched(function, "forward", wrapper))
+            stack.enter_context(patch.object(function, "forward", wrapper))
         defined = classmethod(lambda _, **__: on_new())
-        stack.enter_context(patched(torch.autograd.Function, "__init_subclass__", defined))
+        stack.enter_context(patch.object(torch.autograd.Function, "__init_subclass__", defined))
         # Reentrant checkpointing hides the modules that it calls behind no_grad.
-        stack.enter_context(patched(CheckpointFunction, "apply", staticmethod(inline)))
+        stack.enter_context(patch.object(CheckpointFunction, "apply", staticmethod(inline)))
         yield
 
 

@@ -28,7 +28,7 @@ def cache_file(blocks: Blocks, least_rows: int, most_rows: int) -> Path:
         kind_of(blocks.device),
         state.describe(),
         [(state[name].requires_grad, state[name].stride()) for name in state.parameters],
-        [module.training for module in state.modules.values()],
+        state.train_modes(),
         [(tensor.dtype, tensor.shape[1:]) for tensor in blocks.sample.tensors],
         autocast_dtype(blocks.device),
         getattr(loss_fn, "__qualname__", type(loss_fn).__name__),

@@ -62,7 +62,7 @@ def newest_whole(reports: Sequence[Report], state: ModelState) -> tuple[Parts, H
         if (
             header
             and all(journal >= set(range(version, target)) for journal in journals)
-            and all(is_whole(parts[n], state[n]) for n in (*state.parameters, *state.buffers))
+            and all(is_whole(parts[n], state[n]) for n in state.names)
         ):
             return parts, header
     return None

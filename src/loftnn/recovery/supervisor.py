@@ -116,11 +116,9 @@ class Supervisor:
                 engine.optimizer.repeat_changes(self._inherited)
             self._changes[version] = engine.optimizer.changes()
         if isinstance(command, Step):
-            self._snapshotter.journal.keep(
-                version, command, Modes.of(engine.state, self._job.device)
-            )
+            self._snapshotter.journal.keep(version, command, Modes.of(engine.model))
         elif command.read_only:
-            again = map_tensors(Tensor.clone, command), Modes.of(engine.state, self._job.device)
+            again = map_tensors(Tensor.clone, command), Modes.of(engine.model)
         try:
             result = self._run_until_done(command)
         except Exception as error:
@@ -264,5 +262,5 @@ class Supervisor:
         return None
 
     def _run_again(self, command: Command, modes: Modes) -> None:
-        with modes.applied(self._engine.state, self._job.device):
+        with modes.applied(self._engine.model):
             self._engine.run(command)

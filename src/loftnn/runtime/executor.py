@@ -16,7 +16,6 @@ from loftnn.comm.job import Job
 from loftnn.errors import InputError
 from loftnn.graph import randomness
 from loftnn.graph.inputs import Batch
-from loftnn.graph.trial import BATCH_NORMS
 from loftnn.net.packing import digest
 from loftnn.plan import replicas_of
 from loftnn.planning.pieces import Pieces, Sources, cut_into_pieces, cut_local_rows, rows_for_norm
@@ -46,7 +45,6 @@ class Executor:
     ) -> None:
         self._job, self._programs, self._stage, self._guard = job, programs, stage, guard
         self.plan, self._state = programs.plan, programs.workload.state
-        self._has_norm = any(isinstance(m, BATCH_NORMS) for m in self._state.modules.values())
         stages = len(self.plan.stages)
         self._splits = self.plan.num_microbatches > 1 or max(map(len, replicas_of(self.plan))) > 1
         self._in_flight = tuple(in_flight_for([1.0] * stages, [0.5] * (stages - 1)))
@@ -64,12 +62,12 @@ class Executor:
 
     def run(self, work: Work) -> Result:
         """Every rank calls this. If it raises, gradients and buffers are as they were."""
-        batch, modes = work.batch, [module.training for module in self._state.modules.values()]
+        batch = work.batch
         compared = None if batch.local else batch.targets
         invariants = {
             "the inputs' shape": checksums.shapes(batch.inputs),
             "the targets": compared and checksums.checksums(compared),
-            "which modules are in train mode": [randomness.seed_from(modes)],
+            "which modules are in train mode": [randomness.seed_from(self._state.train_modes())],
         }
         with self._job.call(work.purpose.value, invariants, _SAME_BATCH) as call:
             result = self._run(call, work)
@@ -87,7 +85,9 @@ class Executor:
             )
         program, outline = self._programs.for_batch(batch.inputs)
         is_split = self._splits and batch.inputs.rows > 1
-        least_rows = rows_for_norm(outline().norm_values) if self._has_norm and is_split else 1
+        least_rows = (
+            rows_for_norm(outline().norm_values) if self._state.has_norm and is_split else 1
+        )
         rows = batch.local.counts if batch.local else batch.inputs.rows
         sources, pieces = self._pieces(rows, least_rows)
         transaction = Transaction(self._state, self._programs.owned, work.backward)

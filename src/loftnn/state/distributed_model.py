@@ -27,8 +27,7 @@ class DistributedModel:
     """
 
     def __init__(self, job: Job, state: ModelState, weights: WeightsLike | None = None) -> None:
-        self.job, self.state = job, state
-        names = [*state.parameters, *state.buffers]
+        self.job, self.state, names = job, state, state.names
         self.holders: Holders = whole_on(names, [0])
         self.owned: Mapping[str, Rows] = dict.fromkeys(names)
         # A digest of state that the script loaded, until the replicas have compared theirs.

@@ -70,9 +70,9 @@ class Weights:
         return whole[rows.start : rows.stop].to(device, copy=True)
 
     def _initialise(self, fresh: list[str], seed: int, device: torch.device) -> None:
-        state, names = self._state, (*self._state.parameters, *self._state.buffers)
+        state = self._state
         # What has its values already is out of the initialiser's reach meanwhile.
-        aside = {name: state[name].data for name in names if not state[name].is_meta}
+        aside = {name: state[name].data for name in state.names if not state[name].is_meta}
         for name, value in aside.items():
             state.replace(name, value.to("meta"))
         for name in fresh:
