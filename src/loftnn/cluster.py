@@ -74,10 +74,8 @@ class Cluster:
         if list(ranks) == list(range(len(self.members))):
             return self
         pairs = np.ix_(ranks, ranks)
-        tables = (table[pairs] for table in (self.bytes_per_second, self.delay_seconds))
-        part = replace(
-            dedicated_links([self.members[r] for r in ranks], *tables), media=self.media[pairs]
-        )
+        rates, delays = self.bytes_per_second[pairs], self.delay_seconds[pairs]
+        part = Cluster(tuple(self.members[r] for r in ranks), rates, delays, self.media[pairs])
         if self.contact_places is None or (self.contact_places[pairs] < 0).all():
             return part
         return replace(part, contacts=self.contacts, contact_places=self.contact_places[pairs])

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from enum import Enum
 from typing import Any
@@ -115,8 +115,9 @@ class Recovery:
     """
 
     snapshot_every: int | None = None
-    copies: int = field(default=2, kw_only=True)
-    rescue: PathLike | None = field(default=None, kw_only=True)
+    _: KW_ONLY
+    copies: int = 2
+    rescue: PathLike | None = None
 
     def __post_init__(self) -> None:
         if self.snapshot_every is not None:
@@ -136,9 +137,10 @@ class Sites:
 
     ranks: Sequence[Sequence[int]]
     sync_every: int = 50
-    compression: str | None = field(default="int8", kw_only=True)
-    outer_lr: float = field(default=0.7, kw_only=True)
-    outer_momentum: float = field(default=0.5, kw_only=True)
+    _: KW_ONLY
+    compression: str | None = "int8"
+    outer_lr: float = 0.7
+    outer_momentum: float = 0.5
 
     def __post_init__(self) -> None:
         sites = tuple(

@@ -5,7 +5,7 @@ import math
 import numbers
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import KW_ONLY, asdict, dataclass, field, replace
 from typing import Any, Literal, get_args
 
 from loftnn import schemas
@@ -77,8 +77,9 @@ class Stage:
     shares: Sequence[float] | None = None
     budget: float = 1.0
     shard: bool = False
-    in_flight: int | None = field(default=None, kw_only=True)
-    deferred: int | None = field(default=None, kw_only=True)
+    _: KW_ONLY
+    in_flight: int | None = None
+    deferred: int | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.start, str):
@@ -109,9 +110,7 @@ class Stage:
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(getattr(self, name), name, least))
         shares = tuple(int(share) if share == int(share) else float(share) for share in shares)
-        object.__setattr__(self, "budget", float(self.budget))
-        object.__setattr__(self, "ranks", ranks)
-        object.__setattr__(self, "shares", shares)
+        vars(self).update(ranks=ranks, shares=shares, budget=float(self.budget))
 
 
 @dataclass(frozen=True)
@@ -126,15 +125,14 @@ class Plan:
     stages: Sequence[Stage]
     num_microbatches: int = 1
     all_reduce: str = "auto"
-    compression: str | None = field(default=None, kw_only=True)
-    compressed_links: Sequence[tuple[int, int]] | None = field(default=None, kw_only=True)
-    channels_last: bool = field(default=False, kw_only=True)
-    predicted_step_seconds: float | None = field(default=None, kw_only=True, compare=False)
-    predicted_peak_bytes: Mapping[int, int] | None = field(
-        default=None, kw_only=True, compare=False
-    )
-    model: str | None = field(default=None, kw_only=True, compare=False, repr=False)
-    explanation: str | None = field(default=None, kw_only=True, compare=False, repr=False)
+    _: KW_ONLY
+    compression: str | None = None
+    compressed_links: Sequence[tuple[int, int]] | None = None
+    channels_last: bool = False
+    predicted_step_seconds: float | None = field(default=None, compare=False)
+    predicted_peak_bytes: Mapping[int, int] | None = field(default=None, compare=False)
+    model: str | None = field(default=None, compare=False, repr=False)
+    explanation: str | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         stages = listed(self.stages, "stages")
@@ -149,9 +147,8 @@ class Plan:
                         "List each rank once."
                     )
                 seen[rank] = number
-        object.__setattr__(self, "stages", stages)
         count = whole_number(self.num_microbatches, "num_microbatches", 1)
-        object.__setattr__(self, "num_microbatches", count)
+        vars(self).update(stages=stages, num_microbatches=count)
         checked_all_reduce(self.all_reduce, checked_compression(self.compression))
         if not isinstance(self.channels_last, bool):
             raise PlanError(f"channels_last must be True or False, not {self.channels_last!r}.")
@@ -276,8 +273,9 @@ class PlanOptions:
     memory_limit: int | str | None = None
     cluster: Cluster | None = None
     use_ambp: bool = True
-    parallelism: str = field(default="hybrid", kw_only=True)
-    compression: str | None = field(default=None, kw_only=True)
+    _: KW_ONLY
+    parallelism: str = "hybrid"
+    compression: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "planner", one_of(self.planner, "planner", get_args(Planner)))

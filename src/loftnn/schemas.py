@@ -109,14 +109,14 @@ class DefaultLinkTable(Table):
 class ContactTable(Table):
     """The `contact` of a link: periodic, a list of windows, or a satellite's passes."""
 
-    up: Seconds | None = None
-    every: Seconds | None = None
-    after: Seconds | None = None
-    windows: list[tuple[Seconds, Seconds]] | None = None
+    up: Seconds = 0.0
+    every: Seconds = 0.0
+    after: Seconds = 0.0
+    windows: list[tuple[Seconds, Seconds]] = []
     tle: Annotated[tuple[str, str], BeforeValidator(_tle)] | None = None
-    latitude: Annotated[Degrees, Field(ge=-90, le=90)] | None = None
-    longitude: Annotated[Degrees, Field(ge=-180, le=360)] | None = None
-    elevation: Annotated[Degrees, Field(ge=0, lt=90)] | None = None
+    latitude: Annotated[Degrees, Field(ge=-90, le=90)] = 0.0
+    longitude: Annotated[Degrees, Field(ge=-180, le=360)] = 0.0
+    elevation: Annotated[Degrees, Field(ge=0, lt=90)] = 0.0
     start: Annotated[datetime, Field(strict=True)] | None = None
 
     @model_validator(mode="after")
@@ -127,19 +127,20 @@ class ContactTable(Table):
     def contact(self) -> Contact:
         given = self.model_fields_set
         if given - {"after"} == {"up", "every"}:
-            if not 0 < (self.up or 0) < (self.every or 0):
+            if not 0 < self.up < self.every:
                 raise ValueError("'up' must be above 0, and shorter than 'every'")
-            return PeriodicContact(self.up or 0, self.every or 0, self.after or 0)
+            return PeriodicContact(self.up, self.every, self.after)
         if given == {"windows"}:
-            times = list(itertools.chain(*self.windows or ()))
+            times = list(itertools.chain(*self.windows))
             if any(earlier >= later for earlier, later in itertools.pairwise(times)):
                 raise ValueError("give windows as [start, end], in order and without overlap")
-            return ListedContact(tuple(self.windows or ()))
+            return ListedContact(tuple(self.windows))
         if self.tle and given - {"start"} == {"tle", "latitude", "longitude", "elevation"}:
             if self.start and not self.start.tzinfo:
                 raise ValueError("give 'start' a time zone, as in 2026-03-01T12:00:00Z")
-            angles = (self.latitude or 0.0, self.longitude or 0.0, self.elevation or 0.0)
-            return SatellitePasses(self.tle, *angles, self.start)
+            return SatellitePasses(
+                self.tle, self.latitude, self.longitude, self.elevation, self.start
+            )
         raise ValueError(
             "give 'up' and 'every' (and maybe 'after'); or 'windows'; or 'tle', 'latitude', "
             "'longitude' and 'elevation' (and maybe 'start')"

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import typer
 
 import loftnn
-from loftnn.cli.settings import MODELS, TrainSettings, sites_for
+from loftnn.cli.settings import MODELS, TrainSettings, fields_of, sites_for
 from loftnn.cli.slurm import slurm
 from loftnn.cluster import Cluster
 from loftnn.configuration import ProcessConfiguration, Recovery
@@ -147,28 +147,16 @@ def train(
     )
     if plan and options != PlanOptions():
         raise InputError("--plan leaves nothing to plan. Drop it, or the options for planning.")
-    settings = TrainSettings.checked(
-        recipe=recipe,
-        data=data,
-        model=model,
+    given = fields_of(
+        TrainSettings,
+        locals(),
         plan=Plan.load(plan) if plan else options,
-        steps=steps,
-        batch_size=batch_size,
         learning_rate=lr,
-        image_size=image_size,
-        seed=seed,
-        device=device,
-        backend=backend,
-        compression=compression,
-        out=out,
-        trace=trace,
-        tensorboard=tensorboard,
-        save_every=save_every,
-        resume=resume,
         recovery=Recovery(rescue=out and out / "checkpoint") if recover else None,
         sites=sites_for(sites, described, sync_every, sync_compression),
         wait_seconds=wait,
     )
+    settings = TrainSettings.checked(**given)
     if wait and not settings.sites:
         raise InputError("--wait is for --sites. Add that, or drop it.")
     _launch_or_join(nproc, bool(settings.recovery or settings.sites), recover)

@@ -2,7 +2,8 @@
 
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -78,3 +79,9 @@ def sites_for(
         sync_every or Sites.sync_every,
         compression=None if compression == "none" else compression or Sites.compression,
     )
+
+
+def fields_of(kind: Any, options: Mapping[str, Any], **others: Any) -> dict[str, Any]:
+    """Each field of the dataclass `kind`: from `others`, or else the option of the same name."""
+    given = {**options, **others}
+    return {field.name: given[field.name] for field in fields(kind)}

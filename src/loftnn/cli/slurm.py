@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from loftnn.cli.display import Display
+from loftnn.cli.settings import fields_of
 from loftnn.errors import InputError
 from loftnn.files import write_text
 from loftnn.launch.slurm import STRATEGIES, JobRequest, batch_script, submit
@@ -50,24 +51,7 @@ def slurm(
     """Write a batch script for each strategy or for a hybrid job, and submit it if asked."""
     names = (name.strip().lower() for entry in strategy for name in entry.split(","))
     chosen = dict.fromkeys(one_of(name, "--strategy", STRATEGIES) for name in names)
-    request = JobRequest(
-        command,
-        job_name,
-        nodes,
-        tasks_per_node,
-        gpus_per_node,
-        cpus_per_task,
-        time,
-        account,
-        partition,
-        module or [],
-        venv,
-        log_dir,
-        threads,
-        master_addr,
-        master_port,
-        host_suffix,
-    )
+    request = JobRequest(**fields_of(JobRequest, locals(), modules=module or []))
     scripts = {out / f"{job_name}-{name}.sh": batch_script(request, name) for name in chosen}
     try:
         log_dir.mkdir(parents=True, exist_ok=True)  # Slurm fails without it, and logs nothing

@@ -1,6 +1,7 @@
 """Labelled images from a folder: one subfolder for each class, or idx files."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -126,25 +127,24 @@ def _reader(files: Sequence[Path], side: int) -> Callable[[Tensor], Tensor]:
     return decode
 
 
-def _broken(file: Path, error: Exception) -> InputError:
-    return InputError(f"The image {file} is broken ({error}). Replace or remove it.")
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(file) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"The image {file} is broken ({error}). Replace or remove it.") from None
 
 
 def _size(file: Path) -> tuple[int, int]:
-    try:
-        with Image.open(file) as image:
-            return image.size
-    except (OSError, Image.DecompressionBombError) as error:
-        raise _broken(file, error) from None
+    with _opened(file) as image:
+        return image.size
 
 
 def _decode(file: Path, side: int) -> Tensor:
-    try:
-        with Image.open(file) as opened:
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I"):  # 16 bits, which convert() would clip
-                image = Image.fromarray((np.array(image) >> 8).astype(np.uint8))
-            square = ImageOps.fit(image.convert("RGBA").convert("RGB"), (side, side))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise _broken(file, error) from None
+    with _opened(file) as opened:
+        image = ImageOps.exif_transpose(opened)
+        if image.mode.startswith("I"):  # 16 bits, which convert() would clip
+            image = Image.fromarray((np.array(image) >> 8).astype(np.uint8))
+        square = ImageOps.fit(image.convert("RGBA").convert("RGB"), (side, side))
     return torch.from_numpy(np.array(square)).permute(2, 0, 1)
