@@ -68,4 +68,4 @@ class DataParallel(Wrapper):
     def _gradient_norm(self, max_norm: float) -> float:
         """Every replica has the whole gradient, so no other rank is asked."""
         positive_norm(max_norm, "max_norm")
-        return math.sqrt(squared_norm(list(self._model.named_parameters().values())))
+        return math.sqrt(squared_norm(self._model.named_parameters().values()))

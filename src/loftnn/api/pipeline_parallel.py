@@ -154,10 +154,8 @@ class HybridPipelineParallel(_Pipelined):
             )
         options = PlanOptions(self._algorithm, self._microbatches, use_ambp=use_ambp)
         plan = self._computed = self._planner.plan(options, row_limits=limits)
-        cost_model, rows = (
-            self._planner.cost_model,
-            self._planner.workload.rows // self._microbatches,
-        )
+        cost_model = self._planner.cost_model
+        rows = self._planner.workload.rows // self._microbatches
         assert cost_model is not None
         seconds = [cost_model.whole_seconds(rank, rows) for rank in range(self._size)]
         workers = [

@@ -35,11 +35,8 @@ class Wrapper(nn.Module):
 
     def __init__(self, model: DistributedModel) -> None:
         super().__init__()
-        self.module, self.training, self._model = (
-            model.state.given,
-            model.state.given.training,
-            model,
-        )
+        self.module, self._model = model.state.given, model
+        self.training = self.module.training
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
@@ -71,7 +68,7 @@ class Wrapper(nn.Module):
     def clip_grad_norm_(self, max_norm: float) -> Tensor:
         """Clips by the norm over all stages, and returns that norm. All ranks call this."""
         norm = self._gradient_norm(max_norm)
-        clip(list(self._model.named_parameters().values()), norm, max_norm)
+        clip(self._model.named_parameters().values(), norm, max_norm)
         return torch.tensor(norm, dtype=torch.float64, device=self._model.job.device)
 
     def cleanup(self) -> None:

@@ -68,7 +68,7 @@ class LocalOptimizer:
         if self._scheduler_factory:
             self._scheduler = self._scheduler_factory(self._optimizer)
         self._built_groups = len(self._optimizer.param_groups)
-        self._remember_options()
+        self._stepped_options = self._options()
 
     def check_rebuildable(self) -> None:
         if len(self.optimizer.param_groups) != self._built_groups:
@@ -103,7 +103,7 @@ class LocalOptimizer:
         """Clips and steps. Without a loss the step had no samples, and only the schedule moves."""
         if loss is not None:
             if self.clips:
-                clip(list(self._model.named_parameters().values()), gradient_norm, self._max_norm)
+                clip(self._model.named_parameters().values(), gradient_norm, self._max_norm)
             self.optimizer.step()
             torch.clear_autocast_cache()  # it would hold the old weights until autocast ends
         if isinstance(self._scheduler, ReduceLROnPlateau):
@@ -111,13 +111,11 @@ class LocalOptimizer:
                 self._scheduler.step(loss)
         elif self._scheduler is not None:
             self._scheduler.step()
-        self._remember_options()
+        self._stepped_options = self._options()
 
     def changes(self) -> list[Change]:
         """What the script has set by hand since the last step."""
-        return groups.changes_between(
-            self._stepped_options, groups.options_of(self.optimizer.param_groups)
-        )
+        return groups.changes_between(self._stepped_options, self._options())
 
     def repeat_changes(self, changes: Sequence[Change]) -> None:
         """Makes the changes of another rank or another plan, in the place of this rank's own."""
@@ -126,11 +124,7 @@ class LocalOptimizer:
 
     def records(self, with_changes: bool) -> list[Record]:
         """Each group's options and schedule, with or without what the script has just set."""
-        options = (
-            groups.options_of(self.optimizer.param_groups)
-            if with_changes
-            else self._stepped_options
-        )
+        options = self._options() if with_changes else self._stepped_options
         schedule = self._scheduler.state_dict() if self._scheduler else None
         return [{**found, "kinds": self._kinds()} for found in groups.records_of(options, schedule)]
 
@@ -185,7 +179,7 @@ class LocalOptimizer:
                 groups.schedule_for(self._scheduler.state_dict(), records)
             )
         self._set([from_json(record["options"]) for record in records])
-        self._remember_options()
+        self._stepped_options = self._options()
 
     def restore_state(self, parameter: Tensor, entry: Entry) -> None:
         facts, *tensors = entry
@@ -203,8 +197,8 @@ class LocalOptimizer:
             for key, value in own.items():
                 set_option(group, key, value)
 
-    def _remember_options(self) -> None:
-        self._stepped_options = groups.options_of(self.optimizer.param_groups)
+    def _options(self) -> list[groups.Options]:
+        return groups.options_of(self.optimizer.param_groups)
 
 
 def set_option(group: dict[str, Any], key: str, value: Any) -> None:

@@ -33,10 +33,8 @@ class Round:
 
     def __init__(self, membership: "Membership", number: int, group: list[PeerId]) -> None:
         self._membership, self.number, self.group = membership, number, group
-        self.rank, self.timeout_seconds = (
-            group.index(membership.identity),
-            membership.timeout_seconds,
-        )
+        self.rank = group.index(membership.identity)
+        self.timeout_seconds = membership.timeout_seconds
         self.global_ranks: Sequence[int] = [peer.global_rank for peer in group]
 
     def exchange(self, topic: str, text: str) -> list[str]:

@@ -91,10 +91,8 @@ class Snapshots:
                     yield label, store.packed(name, rows)
 
         for sink in {move.sink for move in moves if move.source == over.rank}:
-            rate, delay = (
-                links.bytes_per_second[over.rank, sink],
-                links.delay_seconds[over.rank, sink],
-            )
+            pair = (over.rank, sink)
+            rate, delay = links.bytes_per_second[pair], links.delay_seconds[pair]
             work = functools.partial(send_in_background, over.link(sink), blobs(sink), rate, delay)
             threading.Thread(target=work, name="loftnn-snapshot", daemon=True).start()
 

@@ -178,9 +178,8 @@ class Supervisor:
                 except PeerLostError as error:
                     cause = error
                 except Exception as error:
-                    if isinstance(error, Unrecoverable) or not self._expel_newcomers(
-                        cause := error
-                    ):
+                    cause = error
+                    if isinstance(error, Unrecoverable) or not self._expel_newcomers(error):
                         raise
         except Exception as error:
             self._final = error.__cause__ if isinstance(error, Unrecoverable) else error

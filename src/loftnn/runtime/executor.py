@@ -154,7 +154,7 @@ class Executor:
             for number in (stage.number - 1, stage.number + 1)
         ]
         written = transaction.written() if len(stage.replicas.ranks) > 1 else ()
-        trainable = list(transaction.trainable.values()) if runner.work.with_norm else []
+        trainable = transaction.trainable.values() if runner.work.with_norm else ()
         return own._replace(
             losses=loss.summarise(runner.losses),
             loss_dtype=dtype_name(runner.losses[0].value.dtype) if runner.losses else "float32",

@@ -1,6 +1,6 @@
 """Keeping a step's effects apart until it commits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -74,7 +74,7 @@ class Transaction:
                 parameter.grad = new.add_(earlier) if earlier.is_sparse else earlier.add_(new)
 
 
-def squared_norm(parameters: Sequence[Tensor]) -> float:
+def squared_norm(parameters: Iterable[Tensor]) -> float:
     """The sum of the squares of all entries of the parameters' gradients."""
     found = [p.grad for p in parameters if p.grad is not None]
     dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in found]
@@ -86,7 +86,7 @@ def squared_norm(parameters: Sequence[Tensor]) -> float:
 
 
 @torch.no_grad()
-def clip(parameters: Sequence[Tensor], norm: float, max_norm: float) -> None:
+def clip(parameters: Iterable[Tensor], norm: float, max_norm: float) -> None:
     """Clips as `torch.nn.utils.clip_grad_norm_` does, given the norm over all stages."""
     factor = max_norm / (norm + 1e-6)
     if not factor >= 1:

@@ -135,10 +135,8 @@ class SiteSync:
         found = list(self._peers.neighbours.values())
         for neighbour in found:
             if self._known.setdefault(neighbour.site, neighbour) is not neighbour:  # it restarted
-                self._known[neighbour.site], self.outer_optimizer.pairs[neighbour.site] = (
-                    neighbour,
-                    Pair(),
-                )
+                self._known[neighbour.site] = neighbour
+                self.outer_optimizer.pairs[neighbour.site] = Pair()
         return found
 
     def _is_due(self, neighbour: Neighbour, every: int) -> bool:
@@ -160,10 +158,8 @@ class SiteSync:
     def _take(
         self, sender: Neighbour, model: StateStore, head: dict[str, Any], message: StateStore
     ) -> bool:
-        outer_optimizer, (clock, origin) = (
-            self.outer_optimizer,
-            (list(self.outer_optimizer.clock), self.outer_optimizer.origin),
-        )
+        outer_optimizer = self.outer_optimizer
+        clock, origin = list(outer_optimizer.clock), outer_optimizer.origin
         if head["kind"] == "reply":
             outer_optimizer.accept(sender.site, model, head, message)
             if head.get("refused"):
@@ -178,13 +174,10 @@ class SiteSync:
             text = (
                 "Site %d began with other weights than site %d, and takes those. Seed both alike."
             )
-            log.warning(text, outer_optimizer.site, outer_optimizer.origin[0])
+            log.warning(text, self._site, outer_optimizer.origin[0])
         elif samples := new_samples(outer_optimizer.clock, clock):
             log.info(
-                "Site %d has merged %d samples from site %d.",
-                outer_optimizer.site,
-                samples,
-                sender.site,
+                "Site %d has merged %d samples from site %d.", self._site, samples, sender.site
             )
         return not head.get("refused")
 
@@ -204,10 +197,7 @@ class SiteSync:
         # A site that has diverged must not take the others with it.
         finite = all(model.get(name)[-1].isfinite().all() for name in self._weights)
         if self._finite and not finite:
-            log.warning(
-                "Site %d has weights that are not finite, and stops merging.",
-                self._site,
-            )
+            log.warning("Site %d has weights that are not finite, and stops merging.", self._site)
         self._finite = finite
 
     def _publish(self) -> None:
