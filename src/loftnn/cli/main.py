@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+from typer import Argument, Option
 
 import loftnn
 from loftnn.cli.settings import MODELS, TrainSettings, fields_of, sites_for
@@ -40,7 +41,7 @@ def _show_version(wanted: bool) -> None:
 @app.callback()
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+        bool, Option("--version", callback=_show_version, help="Show the version.")
     ] = False,
 ) -> None:
     """Train a PyTorch model across unequal devices and slow links."""
@@ -48,40 +49,38 @@ def _root(
 
 Data = Annotated[
     Path | None,
-    typer.Option(
+    Option(
         help="gpt: a text file or folder; by default the Python language reference. "
         "vision: an image folder or idx files; by default Debian's Fashion-MNIST."
     ),
 ]
 BatchSize = Annotated[
-    int | None, typer.Option(min=1, help="Samples of a step, over all ranks. gpt: 32, vision: 96.")
+    int | None, Option(min=1, help="Samples of a step, over all ranks. gpt: 32, vision: 96.")
 ]
 ImageSize = Annotated[
-    int | None, typer.Option(min=8, max=4096, help="By default the images' own, up to 224.")
+    int | None, Option(min=8, max=4096, help="By default the images' own, up to 224.")
 ]
-ParallelismFlag = Annotated[Parallelism, typer.Option(help="Hybrid includes the others.")]
-PlannerFlag = Annotated[Planner, typer.Option(help="How to search for a hybrid plan.")]
-Microbatches = Annotated[int | None, typer.Option(min=1, help="By default the planner's choice.")]
-MemoryLimit = Annotated[str | None, typer.Option(help='For each rank, such as "2 GiB".')]
-NoAmbp = Annotated[bool, typer.Option("--no-ambp", help="Never recompute activations.")]
+ParallelismFlag = Annotated[Parallelism, Option(help="Hybrid includes the others.")]
+PlannerFlag = Annotated[Planner, Option(help="How to search for a hybrid plan.")]
+Microbatches = Annotated[int | None, Option(min=1, help="By default the planner's choice.")]
+MemoryLimit = Annotated[str | None, Option(help='For each rank, such as "2 GiB".')]
+NoAmbp = Annotated[bool, Option("--no-ambp", help="Never recompute activations.")]
 CompressionFlag = Annotated[
-    Compression | None, typer.Option(help="For activations and gradients, on links where it pays.")
+    Compression | None, Option(help="For activations and gradients, on links where it pays.")
 ]
 DeviceName = Annotated[
-    str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.")
+    str | None, Option(help="cpu, cuda or cuda:N. By default a GPU if there is one.")
 ]
 Nproc = Annotated[
-    int | None, typer.Option(min=1, max=MOST_LOCAL_RANKS, help="Start this many ranks here.")
+    int | None, Option(min=1, max=MOST_LOCAL_RANKS, help="Start this many ranks here.")
 ]
 
 
 @app.command()
 def train(
-    recipe: Annotated[Literal["gpt", "vision"], typer.Argument(help="What to train.")],
+    recipe: Annotated[Literal["gpt", "vision"], Argument(help="What to train.")],
     data: Data = None,
-    model: Annotated[
-        str | None, typer.Option(help=f"{_MODEL_HELP} The first is the default.")
-    ] = None,
+    model: Annotated[str | None, Option(help=f"{_MODEL_HELP} The first is the default.")] = None,
     parallelism: ParallelismFlag = "hybrid",
     planner: PlannerFlag = "auto",
     no_ambp: NoAmbp = False,
@@ -89,56 +88,46 @@ def train(
     memory_limit: MemoryLimit = None,
     compression: CompressionFlag = None,
     cluster: Annotated[
-        Path | None, typer.Option(help="A cluster file, in the place of measuring.")
+        Path | None, Option(help="A cluster file, in the place of measuring.")
     ] = None,
-    plan: Annotated[
-        Path | None, typer.Option(help="A saved plan, in the place of planning.")
-    ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Optimizer steps.")] = 400,
+    plan: Annotated[Path | None, Option(help="A saved plan, in the place of planning.")] = None,
+    steps: Annotated[int, Option(min=1, help="Optimizer steps.")] = 400,
     batch_size: BatchSize = None,
-    lr: Annotated[
-        float | None, typer.Option(help="Peak learning rate. By default the model's.")
-    ] = None,
+    lr: Annotated[float | None, Option(help="Peak learning rate. By default the model's.")] = None,
     image_size: ImageSize = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For weights and batches.")] = 0,
+    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="For weights and batches.")] = 0,
     device: DeviceName = None,
-    backend: Annotated[
-        Literal["gloo", "nccl"], typer.Option(help="nccl joins GPUs directly.")
-    ] = "gloo",
+    backend: Annotated[Literal["gloo", "nccl"], Option(help="nccl joins GPUs directly.")] = "gloo",
     nproc: Nproc = None,
     out: Annotated[
-        Path | None, typer.Option(help="A folder for model.safetensors and the checkpoint.")
+        Path | None, Option(help="A folder for model.safetensors and the checkpoint.")
     ] = None,
     save_every: Annotated[
-        int | None, typer.Option(min=1, help="Steps between checkpoints. By default 100.")
+        int | None, Option(min=1, help="Steps between checkpoints. By default 100.")
     ] = None,
     resume: Annotated[
-        bool, typer.Option("--resume", help="Go on from the checkpoint in --out, if there is one.")
+        bool, Option("--resume", help="Go on from the checkpoint in --out, if there is one.")
     ] = False,
     recover: Annotated[
-        bool, typer.Option("--recover", help="Outlive lost ranks, and let restarted ones rejoin.")
+        bool, Option("--recover", help="Outlive lost ranks, and let restarted ones rejoin.")
     ] = False,
     sites: Annotated[
         str | None,
-        typer.Option(
-            help="Train by sites, such as 0,1/2. By default as --cluster's contacts need."
-        ),
+        Option(help="Train by sites, such as 0,1/2. By default as --cluster's contacts need."),
     ] = None,
     sync_every: Annotated[
-        int | None, typer.Option(min=1, help="A site's steps between merges. By default 50.")
+        int | None, Option(min=1, help="A site's steps between merges. By default 50.")
     ] = None,
     sync_compression: Annotated[
-        Literal[Compression, "none"] | None, typer.Option(help="Between sites. By default int8.")
+        Literal[Compression, "none"] | None, Option(help="Between sites. By default int8.")
     ] = None,
     wait: Annotated[
-        float, typer.Option(min=0, max=1e7, help="Seconds that a site waits for a last contact.")
+        float, Option(min=0, max=1e7, help="Seconds that a site waits for a last contact.")
     ] = 0,
     trace: Annotated[
-        Path | None, typer.Option(help="A folder for a trace of the last steps, and its picture.")
+        Path | None, Option(help="A folder for a trace of the last steps, and its picture.")
     ] = None,
-    tensorboard: Annotated[
-        Path | None, typer.Option(help="A folder for TensorBoard's log.")
-    ] = None,
+    tensorboard: Annotated[Path | None, Option(help="A folder for TensorBoard's log.")] = None,
 ) -> None:
     """Train a ready-made model. Under a launcher, such as torchrun or srun, join the job."""
     described = Cluster.load(cluster) if cluster else None
@@ -167,7 +156,7 @@ def train(
 
 @app.command()
 def probe(
-    out: Annotated[Path, typer.Option(help="The file that rank 0 writes.")] = Path("cluster.toml"),
+    out: Annotated[Path, Option(help="The file that rank 0 writes.")] = Path("cluster.toml"),
     device: DeviceName = None,
     nproc: Nproc = None,
 ) -> None:
@@ -180,9 +169,9 @@ def probe(
 
 @app.command()
 def plan(
-    cluster: Annotated[Path, typer.Argument(help="A cluster file.")],
+    cluster: Annotated[Path, Argument(help="A cluster file.")],
     model: Annotated[
-        str, typer.Option(help=f"{_MODEL_HELP} Or module:function, which returns (model, (X, Y)).")
+        str, Option(help=f"{_MODEL_HELP} Or module:function, which returns (model, (X, Y)).")
     ],
     data: Data = None,
     batch_size: BatchSize = None,
@@ -193,8 +182,8 @@ def plan(
     microbatches: Microbatches = None,
     memory_limit: MemoryLimit = None,
     compression: CompressionFlag = None,
-    out: Annotated[Path | None, typer.Option(help="Save the plan, as JSON.")] = None,
-    picture: Annotated[Path | None, typer.Option(help="Draw it: a .png, .svg or .pdf.")] = None,
+    out: Annotated[Path | None, Option(help="Save the plan, as JSON.")] = None,
+    picture: Annotated[Path | None, Option(help="Draw it: a .png, .svg or .pdf.")] = None,
 ) -> None:
     """Plan for a cluster file on this machine, and explain the plan."""
     described = Cluster.load(cluster)
@@ -223,17 +212,17 @@ def plan(
 
 @app.command(context_settings={"ignore_unknown_options": True})  # to say more about them
 def emulate(
-    cluster: Annotated[Path, typer.Argument(help="A cluster file.")],
-    command: Annotated[list[str], typer.Argument(help="What each device runs, after --.")],
+    cluster: Annotated[Path, Argument(help="A cluster file.")],
+    command: Annotated[list[str], Argument(help="What each device runs, after --.")],
     fault: Annotated[
         list[str] | None,
-        typer.Option(
+        Option(
             help='Such as "30s: cut A B", and "slow A B 5Mbit/s", "mend A B", "slow A 3", '
             '"kill A" or "restart A" after the time. Repeat it for more.'
         ),
     ] = None,
     time_scale: Annotated[
-        float, typer.Option(min=1e-3, max=1e6, help="Contact windows pass this many times as fast.")
+        float, Option(min=1e-3, max=1e6, help="Contact windows pass this many times as fast.")
     ] = 1,
 ) -> None:
     """Run a command once for each device, on this machine, under the cluster's speeds and links."""

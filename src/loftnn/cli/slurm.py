@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from loftnn.cli.display import Display
 from loftnn.cli.settings import fields_of
@@ -14,39 +14,39 @@ from loftnn.plan import one_of
 
 
 def slurm(
-    command: Annotated[list[str], typer.Argument(help="What each task runs, after --.")],
+    command: Annotated[list[str], Argument(help="What each task runs, after --.")],
     strategy: Annotated[
         list[str],
-        typer.Option(
+        Option(
             help=f"{', '.join(STRATEGIES)}. Several, with commas or repeated, give one job each. "
             "All but hybrid are passed on to the command as --strategy."
         ),
     ],
-    nodes: Annotated[int, typer.Option(min=1)] = 1,
-    gpus_per_node: Annotated[int | None, typer.Option(min=0)] = None,
+    nodes: Annotated[int, Option(min=1)] = 1,
+    gpus_per_node: Annotated[int | None, Option(min=0)] = None,
     tasks_per_node: Annotated[
-        int | None, typer.Option(min=1, help="By default one for each GPU, or one.")
+        int | None, Option(min=1, help="By default one for each GPU, or one.")
     ] = None,
-    cpus_per_task: Annotated[int | None, typer.Option(min=1)] = None,
-    time: Annotated[str, typer.Option(help="Slurm's time limit.")] = "01:00:00",
+    cpus_per_task: Annotated[int | None, Option(min=1)] = None,
+    time: Annotated[str, Option(help="Slurm's time limit.")] = "01:00:00",
     account: str | None = None,
     partition: str | None = None,
     job_name: str = "loftnn",
-    module: Annotated[list[str] | None, typer.Option(help="To load. Repeat it for more.")] = None,
-    venv: Annotated[Path | None, typer.Option(help="A virtual environment to activate.")] = None,
+    module: Annotated[list[str] | None, Option(help="To load. Repeat it for more.")] = None,
+    venv: Annotated[Path | None, Option(help="A virtual environment to activate.")] = None,
     log_dir: Path = Path("logs"),
     threads: Annotated[
-        int | None, typer.Option(min=1, help="For each task. By default its CPUs.")
+        int | None, Option(min=1, help="For each task. By default its CPUs.")
     ] = None,
-    master_addr: Annotated[str | None, typer.Option(help="By default the first node.")] = None,
+    master_addr: Annotated[str | None, Option(help="By default the first node.")] = None,
     master_port: Annotated[
-        int | None, typer.Option(min=1, max=65535, help="By default from the job's number.")
+        int | None, Option(min=1, max=65535, help="By default from the job's number.")
     ] = None,
     host_suffix: Annotated[
-        str | None, typer.Option(help="Added to the first node's name, for a fast interconnect.")
+        str | None, Option(help="Added to the first node's name, for a fast interconnect.")
     ] = None,
-    out: Annotated[Path, typer.Option(help="The folder for the scripts.")] = Path(),
-    submitting: Annotated[bool, typer.Option("--submit", help="Also run sbatch.")] = False,
+    out: Annotated[Path, Option(help="The folder for the scripts.")] = Path(),
+    submitting: Annotated[bool, Option("--submit", help="Also run sbatch.")] = False,
 ) -> None:
     """Write a batch script for each strategy or for a hybrid job, and submit it if asked."""
     names = (name.strip().lower() for entry in strategy for name in entry.split(","))

@@ -111,15 +111,15 @@ class Reduction:
         self._residuals: list[Tensor] = []
         if replicas.codec:
             self._residuals = replicas.residuals([bucket.parameters for bucket in self._buckets])
-        self._ready: set[int] = set()
+        self._ready: set[Tensor] = set()
         self._started = 0
 
     def ready(self, parameter: Tensor) -> None:
         """Tells that this rank will add no more to the parameter's gradient."""
-        self._ready.add(id(parameter))
+        self._ready.add(parameter)
         # In the same order on every rank. The last has nothing left to overlap with.
         for bucket in self._buckets[self._started : -1]:
-            if not all(id(member) in self._ready for member in reversed(bucket.parameters)):
+            if not self._ready.issuperset(reversed(bucket.parameters)):
                 break
             self._start(bucket)
 
@@ -175,9 +175,7 @@ class Reduction:
 
     def _start_chunks(self, bucket: _Bucket, flat: Tensor, flags: Tensor) -> None:
         count = max(1, bucket.size_bytes // BUCKET_BYTES)
-        chunks: list[tuple[Any, ...]] = [(flat,)]
-        if count > 1:
-            chunks = [(chunk,) for chunk in flat.tensor_split(count)]
+        chunks: list[tuple[Any, ...]] = [(chunk,) for chunk in flat.tensor_split(count)]
         if codec := self._replicas.codec:  # the flags must stay exact
             values, residual = flat[: -len(flags)], self._residuals[self._started]
             pairs = zip(values.tensor_split(count), residual.tensor_split(count), strict=True)

@@ -1,12 +1,12 @@
 """When to measure the cluster again, and whether another plan repays the move to it."""
 
-import itertools
 import math
 
 import numpy as np
 
 from loftnn.plan import Plan
 from loftnn.planning.cost_model import CostModel
+from loftnn.planning.costs import stage_of_each
 from loftnn.planning.simulator import first_blocks
 
 _WARMING_STEPS = 2
@@ -68,17 +68,10 @@ def move_seconds(old: Plan, new: Plan, cost_model: CostModel) -> float:
     sizes, count = cost_model.costs.sizes, len(cost_model.capacities)
     state = sizes.parameters + sizes.trainable * cost_model.costs.optimizer_bytes_per_byte
     traffic = np.zeros((count, count))
-    for block, (had, gets) in enumerate(
-        zip(_ranks(old, cost_model), _ranks(new, cost_model), strict=True)
-    ):
-        traffic[had[0], [rank for rank in gets if rank not in had]] += state[block]
+    old_stages, new_stages = (stage_of_each(first_blocks(plan, cost_model)) for plan in (old, new))
+    for size, before, after in zip(state, old_stages, new_stages, strict=True):
+        had, gets = old.stages[before].ranks, new.stages[after].ranks
+        traffic[had[0], [rank for rank in gets if rank not in had]] += size
     network = cost_model.network.compressing([])
     pairs = np.indices(traffic.shape).reshape(2, -1)
     return _SWITCH_SECONDS + network.seconds(pairs[0], pairs[1], traffic.ravel())
-
-
-def _ranks(plan: Plan, cost_model: CostModel) -> list[list[int]]:
-    """The ranks that hold each block."""
-    spans = itertools.pairwise(first_blocks(plan, cost_model))
-    pairs = zip(plan.stages, spans, strict=True)
-    return [list(stage.ranks) for stage, span in pairs for _ in range(*span)]

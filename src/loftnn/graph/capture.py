@@ -105,7 +105,7 @@ class CaptureCache:
                 self._kept.append(capture)
                 return capture
         for module in self._changed(related[-1]) if related else ():
-            if not any(True for _ in module.children()) and module is not self.state.model:
+            if not list(module.children()) and module is not self.state.model:
                 self._changing_modules[module] = "its attributes change between steps"
         capture = self._capture(batch, context, related)
         self._kept = [*self._kept[1 - _KEPT_CAPTURES :], capture]

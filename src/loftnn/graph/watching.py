@@ -23,9 +23,7 @@ Function = type[torch.autograd.Function]
 def is_layer(module: nn.Module) -> bool:
     """Whether a module is one layer: it has no children, or is torch.nn's and no container."""
     built_in = type(module).__module__.startswith("torch.nn.")
-    return (built_in and not isinstance(module, _CONTAINERS)) or not any(
-        True for _ in module.children()
-    )
+    return (built_in and not isinstance(module, _CONTAINERS)) or not list(module.children())
 
 
 def has_hooks(module: nn.Module) -> bool:

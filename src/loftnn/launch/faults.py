@@ -33,11 +33,10 @@ def parse_timed(text: str, cluster: Cluster) -> tuple[float, Fault]:
     try:
         if not colon:
             raise ValueError('it needs a time, as in "30s: kill edge-1"')
-        return parse_seconds(when), parse(what, cluster)
-    except InputError:
-        raise
+        seconds = parse_seconds(when)
     except ValueError as error:
         raise InputError(f"The fault {text!r}: {error}.") from None
+    return seconds, parse(what, cluster)
 
 
 def parse(text: str, cluster: Cluster) -> Fault:
@@ -73,18 +72,14 @@ def _parse(text: str, cluster: Cluster) -> Fault:
 
 def _ranks(name: str, cluster: Cluster) -> tuple[int, ...]:
     """The ranks that a name means: a device, a [[device]] with a count, a site, or a number."""
-    wanted, members = name.casefold(), list(enumerate(cluster.members))
-    for found in (
-        [rank for rank, member in members if member.name.casefold() == wanted],
-        [
-            rank
-            for rank, member in members
-            if re.sub(r"-\d+$", "", member.name.casefold()) == wanted
-        ],
-        [rank for rank, member in members if (member.site or "").casefold() == wanted != ""],
-        [rank for rank, _ in members if str(rank) == wanted],
+    wanted, members = name.casefold(), cluster.members
+    for labels in (
+        [member.name for member in members],
+        [re.sub(r"-\d+$", "", member.name) for member in members],
+        [member.site for member in members],
+        map(str, range(len(members))),
     ):
-        if found:
+        if found := [n for n, label in enumerate(labels) if label and label.casefold() == wanted]:
             return tuple(found)
     names = ", ".join(member.name for member in cluster.members[:12])
     raise ValueError(f"{name!r} is no device, site or rank. Choose among {names}")

@@ -96,16 +96,18 @@ def running_total(values: Sequence[float] | Array) -> Array:
     return np.concatenate([np.zeros((*array.shape[:-1], 1)), array.cumsum(-1)], -1)
 
 
+def stage_of_each(first_blocks: Sequence[int]) -> list[int]:
+    """The stage of each block, from each stage's first block and then the number of blocks."""
+    spans = enumerate(itertools.pairwise(first_blocks))
+    return [stage for stage, span in spans for _ in range(*span)]
+
+
 def between_stages(
     crossings: Sequence[Crossing], first_blocks: Sequence[int]
 ) -> dict[tuple[int, int], Array]:
     """The bytes between each pair of stages, by [forward or backward, for each row or fixed]."""
     totals: dict[tuple[int, int], Array] = {}
-    stage_of = [
-        stage
-        for stage, (start, end) in enumerate(itertools.pairwise(first_blocks))
-        for _ in range(start, end)
-    ]
+    stage_of = stage_of_each(first_blocks)
     for crossing in crossings:
         source = stage_of[crossing.source]
         for sink in {stage_of[user] for user in crossing.users} - {source}:

@@ -7,29 +7,17 @@ from typing import NamedTuple
 from loftnn.comm.call import Call
 from loftnn.engine.param_groups import Change
 from loftnn.engine.progress import Progress
-from loftnn.engine.training_state import Header, Snapshot
+from loftnn.engine.training_state import Header
 from loftnn.graph.state import ModelState
 from loftnn.runtime.ownership import Rows
 from loftnn.serialization import from_json, to_json
 from loftnn.state.transfer import Parts, is_whole
 
 
-class Inventory(NamedTuple):
-    """What one rank has of one snapshot."""
-
-    parts: dict[str, list[Rows]]
-    header: Header | None
-
-    @classmethod
-    def of(cls, snapshot: Snapshot) -> "Inventory":
-        store = snapshot.store
-        return cls({name: store.parts(name) for name in store.names()}, snapshot.header)
-
-
 class Report(NamedTuple):
     """Where one rank stands when a new group meets."""
 
-    snapshots: dict[int, Inventory]  # by version
+    snapshots: dict[int, tuple[dict[str, list[Rows]], Header | None]]  # what it has, by version
     reached: int  # the highest version that the group must come back to
     journal: list[int]  # the versions from which it can replay a step
     changes: dict[int, list[Change]]  # that its script made to the optimizer, by version
@@ -43,7 +31,7 @@ class Report(NamedTuple):
 
 
 def exchange_reports(call: Call, own: Report) -> list[Report]:
-    classes = (Report, Inventory, Header, Progress, range)
+    classes = (Report, Header, Progress, range)
     return list(from_json(call.exchange(to_json(own, classes=classes)), classes=classes))
 
 
@@ -55,10 +43,10 @@ def newest_whole(reports: Sequence[Report], state: ModelState) -> tuple[Parts, H
         parts: dict[str, list[tuple[int, Rows]]] = defaultdict(list)
         header = None
         for rank, report in enumerate(reports):
-            if inventory := report.snapshots.get(version):
-                header = header or inventory.header
-                for name, found in inventory.parts.items():
-                    parts[name] += [(rank, rows) for rows in found]
+            held, own_header = report.snapshots.get(version, ({}, None))
+            header = header or own_header
+            for name, found in held.items():
+                parts[name] += [(rank, rows) for rows in found]
         if (
             header
             and all(journal >= set(range(version, target)) for journal in journals)

@@ -27,7 +27,7 @@ from loftnn.plan import Plan
 from loftnn.planning.measurements import Measurements
 from loftnn.recovery.job import RecoverableJob
 from loftnn.recovery.membership import Round
-from loftnn.recovery.reports import Inventory, Report, changes_at, exchange_reports
+from loftnn.recovery.reports import Report, changes_at, exchange_reports
 from loftnn.recovery.restoring import Unrecoverable, restore
 from loftnn.recovery.snapshotter import Secure, Snapshotter
 from loftnn.trees import map_tensors
@@ -227,9 +227,10 @@ class Supervisor:
 
     def _report(self) -> Report:
         engine, snapshotter = self._engine, self._snapshotter
+        kept = list(snapshotter.snapshots.kept.items())
         takes_part = not (engine.follows or (self._is_new and not self._changes))
         return Report(
-            snapshots={v: Inventory.of(s) for v, s in list(snapshotter.snapshots.kept.items())},
+            snapshots={version: (found.store.contents(), found.header) for version, found in kept},
             reached=max(self._start_version, snapshotter.stepped_to),
             journal=snapshotter.journal.versions(),
             changes=self._changes,

@@ -73,14 +73,12 @@ class RecomputingCode:
 
 def _buffer_contexts(state: ModelState, code: StageCode) -> tuple[Any, Any]:
     """Contexts for a checkpoint, by which its second pass gets the buffers that the first had."""
-    before = {name: state[name].clone() for name in code.written_state}
-    return contextlib.nullcontext(), _EarlierBuffers(state, before)
+    return contextlib.nullcontext(), _EarlierBuffers(state, code.written_state)
 
 
 class _EarlierBuffers:
-    def __init__(self, state: ModelState, before: dict[str, Tensor]) -> None:
-        self._state, self._before = state, before
-        self._real: dict[str, Tensor] = {}
+    def __init__(self, state: ModelState, names: set[str]) -> None:
+        self._state, self._before = state, {name: state[name].clone() for name in names}
 
     def __enter__(self) -> None:
         self._real = {name: self._state[name] for name in self._before}

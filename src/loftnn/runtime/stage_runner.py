@@ -74,11 +74,9 @@ class StageRunner:
         self._call, self._stage, self._batch, self._transaction = call, stage, batch, transaction
         self.work, self._program, self._plan = batch.work, batch.program, batch.program.plan
         self._pieces: dict[int, Piece] = {}
-        self._deferring: set[int] = set()
         self._deferred, self._shards = DeferredGradients(), None
         if self._program.sharded:
             self._shards = Shards(call, self._program, stage.number, self.work.backward)
-        self._last_backward: Instruction | None = None
         self._reduction: Reduction | None = None
         # The gradient of a tied tensor is whole only once the other stages have sent theirs.
         ties = self._program.ties.items()
@@ -90,14 +88,10 @@ class StageRunner:
         self.microbatch_seconds = 0.0  # of computing, on average
 
     def run(self, instructions: Sequence[Instruction]) -> None:
-        for instruction in instructions:
-            if instruction.op is Op.BACKWARD_INPUTS:
-                self._deferring.add(instruction.microbatch)
-            if instruction.op in _BACKWARD_PASSES:
-                self._last_backward = instruction
-            if instruction.op is Op.REDUCE:
-                parameters = [*self._untied, *self._tied]
-                self._reduction = Reduction(self._call, self._stage.replicas, parameters)
+        self._deferring = {i.microbatch for i in instructions if i.op is Op.BACKWARD_INPUTS}
+        self._backwards = [i for i in instructions if i.op in _BACKWARD_PASSES]
+        if any(instruction.op is Op.REDUCE for instruction in instructions):
+            self._reduction = Reduction(self._call, self._stage.replicas, self._untied + self._tied)
         for instruction in instructions:
             self._call.check()
             with recorded(self._call.connections.recorder, instruction):
@@ -207,7 +201,7 @@ class StageRunner:
 
     def _backward(self, instruction: Instruction) -> None:
         with self._computing(), contextlib.ExitStack() as hooks:
-            if self._reduction and instruction is self._last_backward:
+            if self._reduction and instruction is self._backwards[-1]:
                 for parameter in self._untied:
                     hook = parameter.register_post_accumulate_grad_hook(self._reduction.ready)
                     hooks.callback(hook.remove)
@@ -218,11 +212,11 @@ class StageRunner:
         with self._computing(), torch.autocast(self._call.device.type, enabled=False):
             if reduction is None:
                 return deferred.run()
-            waiting, untied = set(map(id, deferred.weights())), set(map(id, self._untied))
+            waiting, untied = set(deferred.weights()), set(self._untied)
             for parameter in self._untied:
-                if id(parameter) not in waiting:
+                if parameter not in waiting:
                     reduction.ready(parameter)
-            deferred.run(lambda weight: reduction.ready(weight) if id(weight) in untied else None)
+            deferred.run(lambda weight: reduction.ready(weight) if weight in untied else None)
 
     def _send_gradient(self, instruction: Instruction) -> None:
         if leaves := self._piece(instruction).received.pop(instruction.peer):

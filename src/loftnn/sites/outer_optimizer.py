@@ -51,7 +51,7 @@ class Pair:
 
 
 def fingerprint(model: StateStore) -> str:
-    return str(seed_from(*(digest(_value(model, name)) for name in sorted(model.names()))))
+    return str(seed_from(*(digest(_value(model, name)) for name in sorted(model.contents()))))
 
 
 def new_samples(clock: Sequence[int], other: Sequence[int]) -> int:
@@ -106,7 +106,7 @@ class OuterOptimizer:
         pushed, own = new_samples(head["clock"], self.clock), new_samples(self.clock, head["clock"])
         share = self._share(model, self.clock, head)
         momentum = self._budget.store() if base and 0 < share < 1 else None
-        for name in model.names() if share else ():
+        for name in model.contents() if share else ():
             merged = _blend(_value(model, name), _decode(message, base, name), share)
             if momentum and base and name in self._weights and merged.is_floating_point():
                 merged = self._outer_step(pair, momentum, name, merged, pushed + own)
@@ -139,7 +139,7 @@ class OuterOptimizer:
         kept = 1 - stale / later * new / (pushed + new + stale) if stale else 1
         outright = share == 1 and not (related and (later or base))
         pair.base, pair.base_name = self._budget.store(), head["name"]
-        for name in model.names():
+        for name in model.contents():
             merged, own = _decode(message, base, name), _value(model, name)
             pair.base.put(name, None, [merged])
             if outright or name not in self._weights or not own.is_floating_point():
@@ -210,7 +210,7 @@ class OuterOptimizer:
     def _encode(self, model: StateStore, base: StateStore | None) -> tuple[StateStore, StateStore]:
         """The model as a message against `base`, and the model that the receiver makes of it."""
         message, result = self._budget.store(), self._budget.store()
-        for name in model.names():
+        for name in model.contents():
             value = _value(model, name)
             if base and torch.equal(value, _value(base, name).to(value.dtype)):
                 message.put(name, None, ["unchanged"])

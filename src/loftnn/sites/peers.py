@@ -98,7 +98,9 @@ class SitePeers:
         """Sends a head and the entries of a store, which must stay as it is. It never blocks."""
 
         def blobs() -> Any:
-            yield from ((name, store.packed(name, None)) for name in store.names()) if store else ()
+            yield from (
+                ((name, store.packed(name, None)) for name in store.contents()) if store else ()
+            )
             yield None, pack([head])
 
         to.sender.submit(

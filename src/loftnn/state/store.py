@@ -55,9 +55,10 @@ class StateStore:
         with self._budget.lock:
             return list(self._packed.get(name, ()))
 
-    def names(self) -> list[str]:
+    def contents(self) -> dict[str, list[Rows]]:
+        """The parts that are here, by name."""
         with self._budget.lock:
-            return list(self._packed)
+            return {name: list(parts) for name, parts in self._packed.items()}
 
     def put(self, name: str, rows: Rows, entry: Sequence[Any]) -> None:
         self.put_packed(name, rows, pack(entry))

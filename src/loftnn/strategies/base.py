@@ -49,10 +49,11 @@ class TorchDistributedStrategy(abc.ABC):
             raise LoftError("init() was called already. Call it once, or clean_up() in between.")
         self._check()
         process = ProcessConfiguration.from_env()
-        self._device = resolve_device(None, process.local_rank)
-        backend = self._backend or default_backend(self._device)
-        self._process = dataclasses.replace(process, backend=backend)
-        self._started = Job(self._process, self._device)
+        device = resolve_device(None, process.local_rank)
+        self._process = dataclasses.replace(
+            process, backend=self._backend or default_backend(device)
+        )
+        self._started = Job(self._process, device)
         try:
             node = [socket.gethostname(), *map(os.environ.get, _NODE_VARIABLES)]
             with self._job.transport.call("init", {"the strategy": self.name}, "Use one.") as call:
@@ -139,8 +140,7 @@ class TorchDistributedStrategy(abc.ABC):
         return self._nodes[:rank].count(self._nodes[rank])
 
     def local_world_size(self) -> int:
-        rank = self.global_rank()
-        return self._nodes.count(self._nodes[rank])
+        return self._nodes.count(self._nodes[self.global_rank()])
 
     def barrier(self) -> None:
         self._job.transport.barrier("barrier")

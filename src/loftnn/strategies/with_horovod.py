@@ -72,11 +72,11 @@ class HorovodStrategy(TorchDistributedStrategy):
             options = {**options, "op": horovod.Average}
             for parameter in (p for p in model.parameters() if p.requires_grad):
                 parameter.register_hook(lambda gradient: gradient * size)
-        self._horovod.broadcast_parameters(model.state_dict(), root_rank=0)
-        summing = self._horovod.DistributedOptimizer(optimizer, model.named_parameters(), **options)
+        horovod.broadcast_parameters(model.state_dict(), root_rank=0)
+        summing = horovod.DistributedOptimizer(optimizer, model.named_parameters(), **options)
         # It shares the groups of the caller's optimizer, which so goes on to do the steps. That
         # keeps its state and its scheduler, and the sums are there when backward returns.
-        if self.global_world_size() > 1:
+        if size > 1:
             after_each_backward(model, summing.synchronize)
         return model, optimizer
 
