@@ -79,7 +79,7 @@ def plan(
 def _update_bytes(state: ModelState) -> dict[str | None, float]:
     """The size of an update between sites, under each compression."""
     buffers = sum(state[name].nbytes for name in state.buffers)
-    weights = [state[name] for name in state.parameters if state[name].requires_grad]
+    weights = [weight for weight in state.weights() if weight.requires_grad]
     return {
         codec: buffers
         + sum(w.nbytes * (size_ratio(codec, w.dtype) if codec else 1) for w in weights)

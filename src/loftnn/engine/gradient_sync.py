@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import functools
-import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -20,7 +19,7 @@ from loftnn.errors import InputError, LoftError
 from loftnn.graph import randomness
 from loftnn.measure.links import network_for
 from loftnn.plan import checked_all_reduce, checked_compression
-from loftnn.runtime.backward import after_this_backward
+from loftnn.runtime.backward import after_this_backward, weakly
 from loftnn.runtime.ownership import whole_on
 from loftnn.runtime.transaction import BufferWatch
 from loftnn.state.distributed_model import DistributedModel
@@ -35,7 +34,7 @@ class GradientSync:
     def __init__(self, model: DistributedModel, all_reduce: str, compression: str | None) -> None:
         job, state = model.job, model.state
         self._model, self._job, self._state = model, job, state
-        size = sum(state[name].nbytes for name in state.parameters)
+        size = sum(weight.nbytes for weight in state.weights())
         invariants = {"all_reduce": str(all_reduce), "compression": str(compression)}
         with job.call("replicating the model", invariants) as call:
             checked_all_reduce(all_reduce, checked_compression(compression))
@@ -126,19 +125,20 @@ class GradientSync:
             self._rows = 0  # zero_grad has dropped what no_sync() gathered
         for name, parameter in self._parameters.items():
             if parameter.requires_grad and name not in self._hooks:
-                hook = functools.partial(_on_gradient, weakref.ref(self))
+                hook = weakly(self._gradient_ready)
                 self._hooks[name] = parameter.register_post_accumulate_grad_hook(hook)
         sized = (len(x) for x in tensors_in(inputs) if x.dim())
-        uncounted = [rows := next(sized, 1)]
-        self._last_rows, reference = rows, weakref.ref(self)
-
-        def reached(_: Any) -> None:  # a forward pass that no backward follows must not count
-            if uncounted and (alive := reference()) is not None:
-                alive._reached_rows += uncounted.pop()
+        self._last_rows = next(sized, 1)
+        reached = functools.partial(weakly(self._count_reached), [self._last_rows])
 
         for output in tensors_in(outputs):
             if output.grad_fn is not None:
                 output.grad_fn.register_prehook(reached)
+
+    def _count_reached(self, uncounted: list[int], _: Any) -> None:
+        """Counts a forward pass's samples once, and only if a backward pass follows it."""
+        if uncounted:
+            self._reached_rows += uncounted.pop()
 
     def _gradient_ready(self, parameter: Tensor) -> None:
         self._rows, self._reached_rows = self._rows + self._reached_rows, 0
@@ -222,8 +222,3 @@ class GradientSync:
             ):
                 rank = self._job.process.rank
                 raise LoftError(f"The backward pass on rank {rank} did not finish.")
-
-
-def _on_gradient(sync: "weakref.ref[GradientSync]", parameter: Tensor) -> None:
-    if (alive := sync()) is not None:
-        alive._gradient_ready(parameter)

@@ -24,7 +24,7 @@ class Modes(NamedTuple):
         state, autocast = model.state, autocast_dtype(model.job.device)
         return cls(
             "".join(str(int(mode)) for mode in state.train_modes()),
-            "".join(str(int(state[name].requires_grad)) for name in state.parameters),
+            "".join(str(int(weight.requires_grad)) for weight in state.weights()),
             dtype_name(autocast) if autocast else None,
         )
 
@@ -32,8 +32,8 @@ class Modes(NamedTuple):
         """Sets the modules and the parameters for good, and gives the context for autocast."""
         state, device = model.state, model.job.device
         _set_training(zip(state.modules.values(), (d == "1" for d in self.training), strict=True))
-        for name, digit in zip(state.parameters, self.trainable, strict=True):
-            state[name].requires_grad_(digit == "1")
+        for weight, digit in zip(state.weights(), self.trainable, strict=True):
+            weight.requires_grad_(digit == "1")
         dtype = getattr(torch, self.autocast) if self.autocast else None
         return torch.autocast(device.type, dtype, enabled=dtype is not None)
 

@@ -15,6 +15,7 @@ from loftnn.engine.optimizer import placed_state, set_option
 from loftnn.errors import InputError
 from loftnn.graph.inputs import is_plain
 from loftnn.graph.state import ModelState
+from loftnn.runtime.backward import weakly
 from loftnn.runtime.ownership import Rows, whole_on
 from loftnn.serialization import from_json, to_json
 from loftnn.state.transfer import Entry, fetch, moves_for, parts_of, transfer
@@ -33,13 +34,7 @@ class ReplicaSync:
         self._state, self.joining = state, False
         self._seen, self._levelled = weakref.WeakSet[Optimizer](), weakref.WeakSet[Optimizer]()
         self._waiting: _States = defaultdict(dict)
-        reference = weakref.ref(self)
-
-        def before_step(optimizer: Optimizer, *_: Any) -> None:
-            if (alive := reference()) is not None:
-                alive._before_step(optimizer)
-
-        hook = register_optimizer_step_pre_hook(before_step)
+        hook = register_optimizer_step_pre_hook(weakly(self._before_step))
         self.close: Callable[[], Any] = weakref.finalize(self, hook.remove)
 
     def learning_rates(self) -> list[float]:
@@ -89,7 +84,7 @@ class ReplicaSync:
                 if found[1]:
                     optimizer.state[parameter].update(placed_state(found[1], parameter, group))
 
-    def _before_step(self, optimizer: Optimizer) -> None:
+    def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self.joining and hasattr(optimizer, "join_hook") and self._members(optimizer):
             raise InputError(
                 f"{type(optimizer).__name__} needs every rank in each step, so it cannot run "

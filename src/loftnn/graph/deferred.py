@@ -9,6 +9,7 @@ from torch import Tensor, nn
 aten = torch.ops.aten
 DEFERRABLE_OPS = {aten.linear.default, aten.addmm.default, aten.conv2d.default}
 
+_Use = tuple[Any, Tensor, Tensor]  # of a weight: how, the output's gradient, and the input
 _CONVOLUTION_DEFAULTS: list[Any] = [[1], [0], [1], 1]  # stride, padding, dilation, groups
 
 
@@ -20,7 +21,7 @@ class DeferredGradients:
     """
 
     def __init__(self) -> None:
-        self._pending: list[tuple[Any, Tensor, Tensor, Tensor]] = []
+        self._pending: dict[Tensor, list[_Use]] = {}
 
     def swap(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
         """Runs one of `DEFERRABLE_OPS`, and defers its weight gradient where that is safe."""
@@ -48,17 +49,13 @@ class DeferredGradients:
 
     def weights(self) -> list[Tensor]:
         """The weights whose gradients are pending, once for each use."""
-        return [weight for *_, weight in self._pending]
+        return list(self._pending)
 
     @torch.no_grad()
     def run(self, done: Callable[[Tensor], None] = lambda _: None) -> None:
         """Adds the pending gradients to `.grad`, and calls `done` as it finishes each weight."""
-        by_weight: dict[Tensor, list[tuple[Any, Tensor, Tensor]]] = {}
-        for entry in self._pending:
-            by_weight.setdefault(entry[3], []).append(entry[:3])
-        self._pending.clear()
-        for weight in list(by_weight):
-            uses = by_weight.pop(weight)
+        for weight in self.weights():
+            uses = self._pending.pop(weight)
             if weight.grad is not None and weight.grad.is_sparse:
                 weight.grad = weight.grad.to_dense()
             for use in _joined(uses, weight):
@@ -66,9 +63,7 @@ class DeferredGradients:
             done(weight)
 
 
-def _joined(
-    uses: list[tuple[Any, Tensor, Tensor]], weight: Tensor
-) -> list[tuple[Any, Tensor, Tensor]]:
+def _joined(uses: list[_Use], weight: Tensor) -> list[_Use]:
     """Concatenates a weight's small uses, which costs less than a pass over the weight for each."""
     config, gradient, x = uses[0]
     alike = all(use[0] == config and use[2].shape[1:] == x.shape[1:] for use in uses)
@@ -120,7 +115,7 @@ class _InputGrads(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         x, weight = ctx.saved_tensors
         # A copy, since autograd may hand the same memory to a parameter as its .grad.
-        ctx.pending.append((ctx.config, gradient.clone(), x.detach(), ctx.weight))
+        ctx.pending.setdefault(ctx.weight, []).append((ctx.config, gradient.clone(), x.detach()))
         if isinstance(ctx.config, tuple):
             mask = [True, False, False]
             for_x = aten.convolution_backward(gradient, x, weight, None, *ctx.config, mask)[0]

@@ -35,8 +35,8 @@ def allows_channels_last(state: ModelState, sample: Batch, device: torch.device)
 
     Code that relies on strides, as `view` does, raises or gives other outputs.
     """
-    addresses = [state[name].data_ptr() for name in state.parameters if state[name].dim() == 4]
-    if len(set(filter(None, addresses))) < len(list(filter(None, addresses))):
+    addresses = [w.data_ptr() for w in state.weights() if w.dim() == 4 and w.data_ptr()]
+    if len(set(addresses)) < len(addresses):
         return False  # two parameters on the same memory would each get their own
     before, state.channels_last = state.channels_last, True
     try:

@@ -22,9 +22,9 @@ class StandIns:
     def __init__(self, state: ModelState, device: torch.device) -> None:
         self.state, self.device = state, device
         sizes: dict[tuple[torch.dtype, int], int] = {}
-        for name in state.parameters:
-            key = _pool_key(state[name])
-            sizes[key] = max(sizes.get(key, 0), state[name].numel())
+        for weight in state.weights():
+            key = _pool_key(weight)
+            sizes[key] = max(sizes.get(key, 0), weight.numel())
         self._pools = {key: _new_pool(*key, size).to(device) for key, size in sizes.items()}
 
     def tensors(self) -> dict[str, Tensor]:

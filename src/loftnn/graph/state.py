@@ -34,6 +34,10 @@ class ModelState:
         self.names = [*self.parameters, *self.buffers]
         self.has_norm = any(isinstance(module, BATCH_NORMS) for module in self.modules.values())
 
+    def weights(self) -> list[Tensor]:
+        """The parameters themselves, in the order of `parameters`."""
+        return [self[name] for name in self.parameters]
+
     def train_modes(self) -> list[bool]:
         """For each module, whether it is in train mode."""
         return [module.training for module in self.modules.values()]
@@ -132,7 +136,7 @@ class ModelState:
         shapes = [(name, list(self[first].shape)) for name, first in self.first_name.items()]
         classes = [(name, type(module).__name__) for name, module in self.modules.items()]
         digest = hashlib.sha256(repr((shapes, classes)).encode()).hexdigest()[:12]
-        size = sum(self[name].numel() for name in self.parameters)
+        size = sum(map(torch.numel, self.weights()))
         return f"{type(self.model).__name__} with {size:,} parameters ({digest})"
 
     def describe(self) -> dict[str, str]:

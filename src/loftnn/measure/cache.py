@@ -27,7 +27,7 @@ def cache_file(blocks: Blocks, least_rows: int, most_rows: int) -> Path:
     facts = (
         kind_of(blocks.device),
         state.describe(),
-        [(state[name].requires_grad, state[name].stride()) for name in state.parameters],
+        [(weight.requires_grad, weight.stride()) for weight in state.weights()],
         state.train_modes(),
         [(tensor.dtype, tensor.shape[1:]) for tensor in blocks.sample.tensors],
         autocast_dtype(blocks.device),

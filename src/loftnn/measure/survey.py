@@ -58,8 +58,7 @@ class MeasurementTarget:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the largest float parameter, which is assumed for all that is sent."""
-        tensors = (self.blocks.state[name] for name in self.blocks.state.parameters)
-        floats = (tensor for tensor in tensors if tensor.is_floating_point())
+        floats = filter(torch.is_floating_point, self.blocks.state.weights())
         return max(floats, key=torch.numel, default=torch.empty(0)).dtype
 
     def with_byte_costs(self, times: Timings) -> tuple[Timings, float]:
@@ -228,7 +227,7 @@ def _available_bytes(blocks: Blocks, limit_bytes: float) -> float:
 def _base_bytes(blocks: Blocks) -> float:
     """The memory that the process holds without the parameters, with all buffers on the device."""
     state, device = blocks.state, blocks.device
-    here = sum(state[name].nbytes for name in state.parameters if state[name].device == device)
+    here = sum(weight.nbytes for weight in state.weights() if weight.device == device)
     coming = sum(state[name].nbytes for name in state.buffers if state[name].device != device)
     copies = sum(state[name].nbytes for name in state.buffers)  # kept aside during a step
     return max(0, process_memory.held_bytes(device) - here) + coming + copies + _RUNTIME_BYTES

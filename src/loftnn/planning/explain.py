@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from loftnn.errors import PlanError
 from loftnn.plan import Plan, ranks_of, row_shares, shares_of, stage_of
 from loftnn.planning.ambp import MemoryFitter
@@ -120,7 +122,7 @@ def _table(plan: Plan, problem: Problem, simulation: Simulation, peaks: Mapping[
 
 
 def _bottleneck(plan: Plan, problem: Problem, simulation: Simulation) -> str:
-    cluster, loads = problem.cost_model.cluster, dict[str, float]()
+    cluster, loads = problem.cost_model.cluster, defaultdict[str, float](float)
     for rank, seconds in _busy_seconds(simulation).items():
         loads[f"computing stage {stage_of(plan, rank)} on rank {rank}"] = seconds
     for span in simulation.transfers:
@@ -131,7 +133,7 @@ def _bottleneck(plan: Plan, problem: Problem, simulation: Simulation) -> str:
             else "the shared link"
         )
         link += f" ({format_rate(cluster.bytes_per_second[pair])})"
-        loads[link] = loads.get(link, 0.0) + span.seconds
+        loads[link] += span.seconds
     for number, stage in enumerate(plan.stages):
         sums = [
             s for s in simulation.spans if s.instruction.op is Op.REDUCE and s.rank in stage.ranks
@@ -145,11 +147,10 @@ def _bottleneck(plan: Plan, problem: Problem, simulation: Simulation) -> str:
 def _why_this_order(plan: Plan, problem: Problem) -> Iterator[str]:
     if len(problem.first_stage_ranks) < len(problem.ranks):
         yield f"The first stage stays with the data, on {format_ranks(plan.stages[0].ranks)}."
-    if [sorted(stage.ranks) for stage in plan.stages] != sorted(
-        sorted(s.ranks) for s in plan.stages
-    ):
+    groups = [sorted(stage.ranks) for stage in plan.stages]
+    if groups != sorted(groups):
         in_order = iter(sorted(ranks_of(plan)))
-        layout = tuple(tuple(itertools.islice(in_order, len(stage.ranks))) for stage in plan.stages)
+        layout = tuple(tuple(itertools.islice(in_order, len(group))) for group in groups)
         other = find_plan(problem, quick=True, layouts=[layout])
         cost = f"would take {format_seconds(seconds_of(other))}" if other else "are not possible"
         yield f"The devices are reordered: in rank order these stages {cost}."
@@ -159,14 +160,15 @@ def _why_left_out(plan: Plan, problem: Problem) -> Iterator[str]:
     cost_model, layout = problem.cost_model, tuple(tuple(stage.ranks) for stage in plan.stages)
     used = ranks_of(plan)
     rates = cost_model.cluster.bytes_per_second
+    rates = np.minimum(rates, rates.T)  # of the slower direction
     alike: dict[object, list[int]] = {}
     for rank in sorted(set(problem.ranks) - set(used)):
-        rate = max(min(rates[rank, other], rates[other, rank]) for other in used)
+        rate = rates[rank, used].max()
         alike.setdefault((cost_model.capacities[rank], rate), []).append(rank)
     fastest = min(cost_model.whole_seconds(rank, problem.rows) for rank in used)
     for ranks in list(alike.values())[:_MOST_REASONS]:
         rank = ranks[0]
-        nearest = max(used, key=lambda other: min(rates[rank, other], rates[other, rank]))
+        nearest = max(used, key=lambda other: rates[rank, other])
         home = stage_of(plan, nearest) or 0
         joined = (*layout[:home], (*layout[home], rank), *layout[home + 1 :])
         narrowed = problem
@@ -179,7 +181,7 @@ def _why_left_out(plan: Plan, problem: Problem) -> Iterator[str]:
         if other:
             which = "it" if len(ranks) == 1 else "one more"
             reason = f"with {which} a step takes {format_seconds(seconds_of(other))}"
-        rate = format_rate(min(rates[rank, nearest], rates[nearest, rank]))
+        rate = format_rate(rates[rank, nearest])
         speed = fastest / cost_model.whole_seconds(rank, problem.rows)
         yield f"Left out: {format_ranks(ranks)} (speed {speed:.2g}, link {rate}); {reason}."
     if rest := [rank for ranks in list(alike.values())[_MOST_REASONS:] for rank in ranks]:

@@ -1,5 +1,6 @@
 """Running code when a backward pass through a model ends."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -34,3 +35,14 @@ def after_each_backward(model: nn.Module, action: Callable[[], object]) -> None:
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.register_post_accumulate_grad_hook(on_gradient)
+
+
+def weakly(method: Callable[..., None]) -> Callable[..., None]:
+    """A hook that calls a bound method, but does not keep its object alive."""
+    reference = weakref.WeakMethod(method)
+
+    def hook(*args: Any) -> None:
+        if alive := reference():
+            alive(*args)
+
+    return hook

@@ -52,7 +52,7 @@ class Program:
 
     @functools.cached_property
     def parameters(self) -> set[Tensor]:
-        return {self.state[name] for name in self.state.parameters}
+        return set(self.state.weights())
 
 
 class Programs:

@@ -85,9 +85,9 @@ class Shards:
 
     def _own_part(self, name: str, x: Tensor) -> Tensor:
         bias = self._sharded[name][0]
-        found = (self._state.local(name), self._state.local(bias) if bias else None)
+        found = [self._state.local(n) for n in (name, bias) if n]
         if x.dtype in (torch.float16, torch.bfloat16):  # as autocast does
-            return functional.linear(x, *(t if t is None else t.to(x.dtype) for t in found))  # type: ignore[arg-type]
+            found = [tensor.to(x.dtype) for tensor in found]
         return functional.linear(x, *found)
 
     def _linear(self, name: str, x: Tensor) -> Tensor:

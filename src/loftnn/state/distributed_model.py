@@ -100,8 +100,7 @@ class DistributedModel:
         self.job.leave()
         if self.state.channels_last:
             self.state.channels_last = False
-            for name in self.state.parameters:
-                parameter = self.state[name]
+            for parameter in self.state.weights():
                 parameter.data = parameter.data.contiguous()
                 if parameter.grad is not None and parameter.dim() == 4:
                     parameter.grad = parameter.grad.contiguous()

@@ -1,6 +1,7 @@
 """Pictures of a model, and of its traced steps."""
 
 import math
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,10 +60,9 @@ def plot_model(model: nn.Module, name: str, *inputs: Any) -> "Figure":
 
 def plot_parameters_by_layer(model: nn.Module) -> "Figure":
     """Draws each module's own parameters to parameters_by_layer.png. A tied one counts once."""
-    counts: dict[str, int] = {}
+    counts: Counter[str] = Counter()
     for name, parameter in ModelState(model).model.named_parameters():
-        owner = name.rpartition(".")[0] or name
-        counts[owner] = counts.get(owner, 0) + parameter.numel()
+        counts[name.rpartition(".")[0] or name] += parameter.numel()
     figure = new_figure(8, 1.4 + _ROW_INCHES * min(len(counts), _MOST_LABELS))
     axes = figure.subplots()
     bars = axes.barh(range(len(counts)), list(counts.values()), color=COLOURS[0])
