@@ -79,11 +79,11 @@ class _Pipelined(Wrapper):
 
 
 def _starts(split_points: Sequence[int | str] | None) -> list[int | str]:
-    points = [] if split_points is None else list(listed(split_points, "split_points"))
+    points = () if split_points is None else listed(split_points, "split_points")
     for point in points:
         if not isinstance(point, str):
             whole_number(point, "A split point", 0)
-    return [0] if points == [0] else [0, *points]
+    return [0] if points == (0,) else [0, *points]
 
 
 class PipelineParallel(_Pipelined):
@@ -212,15 +212,13 @@ class HybridPipelineParallel(_Pipelined):
             for n, ranks in enumerate(itertools.starmap(range, itertools.pairwise(bounds)))
         ]
         plan = Plan(stages, self._microbatches)
-        if self._computed and list(map(_layout, self._computed.stages)) == list(
-            map(_layout, stages)
-        ):
+        if self._computed and _layout(self._computed) == _layout(plan):
             plan = self._computed  # it also knows how many to keep in flight
         self._apply_plan(plan)
 
 
-def _layout(stage: Stage) -> Any:
-    return stage.start, stage.ranks, stage.shares, stage.budget
+def _layout(plan: Plan) -> Any:
+    return [(stage.start, stage.ranks, stage.shares, stage.budget) for stage in plan.stages]
 
 
 def _shares(stage: int, ranks: range, allocation: Any) -> list[int]:

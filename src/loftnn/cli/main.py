@@ -7,8 +7,7 @@ import warnings
 from pathlib import Path
 from typing import Annotated, Literal
 
-import typer
-from typer import Argument, Option
+from typer import Argument, Exit, Option, Typer
 
 import loftnn
 from loftnn.cli.settings import MODELS, TrainSettings, fields_of, sites_for
@@ -24,7 +23,7 @@ from loftnn.planning import exact
 from loftnn.tools.figures import check_format
 from loftnn.units import printable
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 
 # Importing torch and capturing a model make millions, and the default of 700 costs seconds.
@@ -35,7 +34,7 @@ _MODEL_HELP = " ".join(f"{recipe}: {', '.join(names)}." for recipe, names in MOD
 def _show_version(wanted: bool) -> None:
     if wanted:
         print(f"loftnn {loftnn.__version__}")
-        raise typer.Exit
+        raise Exit
 
 
 @app.callback()
@@ -241,7 +240,7 @@ def emulate(
 
         core = core_gflops()
     speeds = [member.speed or (member.gflops or 0.0) / core for member in described.members]
-    raise typer.Exit(emulation.emulate(described, speeds, command, faults, time_scale))
+    raise Exit(emulation.emulate(described, speeds, command, faults, time_scale))
 
 
 app.command()(slurm)
@@ -257,7 +256,7 @@ def _launch_or_join(nproc: int | None, keep_going: bool = False, any_success: bo
             f"--nproc is {nproc}, but this process is already one of {world_size} ranks. Drop it."
         )
     assert nproc is not None
-    raise typer.Exit(
+    raise Exit(
         run_ranks([sys.executable, "-m", "loftnn", *sys.argv[1:]], nproc, keep_going, any_success)
     )
 

@@ -41,7 +41,7 @@ def plan(
 ) -> None:
     """Plans a model for each site of a cluster, prints the explanations and writes the files."""
     display = Display()
-    loss_fn, optimizer = None, None
+    optimizer = None
     if ":" in model_name:
         if data or batch_size or image_size:
             raise InputError(

@@ -169,15 +169,15 @@ class Job:
         if not dist.is_initialized():
             raise PlanError("all_reduce='backend' needs the whole job. With sites, use another.")
         part = len(self.global_ranks) < self.process.world_size
+        own: dist.ProcessGroup | None = None
         with self.on_own_interface():
-            made: list[Any] = [
-                dist.new_group(list(ranks), self.process.timeout, use_local_synchronization=part)
-                for ranks in groups
-            ]
-        own = (
-            group for group, ranks in zip(made, groups, strict=True) if self.process.rank in ranks
-        )
-        return next(own, None)
+            for ranks in groups:
+                group: Any = dist.new_group(
+                    list(ranks), self.process.timeout, use_local_synchronization=part
+                )
+                if self.process.rank in ranks:
+                    own = group
+        return own
 
     def abort(self, error: BaseException) -> None:
         """Tells the other ranks that the script has ended with `error`."""

@@ -100,7 +100,7 @@ class Mailbox:
     def has_left(self, peer: int) -> bool:
         """Whether the peer has left a job that had not failed."""
         with self._changed:
-            return self._gone.get(peer) == LEFT and None not in self._failures
+            return self._gone.get(peer) == LEFT and not self.job_failed
 
     @property
     def job_failed(self) -> bool:
@@ -118,4 +118,4 @@ class Mailbox:
             self._changed.notify_all()
 
     def _is_over(self, call: int) -> bool:
-        return call in self._failures or None in self._failures or call <= self._ended_call
+        return call in self._failures or self.job_failed or call <= self._ended_call

@@ -54,12 +54,12 @@ class Step(BatchCommand):
 
     name, purpose = "step", Purpose.TRAINING
 
-    def run(self, engine: Engine) -> float:
+    def run(self, engine: Engine) -> Any:
         statuses, engine.statuses = engine.statuses, None
         for place, hook in enumerate(engine.hooks):
             hook.before_step(statuses and statuses[place])
         engine.statuses = self.train(engine)
-        return float(engine.progress.result)
+        return engine.progress.result
 
     def train(self, engine: Engine) -> list[Any]:
         """Runs the batch and updates the weights. Gives the statuses of the hooks."""

@@ -1,8 +1,8 @@
 """Measuring and planning on the ranks of a running job."""
 
-import dataclasses
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from loftnn.comm.job import Job
 from loftnn.engine.problems import check_size, solve, target_for, wants_channels_last
@@ -60,7 +60,7 @@ class Planner:
         """Measures the model, the devices and the links. Without `channels_last`, it chooses."""
         job, workload, options = self.job, self.workload, self._with_compression(options)
         invariants = {
-            "the planning options": str(dataclasses.replace(options, memory_limit=None)),
+            "the planning options": str(replace(options, memory_limit=None)),
             "the sample's shape": checksums.shapes(workload.example),
         }
         with job.call("measuring", invariants) as call:
@@ -125,7 +125,7 @@ class Planner:
 
     def _with_compression(self, options: PlanOptions) -> PlanOptions:
         compression = self.agreed_compression(options.compression)
-        return dataclasses.replace(options, compression=compression)
+        return replace(options, compression=compression)
 
 
 def planning_rank(problem: Problem) -> int:
@@ -137,7 +137,7 @@ def with_global_ranks(plan: Plan, global_ranks: Sequence[int]) -> Plan:
     """Renumbers a plan for a group of ranks, to the numbers that they have in the whole job."""
     if plan.explanation and list(global_ranks) != list(range(len(global_ranks))):
         remark = f"This text counts from 0 among {format_ranks(global_ranks)} of the job."
-        plan = dataclasses.replace(plan, explanation=f"{plan.explanation}\n{remark}")
+        plan = replace(plan, explanation=f"{plan.explanation}\n{remark}")
     return renumbered(plan, dict(enumerate(global_ranks)))
 
 

@@ -1,9 +1,9 @@
 """Planning again when the devices or the links are no longer as they were measured."""
 
-import dataclasses
 import logging
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from loftnn.engine import training_state
@@ -60,8 +60,8 @@ class Replanner(StepHook):
             now, then, pays = self._weigh(drift, old, new, self._measure()[1])
         with engine.job.call("ending the measuring") as call:
             drift.checked(call.exchange(time.perf_counter() - start)[0])
-        engine.plan = dataclasses.replace(engine.plan, predicted_step_seconds=now)
-        if pays and self._move_to(dataclasses.replace(new, predicted_step_seconds=then)):
+        engine.plan = replace(engine.plan, predicted_step_seconds=now)
+        if pays and self._move_to(replace(new, predicted_step_seconds=then)):
             drift.expect(then)
             if engine.job.rank == 0:
                 text = (

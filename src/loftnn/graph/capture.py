@@ -217,7 +217,7 @@ def _verify(graph: Graph, stand_ins: StandIns, trial: Trial) -> None:
             _, computed = Partition(graph, [0]).code(0)(batch.tensors, {})
         except Exception as error:
             raise Untraceable(f"its graph raises {type(error).__name__}: {error}") from error
-    got, expected = (flatten(output)[0] for output in (graph.build_output(computed), trial.output))
+    got, expected = flatten(graph.build_output(computed))[0], flatten(trial.output)[0]
     if len(got) != len(expected):
         raise differs()
     if reached_by_backward(got, tensors) != trial.reached:

@@ -35,7 +35,7 @@ class Graph:
         batched = trial.batch.batched_tensors
         inputs = trace.program.graph.find_nodes(op="placeholder")[-len(batched) :]
         self.sizes = Sizes([node.meta["val"] for node in inputs], batched)
-        if not self.sizes.follow_from_inputs:
+        if not all(self.sizes.knows(size) for shape in self.sizes.input_shapes for size in shape):
             raise SizesUnclear
         lowered = Lowering(trace, self.sizes, {id(state[name]): name for name in state.parameters})
         self.aliases = Aliases(lowered.nodes, lowered.outputs)
@@ -86,9 +86,7 @@ class Graph:
 
     def is_repeatable(self, node: Node) -> bool:
         """Whether running a node again changes only buffers: no hook, attribute or parameter."""
-        if not self.written_state.isdisjoint(
-            self.state_of(node).intersection(self.state.parameters)
-        ):
+        if self.written_state.intersection(self.state_of(node), self.state.parameters):
             return False
         callee = node.target.record.callee if isinstance(node.target, EagerCall) else None
         return not isinstance(callee, nn.Module) or self._untraceable.isdisjoint(callee.modules())

@@ -1,19 +1,14 @@
 """The `Linear` layers of a graph whose output features can be split over ranks."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from loftnn.graph.graph import Graph
 from loftnn.graph.nodes import Kind, Node, nodes_in
 
-
-class Linear(NamedTuple):
-    """A linear layer that can be sharded: the name of its bias, and the nodes that call it."""
-
-    bias: str | None
-    calls: list[Node]
+Linear = tuple[str | None, list[Node]]  # the name of its bias, and its calls
 
 
 def find_linears(graph: Graph) -> dict[str, Linear]:
@@ -45,7 +40,7 @@ def find_linears(graph: Graph) -> dict[str, Linear]:
         elsewhere |= {*map(name_of, used), *graph.state_of(node)}
     names = [name for pair in calls for name in pair if name]
     return {
-        weight: Linear(bias, found)
+        weight: (bias, found)
         for (weight, bias), found in calls.items()
         if all(name not in elsewhere and names.count(name) == 1 for name in (weight, bias) if name)
     }

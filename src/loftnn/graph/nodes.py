@@ -123,7 +123,8 @@ class Lowering:
             return self._size(example)
         if target is EAGER_CALL:
             target = self._trace.eager_calls[args[0]]
-            args = [args[1], args[2], self._expected_shapes(old)]
+            shapes = [list(map(self._size, like.shape)) for like in example or ()]
+            args = [args[1], args[2], shapes]
         elif target is aten.view.default:
             target = aten.reshape.default  # a transfer can change the strides that a view needs
         elif name.startswith("squeeze.") and isinstance(args[0], Node) and args[0].shape:
@@ -133,9 +134,6 @@ class Lowering:
         if all(isinstance(t, Tensor) and t.layout == torch.strided for t in (example, first)):
             node.shares_storage = example.untyped_storage() is first.untyped_storage()  # type: ignore
         return self._add(node, old)
-
-    def _expected_shapes(self, old: fx.Node) -> list[Any]:
-        return [[self._size(size) for size in like.shape] for like in old.meta["val"]]
 
     def _size(self, size: Any) -> Any:
         expression = self._sizes.expression(size)

@@ -43,11 +43,6 @@ class Sizes:
         self.accepts = functools.lru_cache(1024)(self._accepts)
         self.evaluate = functools.lru_cache(4096)(self._evaluate)
 
-    @property
-    def follow_from_inputs(self) -> bool:
-        """Whether each symbol in the inputs' shapes is itself the size of some input."""
-        return all(self.knows(size) for shape in self.input_shapes for size in shape)
-
     def expression(self, size: Any) -> sympy.Expr:
         """An int or a `SymInt` as a sympy expression."""
         return (
@@ -57,9 +52,9 @@ class Sizes:
     def _accepts(self, shapes: Shapes) -> bool:
         """Whether the model would take the graph's branches on inputs of these shapes."""
         values = self._values(shapes)
-        for symbolic, shape in zip(self.input_shapes, shapes, strict=True):
-            if tuple(size.xreplace(values) for size in symbolic) != shape:
-                return False
+        expected = tuple(tuple(n.xreplace(values) for n in shape) for shape in self.input_shapes)
+        if expected != shapes:
+            return False
         return all(condition.xreplace(values) == sympy.true for condition in self._conditions)
 
     def _evaluate(self, expressions: tuple[sympy.Expr, ...], shapes: Shapes) -> tuple[int, ...]:

@@ -249,10 +249,13 @@ def _quiet() -> Iterator[None]:
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(None):
+        with (
+            warnings.catch_warnings(),
+            contextlib.redirect_stderr(None),
+            contextlib.redirect_stdout(None),
+        ):
             warnings.simplefilter("ignore")
-            with contextlib.redirect_stdout(None):
-                yield
+            yield
     finally:
         logging.disable(level)
 

@@ -107,21 +107,18 @@ def run_trial(stand_ins: StandIns, batch: Batch, rows: int) -> Trial:
     state = stand_ins.state
     with stand_ins.installed() as tensors:
         before = {name: state[name].clone() for name in state.buffers}
-        observer = _Observer(
-            Trial(batch.resized(rows, stand_ins.device)), state.module_names, tensors
-        )
+        trial = Trial(batch.resized(rows, stand_ins.device))
+        observer = _Observer(trial, state.module_names, tensors)
         with (
             watch_functions(observer.around_function, observer.on_new_function),
             without_saving(),
             observer,
         ):
-            observer.trial.output = batch.resized(rows, stand_ins.device).call_model(state.model)
+            trial.output = batch.resized(rows, stand_ins.device).call_model(state.model)
         observer.check_late_changes()
-        observer.trial.reached = reached_by_backward(flatten(observer.trial.output)[0], tensors)
-        for name, value in before.items():
-            if not torch.equal(state[name], value):
-                observer.trial.written_buffers.add(name)
-    return observer.trial
+        trial.reached = reached_by_backward(flatten(trial.output)[0], tensors)
+        trial.written_buffers = {n for n, was in before.items() if not torch.equal(state[n], was)}
+    return trial
 
 
 class _Observer(TorchFunctionMode):
@@ -134,9 +131,9 @@ class _Observer(TorchFunctionMode):
         self.trial, self._names = trial, names
         self._stack: list[tuple[CallRecord, list[tuple[Tensor, int]], list[FrameType]]] = []
         self._checkpoint: FrameType | None = None
-        for module in filter(has_hooks, names):
-            trial.untraceable[module] = "it has a hook"
         for module in names:
+            if has_hooks(module):
+                trial.untraceable[module] = "it has a hook"
             if any(isinstance(value, GENERATORS) for value in vars(module).values()):
                 trial.untraceable[module] = "it has a random generator of its own"
         self._tensor_names = {id(tensor): name for name, tensor in tensors.items()}

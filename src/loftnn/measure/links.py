@@ -38,7 +38,8 @@ def network_for(call: Call, groups: Sequence[Sequence[int]], algorithm: str) -> 
     It probes the links only if some group has a choice of routes between hosts.
     """
     hosts = call.connections.hosts
-    rates, delays = np.full((len(hosts),) * 2, _LOCAL_BYTES_PER_SECOND), np.zeros((len(hosts),) * 2)
+    delays = np.zeros((len(hosts), len(hosts)))
+    rates = np.full_like(delays, _LOCAL_BYTES_PER_SECOND)
     spread = (len(group) > 2 and len({hosts[rank] for rank in group}) > 1 for group in groups)
     if algorithm != "backend" and any(spread):
         rates, delays = probe_links(call)

@@ -76,9 +76,14 @@ def measure_members(call: Call, seconds: float = _SPEED_SECONDS) -> list[Member]
     """
     device = call.device
     kinds = call.exchange(kind_of(device))
-    place = (socket.gethostname(), str(device))
     rate = gflops(device, wall_clock, seconds)
-    own = [*place, rate, process_memory.held_bytes(device), free_memory(device)]
+    own = [
+        socket.gethostname(),
+        str(device),
+        rate,
+        process_memory.held_bytes(device),
+        free_memory(device),
+    ]
     hosts, devices, rates, held, free = zip(*call.exchange(own), strict=True)
     sharing, on_host = Counter(zip(hosts, devices, strict=True)), Counter(hosts)
     return [

@@ -114,9 +114,8 @@ class MemoryFitter:
 
     def _with_held(self, plan: Plan, held: Sequence[Sequence[int]]) -> Plan | None:
         stages, most = [], self._microbatches
-        for number, (stage, (in_flight, deferred)) in enumerate(
-            zip(plan.stages, held, strict=True)
-        ):
+        for number, stage in enumerate(plan.stages):
+            in_flight, deferred = held[number]
             most = min(most, in_flight)
             if (most, deferred) != (stage.in_flight, stage.deferred):
                 if stage.budget < 1 or not self._fits(number, max(most, deferred)):
@@ -134,11 +133,9 @@ class MemoryFitter:
         """Every rank's peak memory in training, under the plan's budgets and numbers in flight."""
         memory, capacities = self._cost_model.memory, self._cost_model.capacities
         peaks = {rank: capacity.base_bytes for rank, capacity in enumerate(capacities)}
-        for number, (stage, (first, end)) in enumerate(
-            zip(self._plan.stages, self._blocks, strict=True)
-        ):
+        for number, stage in enumerate(self._plan.stages):
             held = max(stage.in_flight or 1, deferred_microbatches(stage, number))
-            recomputed_end = memory.segments.recomputed_end(first, end, stage.budget)
+            recomputed_end = memory.segments.recomputed_end(*self._blocks[number], stage.budget)
             loads = {rank: self._load(stage, rank, held) for rank in stage.ranks}
             sizes = {
                 load: float(self._memory[number].peak_bytes(load, recomputed_end))
@@ -151,13 +148,12 @@ class MemoryFitter:
     def _fitted(self, requested: Sequence[int], recompute: bool) -> Plan | None:
         stages, most = [], self._microbatches
         for number, stage in enumerate(self._plan.stages):
-            budgets = (
-                (n, self._budget(number, n, recompute))
-                for n in range(min(most, requested[number]), 0, -1)
-            )
-            most, budget = next(((n, b) for n, b in budgets if b is not None), (0, 0.0))
-            if not most:
+            for held in range(min(most, requested[number]), 0, -1):
+                if (budget := self._budget(number, held, recompute)) is not None:
+                    break
+            else:
                 return None
+            most = held
             deferred = deferred_microbatches(replace(stage, budget=budget, deferred=None), number)
             while deferred > most and not self._fits(number, deferred):
                 deferred -= 1

@@ -126,4 +126,4 @@ def over_each_cut(crossings: Sequence[Crossing], blocks: int) -> Array:
 
 def _both_ways(crossing: Crossing) -> Array:
     sizes = [crossing.bytes_per_row, crossing.fixed_bytes]
-    return np.outer([1.0, crossing.has_gradient], sizes).astype(np.float64)
+    return np.outer([1.0, crossing.has_gradient], sizes)

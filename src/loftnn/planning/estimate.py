@@ -220,9 +220,7 @@ class Estimator:
             start = self._cost_model.costs.starts[suffixes.starts[place]]
             ranks, counts, servers, features = suffixes.group
             stages.append(Stage(start, ranks + servers, features or counts, shard=bool(servers)))
-            following = suffixes.rests[suffixes.which[place]]
-            place = int(suffixes.places[place])
-            suffixes = following
+            suffixes, place = suffixes.rests[suffixes.which[place]], int(suffixes.places[place])
         return Plan(stages, self.microbatches)
 
     def local_group(self, ranks: Ranks) -> Group | None:

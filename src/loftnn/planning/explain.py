@@ -135,11 +135,9 @@ def _bottleneck(plan: Plan, problem: Problem, simulation: Simulation) -> str:
         link += f" ({format_rate(cluster.bytes_per_second[pair])})"
         loads[link] += span.seconds
     for number, stage in enumerate(plan.stages):
-        sums = [
-            s for s in simulation.spans if s.instruction.op is Op.REDUCE and s.rank in stage.ranks
-        ]
-        if sums:
-            loads[f"summing the gradients of stage {number}"] = min(s.seconds for s in sums)
+        sums = (s for s in simulation.spans if s.instruction.op is Op.REDUCE)
+        if seconds_by_rank := [span.seconds for span in sums if span.rank in stage.ranks]:
+            loads[f"summing the gradients of stage {number}"] = min(seconds_by_rank)
     worst = max(loads, key=loads.__getitem__)
     return f"Bottleneck: {worst}, for {loads[worst] / simulation.step_seconds:.0%} of the step."
 

@@ -19,7 +19,7 @@ class Segments:
     def __init__(self, sizes: BlockMemory) -> None:
         self._recomputable = np.array(sizes.recomputable, dtype=bool)
         saved, count = sizes.saved[0], len(self._recomputable)
-        totals = running_total(saved)
+        totals = self._totals = running_total(saved)
         cuts = over_each_cut(sizes.values, count)[0, 0]
         typical = np.quantile(cuts[1:-1], 0.25) if count > 1 else 0.0
         target = math.sqrt(totals[-1] * typical)
@@ -37,13 +37,11 @@ class Segments:
             size = self.own_bytes[first:end] = totals[end] - totals[first]
             self.freed[first:end] = max(0.0, 1 - cuts[first] / size) if size else 0.0
         self.freed *= self._recomputable
-        self._totals = totals
 
     def budget(self, first: int, recomputed_end: int, end: int) -> float:
         """The fraction of activations kept if the blocks before `recomputed_end` are recomputed."""
         whole = self._totals[end] - self._totals[first]
-        kept = (self._totals[end] - self._totals[recomputed_end]) / whole if whole else 1.0
-        return float(kept)
+        return float((self._totals[end] - self._totals[recomputed_end]) / whole) if whole else 1.0
 
     def recomputed_end(self, first: int, end: int, budget: float) -> int:
         """The inverse of `budget`: the first end of recomputation that keeps no more than that."""

@@ -73,9 +73,7 @@ class Simulation:
 
 def first_blocks(plan: Plan, cost_model: CostModel) -> list[int]:
     """The first block of each stage, followed by the number of blocks."""
-    starts = [
-        bisect.bisect_left(cost_model.costs.starts, int(stage.start)) for stage in plan.stages
-    ]
+    starts = (bisect.bisect_left(cost_model.costs.starts, int(s.start)) for s in plan.stages)
     return [*starts, cost_model.blocks]
 
 
@@ -89,12 +87,6 @@ class Simulator:
     def __init__(self, plan: Plan, cost_model: CostModel, rows: int) -> None:
         self._plan, self._cost_model = plan, cost_model
         self._first = first_blocks(plan, cost_model)
-        self._recomputed_ends = [
-            cost_model.memory.segments.recomputed_end(first, end, stage.budget)
-            for stage, (first, end) in zip(
-                plan.stages, itertools.pairwise(self._first), strict=True
-            )
-        ]
         self._stage = {rank: n for n, stage in enumerate(plan.stages) for rank in stage.ranks}
         self._values = between_stages(cost_model.costs.sizes.values, self._first)
         self._ties = between_stages(cost_model.costs.sizes.ties, self._first)
@@ -221,7 +213,9 @@ class Simulator:
         first, end = self._first[stage : stage + 2]
         seconds = sum(totals[n, end] - totals[n, first] for n in _PASSES[op])
         if INPUTS in _PASSES[op]:
-            seconds += totals[FORWARD, self._recomputed_ends[stage]] - totals[FORWARD, first]
+            budget = self._plan.stages[stage].budget
+            recomputed_end = self._cost_model.memory.segments.recomputed_end(first, end, budget)
+            seconds += totals[FORWARD, recomputed_end] - totals[FORWARD, first]
         if op is Op.FORWARD:
             seconds += PIECE_SECONDS / self._cost_model.capacities[rank].speed
         return float(seconds)

@@ -16,11 +16,13 @@ from loftnn.recipes.images import read_images
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
-_BUILDERS = {"resnet18": "resnet18", "resnet50": "resnet50", "swin": "swin_t"}
+_TORCHVISION_NAMES = {"swin": "swin_t"}
 
 
 def vision_model(name: str, classes: int) -> nn.Module:
-    model: nn.Module = torchvision.models.get_model(_BUILDERS[name], num_classes=classes)
+    model: nn.Module = torchvision.models.get_model(
+        _TORCHVISION_NAMES.get(name, name), num_classes=classes
+    )
     return model
 
 

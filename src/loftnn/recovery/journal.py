@@ -24,9 +24,8 @@ class Replay(Step):
         except NoSamples:
             return _Skip()
 
-    def run(self, engine: Engine) -> float:
+    def run(self, engine: Engine) -> None:
         self.train(engine)
-        return float(engine.progress.result)
 
 
 class _Skip(Command):

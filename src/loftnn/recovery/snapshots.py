@@ -1,6 +1,5 @@
 """Copies of each rank's state on other ranks, sent while training goes on."""
 
-import functools
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -93,8 +92,10 @@ class Snapshots:
         for sink in {move.sink for move in moves if move.source == over.rank}:
             pair = (over.rank, sink)
             rate, delay = links.bytes_per_second[pair], links.delay_seconds[pair]
-            work = functools.partial(send_in_background, over.link(sink), blobs(sink), rate, delay)
-            threading.Thread(target=work, name="loftnn-snapshot", daemon=True).start()
+            args = (over.link(sink), blobs(sink), rate, delay)
+            threading.Thread(
+                target=send_in_background, args=args, name="loftnn-snapshot", daemon=True
+            ).start()
 
     def has_arrived(self) -> bool:
         """Whether this rank has all the copies of the pending snapshot that it is to get."""

@@ -34,10 +34,6 @@ def _row_dims(nest: Any, outline: ModelOutline) -> Sequence[int | None]:
     return [0 if isinstance(leaf, Tensor) and leaf.dim() else None for leaf in leaves]
 
 
-def _sendable(nest: Any) -> list[Any]:
-    return [x if isinstance(x, Tensor) or is_plain(x) else None for x in flatten(nest)[0]]
-
-
 def _joined(parts: list[Any], dim: int | None, counts: list[int]) -> Any:
     first = parts[0]
     if not isinstance(first, Tensor):
@@ -65,7 +61,8 @@ def deliver(
     kept = {}
     for _, receiver, wanted in (route for route in routes if route[0] == call.rank):
         rows, nest = next(output for output in own if wanted.start in output[0])
-        values = _sendable(nest)
+        leaves = flatten(nest)[0]
+        values: list[Any] = [x if isinstance(x, Tensor) or is_plain(x) else None for x in leaves]
         for place, dim in enumerate(_row_dims(nest, outline)):
             if dim is not None and wanted != rows:
                 each = values[place].shape[dim] // len(rows)

@@ -57,9 +57,7 @@ class Watcher(TorchFunctionMode):
             if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
                 self._on_leaf(tensor)
         name = getattr(func, "__name__", "").partition(".")[0].strip("_")
-        name = {"itruediv": "div", "truediv": "div", "true_divide": "div", "idiv": "div"}.get(
-            name, name
-        )
+        name = "div" if name in ("itruediv", "truediv", "true_divide", "idiv") else name
         name = name[1:] if name in ("iadd", "isub", "imul", "radd", "rsub", "rmul") else name
         if all(isinstance(x, nn.Parameter) or x in self._without_samples for x in tensors):
             self._without_samples[result] = True

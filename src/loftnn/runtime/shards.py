@@ -4,6 +4,7 @@
 import itertools
 import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,11 +21,13 @@ from loftnn.runtime.programs import Program
 Swap = Callable[..., Any]
 
 
+@dataclass
 class _LayerCall:
     """One call of a sharded layer. It lives as long as autograd may come back to that call."""
 
-    def __init__(self, number: int, widths: Mapping[int, int]) -> None:
-        self.number, self.widths, self.backward_number = number, widths, -1
+    number: int
+    widths: Mapping[int, int]
+    backward_number: int = -1
 
 
 class Shards:

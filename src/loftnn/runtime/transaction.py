@@ -79,10 +79,10 @@ def squared_norm(parameters: Iterable[Tensor]) -> float:
     found = [p.grad for p in parameters if p.grad is not None]
     dense = [gradient.coalesce().values() if gradient.is_sparse else gradient for gradient in found]
     norms = [
-        torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32))
+        torch.linalg.vector_norm(g, dtype=torch.promote_types(g.dtype, torch.float32)).double()
         for g in dense
     ]
-    return torch.stack([norm.double() for norm in norms]).square().sum().item() if norms else 0.0
+    return torch.stack(norms).square().sum().item() if norms else 0.0
 
 
 @torch.no_grad()

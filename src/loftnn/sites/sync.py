@@ -28,7 +28,7 @@ class SiteSync:
         ranks = str(list(map(list, sites.ranks)))
         self._invariants = {"the model": state.fingerprint(), "the sites": ranks}
         self._known: dict[int, Neighbour] = {}
-        self._steps_since_push = dict.fromkeys(range(len(sites.ranks)), 0)
+        self._steps_since_push = [0] * len(sites.ranks)
         self._samples = 0  # of this process
         self._finite = True
         self._waited_with: set[Neighbour] = set()
@@ -54,7 +54,7 @@ class SiteSync:
     def count_step(self, samples: int) -> None:
         self.outer_optimizer.clock[self._site] += samples
         self._samples += samples
-        self._steps_since_push = {site: steps + 1 for site, steps in self._steps_since_push.items()}
+        self._steps_since_push = [steps + 1 for steps in self._steps_since_push]
         self._note_change()
 
     def has_work(self) -> bool:

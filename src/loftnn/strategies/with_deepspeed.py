@@ -117,7 +117,7 @@ def _configuration(given: Any) -> dict[str, Any]:
         raise InputError(
             f"config_params has its own {second[0]}. Drop it, and pass yours to distributed()."
         )
-    if not any(key in config for key in _BATCH_KEYS):
+    if config.keys().isdisjoint(_BATCH_KEYS):
         config[_BATCH_KEYS[1]] = 1  # DeepSpeed demands one, and only reports it
     return config
 

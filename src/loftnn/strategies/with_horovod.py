@@ -70,8 +70,9 @@ class HorovodStrategy(TorchDistributedStrategy):
             raise InputError("op=Adasum needs Horovod's own training loop. Use Average or Sum.")
         if options.get("op") == horovod.Sum:  # a second backward pass would sum the first again
             options = {**options, "op": horovod.Average}
-            for parameter in (p for p in model.parameters() if p.requires_grad):
-                parameter.register_hook(lambda gradient: gradient * size)
+            for parameter in model.parameters():
+                if parameter.requires_grad:
+                    parameter.register_hook(lambda gradient: gradient * size)
         horovod.broadcast_parameters(model.state_dict(), root_rank=0)
         summing = horovod.DistributedOptimizer(optimizer, model.named_parameters(), **options)
         # It shares the groups of the caller's optimizer, which so goes on to do the steps. That
