@@ -25,11 +25,12 @@ def test_a_follower_runs_a_new_command_with_its_fields():
         sample = None if rank else batch(0)
         with new_trainer(pipeline(2), data="local", sample=sample, recovery=Recovery()) as trainer:
             if rank:
-                return trainer.follow()
+                trainer.follow()
+                return trainer._engine.job.membership.inviting  # a restarted rank, to a closed job
             train(trainer, 2)
             return trainer._runner.run(Scale((3, 5)))
 
-    assert results == [[6, 10], None]
+    assert results == [[6, 10], False]
 
 
 def test_a_hook_gets_the_status_of_every_rank_from_the_step_before():

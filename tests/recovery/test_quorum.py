@@ -21,8 +21,8 @@ def test_at_most_one_side_of_a_partition_goes_on_and_a_majority_always_does(data
         own = {peer for peer, place in zip(peers, sides, strict=True) if place == side}
         known = dead & own | data.draw(st.sets(st.sampled_from(peers))) & dead
         alive, others = own - dead, set(peers) - own - known
-        cut = frozenset(map(frozenset, itertools.product(alive, others)))
-        facts = Facts(0, frozenset(peers), frozenset(known), cut=cut)
+        unreachable = frozenset(map(frozenset, itertools.product(alive, others)))
+        facts = Facts(0, frozenset(peers), frozenset(known), unreachable=unreachable)
         facts = from_json(to_json(facts, classes=_CLASSES), classes=_CLASSES)
         goes = bool(alive) and set(facts.group()) == alive and facts.outvotes(alive, peers)
         lowest = min(alive | others, key=peers.index, default=None)

@@ -14,7 +14,7 @@ from loftnn.comm.job import Subgroup
 from loftnn.configuration import ProcessConfiguration
 from loftnn.engine.gradient_sync import GradientSync
 from loftnn.plan import positive_norm
-from loftnn.runtime.transaction import squared_norm
+from loftnn.runtime.clipping import squared_norm
 from loftnn.types import Device
 
 

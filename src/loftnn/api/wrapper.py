@@ -13,7 +13,7 @@ from loftnn.configuration import ProcessConfiguration, checked_process
 from loftnn.errors import InputError
 from loftnn.graph.state import ModelState
 from loftnn.plan import positive_norm
-from loftnn.runtime.transaction import clip, squared_norm
+from loftnn.runtime.clipping import clip, squared_norm
 from loftnn.state import state_dicts
 from loftnn.state.distributed_model import DistributedModel
 

@@ -23,7 +23,7 @@ MASK_MAGNITUDE = 1e4
 
 def size_ratio(codec: str, dtype: torch.dtype) -> float:
     """Bytes on the wire, for each byte of a large tensor."""
-    return min(1.0, (2 if codec == "bf16" else 1 + 4 / _BLOCK) / dtype.itemsize)
+    return min(1.0, _CODECS[codec][1] / dtype.itemsize)
 
 
 def encode(values: Sequence[Any], codec: str | None, below: float = math.inf) -> list[Any]:
@@ -43,7 +43,7 @@ def encode(values: Sequence[Any], codec: str | None, below: float = math.inf) ->
         ):
             order = memory_order(value)
             flat = value.detach().permute(order).reshape(-1)
-            encoded = (_to_bf16 if codec == "bf16" else _to_int8)(flat, below)
+            encoded = _CODECS[codec][0](flat, below)
         if encoded:
             forms.append([dtype_name(value.dtype), list(value.shape), order])
         else:
@@ -79,3 +79,7 @@ def _to_int8(flat: Tensor, below: float) -> list[Any] | None:
         return None
     scales = largest.div_(127).clamp_(min=torch.finfo(torch.float32).tiny)
     return [(blocks / scales).round_().to(torch.int8), scales]
+
+
+# Each codec's encoder, which gives values and their scales, and its bytes for each value.
+_CODECS = {"bf16": (_to_bf16, 2), "int8": (_to_int8, 1 + 4 / _BLOCK)}

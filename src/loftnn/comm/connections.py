@@ -100,7 +100,7 @@ class Connections:
             address_of=lambda rank, _: tuple(cards[self.global_ranks.index(rank)]["address"]),
             on_note=self._on_note,
             on_event=self._on_event,
-            status=lambda: self.mailbox.activity.read(self.in_call and not self.mailbox.waiting),
+            status=self._read_activity,
         )
         self._control.start()
         # The lowest rank is in touch with all, so it sees any loss and tells the rest.
@@ -199,6 +199,10 @@ class Connections:
     def _fail(self, call: int | None, kind: str, text: str) -> None:
         if self.mailbox.fail(call, kind, text) and self._control is not None:
             self._control.flood({"kind": "failure", "call": call, "error": kind, "text": text})
+
+    def _read_activity(self) -> int:
+        """The count for a heartbeat. A rank is working while it is in a call and does not wait."""
+        return self.mailbox.activity.read(self.in_call and not self.mailbox.waiting)
 
     def _on_receipt(self) -> None:
         self.mailbox.activity.advance()

@@ -133,7 +133,7 @@ class Job:
             yield call
 
     @contextlib.contextmanager
-    def preparing(self, name: str) -> Iterator[None]:
+    def sharing_input_errors(self, name: str) -> Iterator[None]:
         """Surrounds the checks before the call `name`. If they refuse, it fails on all ranks."""
         try:
             yield
@@ -142,7 +142,7 @@ class Job:
                 raise
 
     @contextlib.contextmanager
-    def failing_for_good(self) -> Iterator[None]:
+    def errors_end_job(self) -> Iterator[None]:
         """Surrounds work that the ranks cannot take back. An error in it ends the job."""
         try:
             yield

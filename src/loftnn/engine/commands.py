@@ -1,4 +1,4 @@
-"""The calls of a `Trainer`, each as a command. A new call is a new class here."""
+"""The methods of `Trainer` that all ranks call, each as a command."""
 
 import contextlib
 import math
@@ -37,7 +37,7 @@ class BatchCommand(Command):
         batch = local_data.announce_batch(self.name, type(self)().to_json(), samples, with_loss)
         return replace(self, announced=batch)
 
-    def execute(self, engine: Engine, **options: Any) -> tuple[Result, int]:
+    def run_batch(self, engine: Engine, **options: Any) -> tuple[Result, int]:
         """Gives the batch to the executor, with more fields for its `Work`. Also gives its rows."""
         purpose, training = self.purpose, self.purpose is Purpose.TRAINING
         batch = self.announced or engine.executor.shared_batch(
@@ -58,19 +58,19 @@ class Step(BatchCommand):
         statuses, engine.statuses = engine.statuses, None
         for place, hook in enumerate(engine.hooks):
             hook.before_step(statuses and statuses[place])
-        engine.statuses = self.train(engine)
+        engine.statuses = self.run_and_update(engine)
         return engine.progress.result
 
-    def train(self, engine: Engine) -> list[Any]:
+    def run_and_update(self, engine: Engine) -> list[Any]:
         """Runs the batch and updates the weights. Gives the statuses of the hooks."""
         start, optimizer = time.perf_counter(), engine.optimizer
         if engine.local_data:
-            with engine.job.preparing(self.purpose.value):
+            with engine.job.sharing_input_errors(self.purpose.value):
                 engine.local_data.repeat_changes()
         optimizer.zero_grad()
         with engine.tracer.step() if engine.tracer else contextlib.nullcontext():
             sources = [engine.stop, *engine.hooks]
-            result, rows = self.execute(engine, with_norm=optimizer.clips, status_sources=sources)
+            result, rows = self.run_batch(engine, with_norm=optimizer.clips, status_sources=sources)
             with recorded(engine.job.transport.recorder, Instruction(Op.UPDATE)):
                 update(engine, result.loss, result.gradient_norm)
         stop_wanted, *statuses = result.statuses
@@ -82,11 +82,11 @@ class Step(BatchCommand):
 
 def update(engine: Engine, loss: float | None, gradient_norm: float) -> None:
     """Steps the optimizer, which makes a new version. Without a loss, only the schedule moves."""
-    engine.intact = False
-    with engine.job.failing_for_good():  # the other ranks have stepped
+    engine.holds_version = False
+    with engine.job.errors_end_job():  # the other ranks have stepped
         engine.optimizer.step(loss, gradient_norm)
     engine.progress = engine.progress.after_change(math.nan if loss is None else loss)
-    engine.intact = True
+    engine.holds_version = True
 
 
 class Evaluate(BatchCommand):
@@ -96,7 +96,7 @@ class Evaluate(BatchCommand):
 
     def run(self, engine: Engine) -> Any:
         with evaluating(engine.state):
-            return self.execute(engine)[0].loss
+            return self.run_batch(engine)[0].loss
 
 
 class Predict(BatchCommand):
@@ -106,7 +106,7 @@ class Predict(BatchCommand):
 
     def run(self, engine: Engine) -> Any:
         with evaluating(engine.state):
-            return self.execute(engine)[0].outputs
+            return self.run_batch(engine)[0].outputs
 
 
 class GatherState(Command):

@@ -28,14 +28,14 @@ _COMMANDS: list[type] = []
 
 @dataclass(frozen=True)
 class Command(abc.ABC):
-    """A call that all ranks make, as a value.
+    """An operation of all ranks, as a value. Running it makes one or more calls.
 
-    Followers receive it, the journal keeps it, and recovery runs it again. Its fields must be
-    values that `loftnn.serialization` can encode.
+    Followers receive it, and recovery runs it again if a loss interrupts it. A subclass with
+    fields is a frozen dataclass too, and they must be values that `serialization` can encode.
     """
 
     name: ClassVar[str]  # for error messages
-    read_only: ClassVar[bool] = False  # whether a recovery may run it again after it has returned
+    read_only: ClassVar[bool] = False  # if so, a recovery may run it again after it has returned
 
     def __init_subclass__(cls) -> None:
         _COMMANDS.append(cls)
@@ -86,7 +86,7 @@ class Engine:
         self.model, self.optimizer, self.settings, self.budget = model, optimizer, settings, budget
         self.job, self.state, self.follows = model.job, model.state, settings.sample is None
         self.progress = Progress(model.seed)
-        self.intact = False  # whether the model and the optimizer are at `progress.version`
+        self.holds_version = False  # whether the model and the optimizer are at `progress.version`
         self.planner = Planner(self.job, settings.compression)
         self.first_modes = Modes.of(model)
         self.hooks: list[StepHook] = []
@@ -145,7 +145,7 @@ class Engine:
         self.model.place(checked.programs.holders)
         self.apply_plan(checked)
         self.optimizer.build()
-        self.intact = True
+        self.holds_version = True
 
     def apply_plan(self, checked: CheckedPlan) -> None:
         """Runs batches under that plan from now on. Its state must be in place."""

@@ -111,7 +111,7 @@ class GradientSync:
         with self._job.call("the end of join") as call:
             counts = call.exchange(missed)
             if behind := [rank for rank, count in enumerate(counts) if count]:
-                self._replica_sync.level_with(call, counts.index(0), behind)
+                self._replica_sync.copy_to_lagging(call, counts.index(0), behind)
             self._progress = replace(self._progress, steps=max(call.exchange(self._progress.steps)))
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Work between steps: snapshots, new plans, merges between sites, and stopping."""
+"""What the ranks agree on with each step's commit, and do before the next step."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -13,8 +13,8 @@ from loftnn.engine.param_groups import Change, Record
 from loftnn.errors import CheckpointError, InputError
 from loftnn.measure.optimizers import OptimizerFactory, enable_fused_adam
 from loftnn.plan import positive_norm
+from loftnn.runtime.clipping import clip
 from loftnn.runtime.ownership import Rows
-from loftnn.runtime.transaction import clip
 from loftnn.serialization import from_json, to_json
 from loftnn.state.distributed_model import DistributedModel
 from loftnn.state.transfer import Entry, Read

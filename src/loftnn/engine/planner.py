@@ -97,8 +97,9 @@ class Planner:
     def problem(self, options: PlanOptions, row_limits: Sequence[int] = ()) -> Problem:
         """What to plan for on the ranks that are there now, by the last measurements."""
         assert self.cost_model is not None
-        options, rows, local = self._with_compression(options), self.workload.rows, self.workload
-        return Problem(self.cost_model, rows, options, self._own_loop, row_limits, local.local_rows)
+        rows, local_rows = self.workload.rows, self.workload.local_rows
+        options = self._with_compression(options)
+        return Problem(self.cost_model, rows, options, self._own_loop, row_limits, local_rows)
 
     def search(self, problem: Problem) -> Plan:
         """Has one rank solve the problem, and tell the others."""

@@ -101,7 +101,7 @@ class Replanner(StepHook):
         if None in found:
             return False
         assert snapshot.header is not None
-        with engine.job.failing_for_good():  # some ranks may have let go of their state
+        with engine.job.errors_end_job():  # some ranks may have let go of their state
             parts = parts_of(engine.model.holders)
             training_state.restore(engine, plan, snapshot.store, parts, snapshot.header)
         engine.optimizer.repeat_changes([change for own in found for change in own])

@@ -32,22 +32,22 @@ class ReplicaSync:
 
     def __init__(self, state: ModelState) -> None:
         self._state, self.joining = state, False
-        self._seen, self._levelled = weakref.WeakSet[Optimizer](), weakref.WeakSet[Optimizer]()
+        self._seen, self._caught_up = weakref.WeakSet[Optimizer](), weakref.WeakSet[Optimizer]()
         self._waiting: _States = defaultdict(dict)
         hook = register_optimizer_step_pre_hook(weakly(self._before_step))
         self.close: Callable[[], Any] = weakref.finalize(self, hook.remove)
 
     def learning_rates(self) -> list[float]:
         """The rates since ranks caught up. A scheduler that counts batches would let them part."""
-        groups = (group for optimizer in self._levelled for group in optimizer.param_groups)
+        groups = (group for optimizer in self._caught_up for group in optimizer.param_groups)
         return sorted(float(group.get("lr") or 0) for group in groups)
 
-    def level_with(self, call: Call, source: int, behind: list[int]) -> None:
+    def copy_to_lagging(self, call: Call, source: int, behind: list[int]) -> None:
         """Every rank calls this. Those `behind` get all weights and state from `source`."""
         state, own = self._state, defaultdict[str, dict[str, Any]](dict)
         for optimizer in self._seen:
             for name, group, parameter in self._members(optimizer):
-                self._levelled.add(optimizer)
+                self._caught_up.add(optimizer)
                 found = optimizer.state.get(parameter, {}).items()
                 kept = {key: v for key, v in found if isinstance(v, Tensor) or is_plain(v)}
                 own[name][type(optimizer).__name__] = (float(group["lr"]), kept)
@@ -79,7 +79,7 @@ class ReplicaSync:
     def _hand_over(self, optimizer: Optimizer) -> None:
         for name, group, parameter in self._members(optimizer):
             if found := self._waiting[name].pop(type(optimizer).__name__, None):
-                self._levelled.add(optimizer)
+                self._caught_up.add(optimizer)
                 set_option(group, "lr", found[0])
                 if found[1]:
                     optimizer.state[parameter].update(placed_state(found[1], parameter, group))

@@ -51,7 +51,7 @@ def restore(engine: Engine, plan: Plan, store: StateStore, parts: Parts, header:
         with engine.job.call("moving the state") as call:
             moves = [move for move in moves_for(parts, holders) if move.source != move.sink]
             store.put_all(transfer(call, moves, engine.state, store.get))
-            engine.intact = False
+            engine.holds_version = False
             engine.optimizer.forget_state()
             own = {name: ranks.get(call.rank) for name, ranks in holders.items()}
             slices = {name: store.get(name, rows)[1].clone() for name, rows in own.items() if rows}
@@ -70,7 +70,7 @@ def checked_groups(engine: Engine, store: StateStore, header: Header) -> list[Re
 
 def overwrite(engine: Engine, store: StateStore, groups: list[Record], progress: Progress) -> None:
     """Sets this rank's tensors, its optimizer and its progress to the stored ones."""
-    engine.intact = False
+    engine.holds_version = False
     engine.optimizer.forget_state()
     for name, rows in _own_parts(engine).items():
         entry = store.get(name, rows)
@@ -79,7 +79,7 @@ def overwrite(engine: Engine, store: StateStore, groups: list[Record], progress:
             engine.optimizer.restore_state(parameter, entry)
     engine.optimizer.restore_groups(groups)
     torch.clear_autocast_cache()
-    engine.progress, engine.intact = progress, True
+    engine.progress, engine.holds_version = progress, True
 
 
 def _own_parts(engine: Engine) -> Mapping[str, Rows]:

@@ -34,8 +34,6 @@ class Batch:
 
         A tensor that has no rows in `like` gets none here, even if its length happens to match.
         """
-        if isinstance(inputs, Batch):
-            return inputs
         leaves, structure = flatten(inputs)
         sized = [tensor for tensor in tensors_in(leaves) if tensor.dim()]
         if not sized:

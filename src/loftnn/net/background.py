@@ -1,4 +1,4 @@
-"""Large blobs that cross a link in the background, in pieces that make way for training."""
+"""Large blobs that cross a link in the background, in chunks that make way for training."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
@@ -9,19 +9,19 @@ from torch import Tensor
 from loftnn.net.link import BACKGROUND, FRAME_BYTES, WINDOW_BYTES, Link
 from loftnn.net.packing import new_message, open_message
 
-_PIECE_SECONDS = 0.03  # a longer one delays training's messages, a shorter one costs its processor
-_SMALLEST_PIECE_BYTES, _LARGEST_PIECE_BYTES = 16 << 10, FRAME_BYTES - (4 << 10)
-_SECONDS_PER_BYTE, _SECONDS_PER_PIECE = 3e-9, 6e-4
+_CHUNK_SECONDS = 0.03  # a longer one delays training's messages, a shorter one costs its processor
+_SMALLEST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 16 << 10, FRAME_BYTES - (4 << 10)
+_SECONDS_PER_BYTE, _SECONDS_PER_CHUNK = 3e-9, 6e-4
 
 
-def _piece_bytes(bytes_per_second: float) -> int:
-    wanted = bytes_per_second * _PIECE_SECONDS
-    return int(min(max(wanted, _SMALLEST_PIECE_BYTES), _LARGEST_PIECE_BYTES))
+def _chunk_bytes(bytes_per_second: float) -> int:
+    wanted = bytes_per_second * _CHUNK_SECONDS
+    return int(min(max(wanted, _SMALLEST_CHUNK_BYTES), _LARGEST_CHUNK_BYTES))
 
 
 def processor_seconds(size_bytes: float, bytes_per_second: float) -> float:
     """About how long a processor works to send that much, or to receive it."""
-    return size_bytes * (_SECONDS_PER_BYTE + _SECONDS_PER_PIECE / _piece_bytes(bytes_per_second))
+    return size_bytes * (_SECONDS_PER_BYTE + _SECONDS_PER_CHUNK / _chunk_bytes(bytes_per_second))
 
 
 def send_in_background(
@@ -34,23 +34,23 @@ def send_in_background(
 
     It keeps no more under way than fills the link, and other messages count towards that.
     """
-    size = _piece_bytes(bytes_per_second)
+    size = _chunk_bytes(bytes_per_second)
     window = int(min(WINDOW_BYTES, 1.5 * size + 2 * bytes_per_second * (delay_seconds + 1e-3)))
     for label, blob in blobs:
         for offset in range(0, len(blob), size):
-            piece = blob[offset : offset + size]
+            chunk = blob[offset : offset + size]
             head = {"offset": offset, "total": len(blob)}
             if offset + size >= len(blob):
                 head["label"] = label
-            message, body = new_message(head, len(piece), False)
-            body.numpy()[:] = piece.numpy()
+            message, body = new_message(head, len(chunk), False)
+            body.numpy()[:] = chunk.numpy()
             if not link.await_receipts(window):
                 return
             link.send(BACKGROUND, message)
 
 
 class Reassembler:
-    """Joins the pieces of blobs. `on_blob` gets the sender, the label and the bytes."""
+    """Joins the chunks of blobs. `on_blob` gets the sender, the label and the bytes."""
 
     def __init__(self, on_blob: Callable[[Any, Any, Tensor], None]) -> None:
         self._on_blob = on_blob

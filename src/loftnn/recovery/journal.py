@@ -25,7 +25,7 @@ class Replay(Step):
             return _Skip()
 
     def run(self, engine: Engine) -> None:
-        self.train(engine)
+        self.run_and_update(engine)
 
 
 class _Skip(Command):

@@ -122,7 +122,7 @@ class Membership:
         with self._changed:
             self._transport = None
             self._learn(Facts(self._round + 1))
-            self._wait(self._all_know_the_cuts, "say whom they hear")
+            self._wait(self._all_agree_on_reach, "say whom they hear")
             facts, group, own = self._facts, self._facts.group(), self.identity
             if facts.ending:
                 raise PeerLostError(facts.ending)
@@ -180,12 +180,14 @@ class Membership:
                 )
             self._changed.wait(BEAT_SECONDS)
 
-    def _all_know_the_cuts(self) -> bool:
+    def _all_agree_on_reach(self) -> bool:
         facts, own = self._facts, self.identity
         if facts.ending or own not in (candidates := facts.candidates()):
             return True
         heard = (peer for peer in candidates if peer != own and facts.hears(own, peer))
-        return all(self._their_facts.get(peer, Facts()).cut == facts.cut for peer in heard)
+        return all(
+            self._their_facts.get(peer, Facts()).unreachable == facts.unreachable for peer in heard
+        )
 
     def _why_out(self) -> str:
         facts, own = self._facts, self.identity
@@ -222,11 +224,11 @@ class Membership:
         if own in (candidates := facts.candidates()):
             peers = self._peers(candidates)
             # A partition shows to one rank first. The others need not wait out their own timeouts.
-            limit = self.timeout_seconds / (2 if facts.cut != before.cut else 1)
+            limit = self.timeout_seconds / (2 if facts.unreachable != before.unreachable else 1)
             silent = (peer for peer in peers if peer.stalled and peer.quiet_seconds >= limit)
             facts |= Facts(
                 dead=frozenset(peer.identity for peer in peers if peer.ended),
-                cut=frozenset(frozenset((own, peer.identity)) for peer in silent),
+                unreachable=frozenset(frozenset((own, peer.identity)) for peer in silent),
             )
         if facts.round == self._round and facts.group() != self.group:
             facts |= Facts(facts.round + 1)
@@ -268,4 +270,4 @@ class Membership:
             elif event is Event.SILENT:
                 pair = frozenset((self.identity, peer.identity))
                 counts = pair <= set(self._facts.candidates())
-                self._learn(Facts(cut=frozenset([pair] if counts else [])))
+                self._learn(Facts(unreachable=frozenset([pair] if counts else [])))

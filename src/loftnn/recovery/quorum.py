@@ -18,7 +18,7 @@ class Facts:
     admitted: frozenset[PeerId] = frozenset()
     dead: frozenset[PeerId] = frozenset()  # known never to train again
     out: frozenset[PeerId] = frozenset()  # left out of a group, and maybe alive
-    cut: frozenset[frozenset[PeerId]] = frozenset()  # pairs that do not hear each other
+    unreachable: frozenset[frozenset[PeerId]] = frozenset()  # pairs that do not hear each other
     ending: str = ""  # why the whole job ends
 
     def __or__(self, other: "Facts") -> "Facts":
@@ -27,7 +27,7 @@ class Facts:
             self.admitted | other.admitted,
             self.dead | other.dead,
             self.out | other.out,
-            self.cut | other.cut,
+            self.unreachable | other.unreachable,
             max(self.ending, other.ending),
         )
 
@@ -36,7 +36,7 @@ class Facts:
         return sorted(self.admitted - self.dead - self.out)
 
     def hears(self, peer: PeerId, other: PeerId) -> bool:
-        return frozenset((peer, other)) not in self.cut
+        return frozenset((peer, other)) not in self.unreachable
 
     def group(self) -> list[PeerId]:
         """The most peers that all hear each other. Among equals, those with the lowest ranks."""

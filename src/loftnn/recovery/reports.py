@@ -21,7 +21,7 @@ class Report(NamedTuple):
     reached: int  # the highest version that the group must come back to
     journal: list[int]  # the versions from which it can replay a step
     changes: dict[int, list[Change]]  # that its script made to the optimizer, by version
-    commands: int | None  # that its script has ended; None for a follower or a newcomer
+    commands_ended: int | None  # that its script has ended; None for a follower or a newcomer
     failure: str | None  # how the last of them failed
     follows: bool
     closing: bool
@@ -57,8 +57,10 @@ def newest_whole(reports: Sequence[Report], state: ModelState) -> tuple[Parts, H
 
 
 def changes_at(
-    reports: Sequence[Report], version: int, commands: int | None = None
+    reports: Sequence[Report], version: int, commands_ended: int | None = None
 ) -> list[Change]:
-    """The scripts' changes to the optimizer. With `commands`, of those that got just that far."""
-    found = (report.changes for report in reports if commands in (None, report.commands))
+    """What the scripts have set on the optimizer: all, or those that ended that many commands."""
+    found = (
+        report.changes for report in reports if commands_ended in (None, report.commands_ended)
+    )
     return [change for own in found for change in own.get(version, [])]

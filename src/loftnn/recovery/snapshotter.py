@@ -49,7 +49,7 @@ class Snapshotter(StepHook):
             self._mark_whole()
         heard = [{PeerId(*p) for p in status["join requests"]} for status in statuses or ()]
         if heard and (newcomers := set.intersection(*heard)):
-            self.secure()  # so that no replay needs a batch which the newcomer has not seen
+            self.snapshot_and_wait()  # so that no replay needs a batch that a newcomer lacks
             self._membership.admit(newcomers)
             engine.job.transport.check()
         due, version = statuses and all(s["due"] for s in statuses), engine.progress.version
@@ -65,19 +65,19 @@ class Snapshotter(StepHook):
         self.stepped_to = max(self.stepped_to, self._engine.progress.version)
 
     def after_load(self, facts: dict[str, Any]) -> None:
-        self.secure()
+        self.snapshot_and_wait()
 
     def before_close(self) -> None:
         self._membership.inviting = False  # a quicker rank's next job must not rejoin this one
 
-    def secure(self) -> None:
+    def snapshot_and_wait(self) -> None:
         """Every rank calls this. Afterwards the present state outlives a loss."""
         if self._taken_version != self._engine.progress.version:
             self._finish()
             self._take()
         self._finish()
 
-    def secure_if_quick(self) -> None:
+    def snapshot_if_quick(self) -> None:
         """Every rank calls this after a rejoin.
 
         The others' last snapshot still holds, so training waits only for copies that are quick.
@@ -85,7 +85,7 @@ class Snapshotter(StepHook):
         with self._engine.job.call("weighing a snapshot") as call:
             seconds = call.exchange(sum(size / rate for _, size, rate in self._copies()))[0]
         if seconds < _LONGEST_WAIT_SECONDS:
-            self.secure()
+            self.snapshot_and_wait()
 
     def _copies(self) -> list[tuple[Move, float, float]]:
         """The moves of one snapshot, each with its bytes and the bytes a second of its link."""
@@ -102,7 +102,7 @@ class Snapshotter(StepHook):
         engine, job, start = self._engine, self._engine.job, time.monotonic()
         version, costs = engine.progress.version, engine.planner.cost_model
         assert costs is not None
-        with job.failing_for_good():
+        with job.errors_end_job():
             training_state.copy_into(self.snapshots.at(version), engine)
         copies = self._copies()
         self.snapshots.spread(version, [copy[0] for copy in copies], job.transport, costs.cluster)
@@ -131,11 +131,11 @@ class Snapshotter(StepHook):
         self.journal.forget_before(version)
 
 
-class Secure(Command):
+class FirstSnapshot(Command):
     """Takes the first snapshot. Followers run it by themselves, so it is not announced."""
 
     def announce(self, local_data: LocalData) -> Command:
         return self
 
     def run(self, engine: Engine) -> None:
-        engine.hook(Snapshotter).secure()
+        engine.hook(Snapshotter).snapshot_and_wait()

@@ -29,7 +29,7 @@ from loftnn.recovery.job import RecoverableJob
 from loftnn.recovery.membership import Round
 from loftnn.recovery.reports import Report, changes_at, exchange_reports
 from loftnn.recovery.restoring import Unrecoverable, restore
-from loftnn.recovery.snapshotter import Secure, Snapshotter
+from loftnn.recovery.snapshotter import FirstSnapshot, Snapshotter
 from loftnn.trees import map_tensors
 
 log = logging.getLogger("loftnn")
@@ -55,15 +55,17 @@ class Supervisor:
         self._membership = job.membership
         self._snapshotter = Snapshotter(engine, job.membership, recovery)
         engine.hooks.append(self._snapshotter)
-        self._commands = self._start_version = 0  # the version is that before the present command
+        self._commands_ended = self._start_version = (
+            0  # the version is that before the present command
+        )
         self._last_read_only: tuple[Command, Modes] | None = None
         self._last_failure: str | None = None
         self._changes: dict[int, list[Change]] = {}  # to the optimizer's options, at each version
         self._is_new = job.rejoining  # until a command of its own has worked
         self._inherited: list[Change] = []
         self._group = [] if self._is_new else job.membership.group
-        self._proven, self._tries = set(self._group), 0  # who has taken part in one that worked
-        self._final: BaseException | None = None
+        self._trusted, self._tries = set(self._group), 0  # who has taken part in one that worked
+        self._fatal_error: BaseException | None = None
         self._closing = False
 
     def start(self) -> None:
@@ -72,7 +74,7 @@ class Supervisor:
         if not self._is_new:
             self._membership.confirm(self._job.transport)
             engine.start()
-            self.run(Secure())
+            self.run(FirstSnapshot())
             return
         if not engine.follows:  # capturing takes seconds, for which the others need not wait
             engine.agree_on_data()
@@ -107,8 +109,8 @@ class Supervisor:
             raise CheckpointError(f"Rank 0 is lost, and may have the checkpoint. {error}") from None
 
     def _run_and_record(self, command: Command) -> Any:
-        if self._final:
-            raise self._final
+        if self._fatal_error:
+            raise self._fatal_error
         engine, again = self._engine, None
         self._start_version = version = engine.progress.version
         if not engine.follows:
@@ -125,9 +127,9 @@ class Supervisor:
             self._last_read_only, self._last_failure = None, f"{type(error).__name__}: {error}"
             raise
         finally:
-            self._commands += 1
+            self._commands_ended += 1
         self._last_read_only, self._last_failure = again, None
-        self._proven, self._tries, self._is_new = set(self._group), 0, False
+        self._trusted, self._tries, self._is_new = set(self._group), 0, False
         oldest = min(self._snapshotter.snapshots.kept, default=version)
         self._changes = {at: found for at, found in self._changes.items() if found and at >= oldest}
         return result
@@ -149,15 +151,15 @@ class Supervisor:
         """Blames the error on restarted ranks, if there are any. They must not end the job."""
         if self._is_new:
             self._membership.expel([self._job.identity])
-            self._final = self._with_hint(error) if isinstance(error, InputError) else error
-            raise self._final from error.__cause__
-        if newcomers := set(self._group) - self._proven:
+            self._fatal_error = self._with_hint(error) if isinstance(error, InputError) else error
+            raise self._fatal_error from error.__cause__
+        if newcomers := set(self._group) - self._trusted:
             log.warning("A restarted rank is left out again. %s", error)
             self._membership.expel(newcomers)
         return bool(newcomers)
 
     def _with_hint(self, error: LoftError) -> LoftError:
-        if not (self._is_new and self._engine.intact):
+        if not (self._is_new and self._engine.holds_version):
             return error
         return type(error)(
             f"{error} This rank has rejoined at step {self._engine.progress.steps}, so its first "
@@ -182,17 +184,17 @@ class Supervisor:
                     if isinstance(error, Unrecoverable) or not self._expel_newcomers(error):
                         raise
         except Exception as error:
-            self._final = error.__cause__ if isinstance(error, Unrecoverable) else error
+            self._fatal_error = error.__cause__ if isinstance(error, Unrecoverable) else error
             if isinstance(error, PeerLostError):  # it can hear that it is out before it hears why
-                self._final = self._with_hint(error)
-        assert self._final is not None
-        raise self._final
+                self._fatal_error = self._with_hint(error)
+        assert self._fatal_error is not None
+        raise self._fatal_error
 
     def _regroup(self, cause: Exception) -> Round:
         engine = self._engine
         self._job.transport.broadcast_error(cause)
         self._job.transport.close()
-        if engine.intact:
+        if engine.holds_version:
             training_state.copy_into(
                 self._snapshotter.snapshots.at(engine.progress.version), engine
             )
@@ -215,14 +217,16 @@ class Supervisor:
             told = call.exchange(tells and planner.measurements and planner.measurements.to_json())
         if told[first] and not planner.measurements:
             planner.measurements = Measurements.from_json(told[first])
-        going_on = [r for r in reports if not r.closing and (r.commands or 0) >= self._commands]
+        going_on = [
+            r for r in reports if not r.closing and (r.commands_ended or 0) >= self._commands_ended
+        ]
         if self._closing and (going_on or all(report.closing for report in reports)):
             raise Unrecoverable from PeerLostError("No other rank needs this one to recover.")
         engine.stop.agreed = any(report.stopping for report in reports)
         restore(engine, self._snapshotter.snapshots, reports, self._recovery)
         target = max(report.reached for report in reports)
         if any(report.new for report in reports) and engine.progress.version >= target:
-            self._snapshotter.secure_if_quick()
+            self._snapshotter.snapshot_if_quick()
         return None if engine.follows else self._catch_up(reports, target)
 
     def _report(self) -> Report:
@@ -234,7 +238,7 @@ class Supervisor:
             reached=max(self._start_version, snapshotter.stepped_to),
             journal=snapshotter.journal.versions(),
             changes=self._changes,
-            commands=self._commands if takes_part else None,
+            commands_ended=self._commands_ended if takes_part else None,
             failure=self._last_failure,
             follows=engine.follows,
             closing=self._closing,
@@ -249,15 +253,17 @@ class Supervisor:
         while (version := engine.progress.version) < target:
             optimizer.repeat_changes(changes_at(reports, version))
             self._run_again(*self._snapshotter.journal.read(version))
-        counts = {r.commands: r.failure for r in reversed(reports) if r.commands is not None}
+        counts = {
+            r.commands_ended: r.failure for r in reversed(reports) if r.commands_ended is not None
+        }
         most = max(counts, default=0)
-        if reports[self._job.rank].commands is None:
-            self._commands, self._inherited = most, changes_at(reports, version, most)
+        if reports[self._job.rank].commands_ended is None:
+            self._commands_ended, self._inherited = most, changes_at(reports, version, most)
         elif version == self._start_version:
-            optimizer.repeat_changes(changes_at(reports, version, self._commands))
-        if self._commands < most:
+            optimizer.repeat_changes(changes_at(reports, version, self._commands_ended))
+        if self._commands_ended < most:
             return counts[most] or ""
-        if self._last_read_only and any(count < self._commands for count in counts):
+        if self._last_read_only and any(count < self._commands_ended for count in counts):
             self._run_again(*self._last_read_only)
         return None
 

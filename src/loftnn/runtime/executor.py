@@ -21,13 +21,14 @@ from loftnn.plan import replicas_of
 from loftnn.planning.pieces import Pieces, Sources, cut_into_pieces, cut_local_rows, rows_for_norm
 from loftnn.planning.schedule import Instruction, Op, Wiring, in_flight_for, make_schedule
 from loftnn.runtime import checksums, loss, outputs, summary
+from loftnn.runtime.clipping import squared_norm
 from loftnn.runtime.feeding import feeds_for
 from loftnn.runtime.memory_guard import MemoryGuard
 from loftnn.runtime.programs import Programs
 from loftnn.runtime.stage_runner import LocalStage, SplitBatch, StageRunner
 from loftnn.runtime.summary import Result, Summary
 from loftnn.runtime.trace import recorded
-from loftnn.runtime.transaction import Transaction, squared_norm
+from loftnn.runtime.transaction import Transaction
 from loftnn.runtime.work import GlobalBatch, Purpose, Work
 from loftnn.units import dtype_name
 
@@ -56,7 +57,7 @@ class Executor:
         self, purpose: Purpose, inputs: Any, targets: Any, with_loss: bool
     ) -> GlobalBatch:
         """Reads a batch that every rank was given. If one cannot use its own, all raise."""
-        with self._job.preparing(purpose.value):
+        with self._job.sharing_input_errors(purpose.value):
             batch = Batch.of_inputs(inputs, self._programs.workload.example)
             return GlobalBatch(batch, Batch.of_targets(targets, batch.rows) if with_loss else None)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from loftnn.errors import InputError
 from loftnn.graph.inputs import Batch
-from loftnn.runtime.reductions import Watcher
+from loftnn.runtime.loss_reduction import LossWatcher
 
 Loss = Callable[[Any, Any], Any]  # from outputs and targets
 
@@ -47,7 +47,7 @@ class Objective:
         self._loss_fn, self._loss_weight = loss_fn, loss_weight
         self._warned = False
 
-    def of_piece(self, outputs: Any, piece: Batch, whole: Batch, watcher: Watcher) -> PieceLoss:
+    def of_piece(self, outputs: Any, piece: Batch, whole: Batch, watcher: LossWatcher) -> PieceLoss:
         targets = piece.nest()
         with watcher:
             value = self._loss_fn(outputs, targets)

@@ -21,8 +21,8 @@ from loftnn.planning.pieces import Pieces
 from loftnn.planning.schedule import Instruction, Op
 from loftnn.runtime.feeding import Feed
 from loftnn.runtime.loss import Objective, PieceLoss
+from loftnn.runtime.loss_reduction import LossWatcher
 from loftnn.runtime.programs import Program
-from loftnn.runtime.reductions import Watcher
 from loftnn.runtime.routing import Piece
 from loftnn.runtime.shards import Shards
 from loftnn.runtime.tied_weights import TIED_OPS, TiedWeights
@@ -128,7 +128,7 @@ class StageRunner:
             self._pieces = {microbatch: piece}
         seed = randomness.seed_from(self.work.seed, microbatch, self._call.rank)
         randomness.reseed(seed, self._call.device)
-        watcher = Watcher(len(piece.rows), self.work.batch.inputs.rows, self._include_parameter)
+        watcher = LossWatcher(len(piece.rows), self.work.batch.inputs.rows, self._include_parameter)
         watched = self._batch.loss_inside and is_last
         with self._computing(), watcher if watched else contextlib.nullcontext():
             if partition is None:
@@ -147,7 +147,7 @@ class StageRunner:
         with self._computing():
             self._finish_forward(microbatch, outputs, watcher)
 
-    def _finish_forward(self, microbatch: int, outputs: Any, watcher: Watcher) -> None:
+    def _finish_forward(self, microbatch: int, outputs: Any, watcher: LossWatcher) -> None:
         work, piece = self.work, self._pieces[microbatch]
         if self._plan.channels_last:  # the caller's code may count on the usual layout
             outputs = map_tensors(lambda x: x.contiguous() if x.dim() == 4 else x, outputs)

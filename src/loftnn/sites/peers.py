@@ -24,7 +24,7 @@ from loftnn.net.wire import Note
 from loftnn.net.workers import Workers
 from loftnn.state.store import MemoryBudget, StateStore
 
-# For pieces of 128 KiB, of which a closing window wastes one at most.
+# For chunks of 128 KiB, of which a closing window wastes one at most.
 _ASSUMED_BYTES_PER_SECOND, _ASSUMED_DELAY_SECONDS = 12.8e6, 0.1
 
 Message = tuple[dict[str, Any], StateStore]

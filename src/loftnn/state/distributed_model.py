@@ -53,7 +53,7 @@ class DistributedModel:
     def starting(self) -> Iterator[None]:
         """Surrounds the rest of a constructor. If that fails, this rank says why and leaves."""
         try:
-            with self.job.failing_for_good():
+            with self.job.errors_end_job():
                 yield
         except BaseException:
             self.close()

@@ -27,7 +27,7 @@ class Reduced:
     doubt: str | None = None  # why no weight gives the whole batch's loss for sure
 
 
-class Watcher(TorchFunctionMode):
+class LossWatcher(TorchFunctionMode):
     """Follows the reductions in the loss of a piece, which has `rows` out of `whole_rows`.
 
     `on_leaf` hears of each trainable parameter that the loss uses.
