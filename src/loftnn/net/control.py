@@ -31,6 +31,8 @@ _BROKEN = (OSError, ValueError, LookupError, TypeError, asyncio.TimeoutError)
 
 
 class Event(enum.Enum):
+    """What the heartbeats tell about a peer."""
+
     ARRIVED = enum.auto()  # a process of that rank answers for the first time
     BEAT = enum.auto()
     STALLED = enum.auto()  # again with each heartbeat that is missing

@@ -92,7 +92,7 @@ def address_towards(host: str) -> str:
 
 
 def master_address(world_size: int) -> tuple[str, int]:
-    """MASTER_ADDR and MASTER_PORT, checked."""
+    """Reads MASTER_ADDR and MASTER_PORT, and raises if one is missing or wrong."""
     if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
         raise InputError(
             f"A world of {world_size} needs MASTER_ADDR and MASTER_PORT: the address of "

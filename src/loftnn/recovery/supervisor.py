@@ -55,9 +55,8 @@ class Supervisor:
         self._membership = job.membership
         self._snapshotter = Snapshotter(engine, job.membership, recovery)
         engine.hooks.append(self._snapshotter)
-        self._commands_ended = self._start_version = (
-            0  # the version is that before the present command
-        )
+        self._commands_ended = 0
+        self._start_version = 0  # before the present command
         self._last_read_only: tuple[Command, Modes] | None = None
         self._last_failure: str | None = None
         self._changes: dict[int, list[Change]] = {}  # to the optimizer's options, at each version

@@ -73,6 +73,8 @@ class Purpose(Enum):
 
 
 class StatusSource(Protocol):
+    """Something whose status travels with a step's commit, such as a hook."""
+
     def status(self) -> Any:
         """What this tells the other ranks at the end of a step, as JSON."""
 

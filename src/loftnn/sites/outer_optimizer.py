@@ -160,8 +160,8 @@ class OuterOptimizer:
     def _share(self, model: StateStore, clock: Clock, head: Head) -> float:
         """The weight of the other site's model in the merge, from 0 to 1."""
         if not self.is_related(head["origin"]):  # the average of unrelated networks is of no use
-            claims = [(head["origin"], head["clock"]), (self.origin, clock)]
-            first, second = ((origin[0], -sum(counts), origin[1]) for origin, counts in claims)
+            both = [(head["origin"], head["clock"]), (self.origin, clock)]
+            first, second = ((origin[0], -sum(counts), origin[1]) for origin, counts in both)
             return float(first < second)
         theirs, own = new_samples(head["clock"], clock), new_samples(clock, head["clock"])
         if theirs + own:
