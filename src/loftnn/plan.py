@@ -117,6 +117,8 @@ class Stage:
 class Plan:
     """Stages in order, and the number of microbatches that a batch is split into.
 
+    A rank may hold several stages. Two stages have the same ranks, or none in common.
+
     With `compression`, the (sender, receiver) pairs in `compressed_links` compress, or all if that
     is None. `channels_last` stores the weights of convolutions in that layout.
     A planner adds its predictions, its `explanation`, and a fingerprint of the `model`.
@@ -138,15 +140,7 @@ class Plan:
         stages = listed(self.stages, "stages")
         if not stages or not all(isinstance(stage, Stage) for stage in stages):
             raise PlanError("stages must be a list of one or more loftnn.Stage.")
-        seen: dict[int, int] = {}
-        for number, stage in enumerate(stages):
-            for rank in stage.ranks:
-                if rank in seen:
-                    raise PlanError(
-                        f"Rank {rank} is listed in stage {seen[rank]} and again in stage {number}. "
-                        "List each rank once."
-                    )
-                seen[rank] = number
+        _check_sharing(stages)
         count = whole_number(self.num_microbatches, "num_microbatches", 1)
         vars(self).update(stages=stages, num_microbatches=count)
         checked_all_reduce(self.all_reduce, checked_compression(self.compression))
@@ -154,7 +148,7 @@ class Plan:
             raise PlanError(f"channels_last must be True or False, not {self.channels_last!r}.")
         if self.compressed_links is not None:
             given = listed(self.compressed_links, "compressed_links")
-            links = sorted({_link(link, seen) for link in given})
+            links = sorted({_link(link, ranks_of(self)) for link in given})
             object.__setattr__(self, "compressed_links", tuple(links))
 
     def save(self, path: PathLike) -> None:
@@ -174,6 +168,25 @@ class Plan:
             raise PlanError(str(error)) from None
 
 
+def _check_sharing(stages: Sequence[Stage]) -> None:
+    first: dict[int, int] = {}
+    for number, stage in enumerate(stages):
+        if len(set(stage.ranks)) < len(stage.ranks):
+            raise PlanError(f"Stage {number} has the ranks {[*stage.ranks]}. List each rank once.")
+        for other in {first.setdefault(rank, number) for rank in stage.ranks} - {number}:
+            theirs = stages[other]
+            shared = (
+                f"Stages {other} and {number} share rank {min({*theirs.ranks} & {*stage.ranks})}"
+            )
+            if set(theirs.ranks) != set(stage.ranks):
+                raise PlanError(
+                    f"{shared}, but one has {[*theirs.ranks]} and the other {[*stage.ranks]}. Give "
+                    "them the same ranks, or none in common."
+                )
+            if theirs.shard or stage.shard:
+                raise PlanError(f"{shared}, and one is sharded. Give that one ranks of its own.")
+
+
 def _link(link: Any, ranks: Collection[int]) -> tuple[int, int]:
     if not (isinstance(link, Sequence) and len(link) == 2 and all(r in ranks for r in link)):
         raise PlanError(
@@ -185,7 +198,7 @@ def _link(link: Any, ranks: Collection[int]) -> tuple[int, int]:
 def codec_between(plan: Plan, sender: int, receiver: int) -> str | None:
     """The compression that the plan uses on that link, if any."""
     chosen = plan.compressed_links is None or (sender, receiver) in plan.compressed_links
-    return plan.compression if chosen else None
+    return plan.compression if chosen and sender != receiver else None
 
 
 def to_json(plan: Plan) -> dict[str, Any]:
@@ -221,7 +234,7 @@ def replicas_of(plan: Plan) -> list[list[int]]:
 
 def ranks_of(plan: Plan) -> list[int]:
     """The ranks that the plan uses, in the order of its stages."""
-    return [rank for stage in plan.stages for rank in stage.ranks]
+    return list(dict.fromkeys(rank for stage in plan.stages for rank in stage.ranks))
 
 
 def renumbered(plan: Plan, numbers: Mapping[int, int]) -> Plan:
@@ -237,9 +250,18 @@ def renumbered(plan: Plan, numbers: Mapping[int, int]) -> Plan:
     )
 
 
-def stage_of(plan: Plan, rank: int) -> int | None:
-    """The number of the stage that `rank` holds; None if the plan leaves it out."""
-    return next((n for n, stage in enumerate(plan.stages) if rank in stage.ranks), None)
+def stages_of(plan: Plan, rank: int) -> list[int]:
+    """The numbers of the stages that `rank` holds; none if the plan leaves it out."""
+    return [number for number, stage in enumerate(plan.stages) if rank in stage.ranks]
+
+
+def homes_of(plan: Plan) -> list[int]:
+    """For each stage, its home: the first stage on the same ranks.
+
+    What those ranks do once for all their stages, such as summing gradients, counts as the home's.
+    """
+    first: dict[int, int] = {}
+    return [first.setdefault(min(stage.ranks), n) for n, stage in enumerate(plan.stages)]
 
 
 def memory_limit_bytes(limit: Any, name: str) -> int | None:

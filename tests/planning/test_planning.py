@@ -11,8 +11,10 @@ import loftnn
 from loftnn import Plan, PlanError, PlanOptions, Stage
 from loftnn.planning import exact
 from loftnn.planning.cost_model import Problem
+from loftnn.planning.costs import Crossing
 from loftnn.planning.estimate import Cuts, Estimator
 from loftnn.planning.explain import explained_plan
+from loftnn.planning.search import find_plan
 from loftnn.planning.simulator import Simulator
 
 TWO_STAGES = [Stage(0, [0]), Stage(1, [1])]
@@ -258,3 +260,38 @@ def test_the_planners_shard_a_layer_that_fits_no_device_and_only_then(planner):
     assert tight.stages[-1].shard and len(tight.stages[-1].ranks) == 3
     assert max(tight.predicted_peak_bytes.values()) < 3e8 and "of the features" in tight.explanation
     assert not any(stage.shard for stage in plan(1e9).stages)
+
+
+def language_model(trainable=True, **options):
+    """Its first block has a large table, which its last uses again."""
+    tie = Crossing(0, [9], 0, 1e8, trainable)
+    return chain([0.001, *[0.01] * 8, 0.02], [1e4] * 9, [1e8, *[1e7] * 8, 0], ties=[tie], **options)
+
+
+@pytest.mark.parametrize("planner", ["exact", "ecs"])
+def test_a_plan_returns_to_its_first_ranks_so_that_a_tied_weight_stays(planner):
+    problem = Problem(cost_model_of(language_model(), [1, 1], 1.25e7), 12, PlanOptions(planner))
+    plan, alone = explained_plan(problem), find_plan(problem.with_options(parallelism="none"))
+    first, middle, last = (stage.ranks for stage in plan.stages)
+    assert first == last != middle
+    assert plan.predicted_step_seconds < alone.predicted_step_seconds / 1.7
+    assert "so that tied weights need not travel" in plan.explanation
+
+
+def test_a_frozen_tied_weight_is_no_reason_to_return():
+    plan = find_plan(Problem(cost_model_of(language_model(False), [1, 1], 1.25e7), 12))
+    assert len(plan.stages) == 2
+
+
+@pytest.mark.parametrize("limit", [6.5e8, 7e8, 8e8, 1e9])
+def test_the_stages_of_a_rank_fit_its_memory_together(limit):
+    costs = language_model(saved_bytes=5e6)
+    plan = explained_plan(Problem(cost_model_of(costs, [1, 1], 1.25e7, memory=[limit, 1e9]), 12))
+    assert plan.predicted_peak_bytes[0] <= limit and plan.predicted_peak_bytes[1] <= 1e9
+    assert max(plan.predicted_peak_bytes.values()) > 5e8  # the table, its gradients and its state
+
+
+def test_local_targets_stay_even_where_moving_them_is_quicker():
+    costs = chain([0.01] * 6, [1e3] * 5, [1e5] * 6)
+    problem = Problem(cost_model_of(costs, [0.1, 0.1, 1]), 12, local_rows={0: 6, 1: 6})
+    assert [set(stage.ranks) for stage in find_plan(problem).stages] == [{0, 1}, {2}, {0, 1}]

@@ -18,6 +18,7 @@ def chain(
     codec_seconds=0.0,
     shardable=False,
     first_private_cut=1,
+    ties=(),
 ):
     """Blocks in a row. Each pass takes `seconds` for each row, and for `overhead` more rows."""
     count, weights = len(seconds), np.array(parameter_bytes, dtype=float)
@@ -29,11 +30,11 @@ def chain(
         working=np.zeros((2, count)),
         output_per_row=0.0,
         values=[Crossing(n, [n + 1], size, 0, True) for n, size in enumerate(cut_bytes)],
-        ties=[],
+        ties=list(ties),
         recomputable=[True] * count,
         shardable=weights * shardable,
         linear_values=np.full((2, count), 100.0),
-        first_private_cut=first_private_cut,
+        private=[n < first_private_cut for n in range(count)],
     )
     table = np.array([[seconds] * 3], dtype=float) * (np.array([1, 1000]) + overhead)[:, None, None]
     names = [f"layer{n}" for n in range(count)]

@@ -9,12 +9,16 @@ from loftnn.comm.call import Call
 
 
 def offer_buffers(
-    call: Call, ranks: Sequence[int], changed: Mapping[str, Tensor], weight: float
+    call: Call,
+    ranks: Sequence[int],
+    changed: Mapping[str, Tensor],
+    weight: float,
+    tag: str = "buffers",
 ) -> None:
     """Sends the buffers that this replica changed to the others. `merge_buffers` follows."""
     for peer in ranks:
         if peer != call.rank:
-            call.send(peer, "buffers", [weight, list(changed), *changed.values()])
+            call.send(peer, tag, [weight, list(changed), *changed.values()])
 
 
 def merge_buffers(
@@ -23,6 +27,7 @@ def merge_buffers(
     changed: Mapping[str, Tensor],
     weight: float,
     before: Mapping[str, Tensor],
+    tag: str = "buffers",
 ) -> dict[str, Tensor]:
     """One value for each buffer that any replica changed, with the same bits on all.
 
@@ -33,7 +38,7 @@ def merge_buffers(
         if peer == call.rank:
             offers.append((weight, changed))
         else:
-            share, names, *values = call.receive(peer, "buffers")
+            share, names, *values = call.receive(peer, tag)
             offers.append((share, dict(zip(names, values, strict=True))))
     merged = {name: value for _, found in reversed(offers) for name, value in found.items()}
     for name, first in merged.items():

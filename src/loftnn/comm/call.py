@@ -48,7 +48,12 @@ class Call:
         A paced message waits for room in the link's window, and holds up the link until the peer
         has received it. So neither side piles them up, but the peer must receive them in order.
         """
-        layout, link = Layout.of(values), self.connections.link(peer)
+        layout = Layout.of(values)
+        if peer == self.rank:
+            body = torch.empty(layout.size_bytes, dtype=torch.uint8, device=self.device)
+            layout.fill(body, values)
+            return self._mailbox.put(self._stamp.call, peer, tag, (layout, body, 0.0))
+        link = self.connections.link(peer)
         channel = self.connections.channel(peer) if layout.size_bytes and not paced else None
         head: dict[str, Any] = {"tag": tag, "layout": layout.entries}
         if paced:
@@ -81,6 +86,14 @@ class Call:
             body = accelerator.use_on_this_stream(body.result())
         values: list[Any] = layout.views(body.to(self.device, non_blocking=True))
         return values
+
+    def has_arrived(self, peer: int, tag: str) -> bool:
+        return self._mailbox.has(self._stamp.call, peer, tag)
+
+    def wait_for_any(self, messages: Sequence[tuple[int, str]]) -> None:
+        """Waits until one of those messages, each a peer and a tag, has arrived."""
+        self.send_arrivals()
+        self._mailbox.wait_for_any(self._stamp.call, messages)
 
     def wait_for(self, work: Any) -> None:
         """Waits for an operation of torch.distributed, unless the call fails first."""

@@ -46,6 +46,20 @@ class Mailbox:
                 self._changed.notify_all()
             return self._items.pop(key)
 
+    def has(self, call: int, sender: int, tag: str) -> bool:
+        return (call, sender, tag) in self._items
+
+    def wait_for_any(self, call: int, wanted: Sequence[tuple[int, str]]) -> None:
+        """Returns once one of those senders' items is here. Raises if one of them never can be."""
+
+        def arrived() -> bool:
+            return any(self.has(call, *item) for item in wanted)
+
+        self.wait(call, *wanted[0], lambda: arrived() or any(s in self._gone for s, _ in wanted))
+        for sender, tag in wanted:
+            if sender in self._gone:
+                self.wait(call, sender, tag, arrived)
+
     def wait(self, call: int, peer: int, what: str, ready: Callable[[], bool]) -> None:
         """Returns once `ready()` holds. Raises if the call failed or `peer` cannot deliver."""
         with self._changed:

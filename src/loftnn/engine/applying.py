@@ -16,14 +16,14 @@ from loftnn.graph.partition import resolve_starts
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.footprints import measure_footprints
 from loftnn.measure.links import network_for
-from loftnn.plan import Plan, codec_between, ranks_of, replicas_of, stage_of
+from loftnn.plan import Plan, codec_between, homes_of, ranks_of, replicas_of, stages_of
 from loftnn.planning.network import Route, compressible_links
 from loftnn.planning.recompute import Segments
 from loftnn.runtime.executor import Executor
 from loftnn.runtime.loss import Objective
 from loftnn.runtime.memory_guard import MemoryGuard
 from loftnn.runtime.programs import Programs
-from loftnn.runtime.stage_runner import LocalStage
+from loftnn.runtime.stage_runner import LocalStages
 from loftnn.runtime.tied_weights import TiedWeights
 from loftnn.worker_utils import free_memory
 
@@ -32,7 +32,7 @@ class CheckedPlan(NamedTuple):
     """A plan that all ranks have laid onto the model."""
 
     programs: Programs
-    route: Route  # along which this rank's stage sums its gradients
+    route: Route  # along which this rank sums its gradients
 
 
 def check_plan(plan: Plan, planner: Planner) -> CheckedPlan:
@@ -43,8 +43,8 @@ def check_plan(plan: Plan, planner: Planner) -> CheckedPlan:
         if (needed := max(ranks_of(plan)) + 1) > (size := len(call.ranks)):
             raise PlanError(
                 f"The plan has {len(plan.stages)} stages and uses rank {needed - 1}, but the job "
-                f"has ranks 0 to {size - 1}. Use at most {size} stages on those ranks, or start "
-                f"{needed} ranks."
+                f"has ranks 0 to {size - 1}. Put the stages on those ranks, or start {needed} "
+                "ranks."
             )
         if plan.model not in (None, model := state.fingerprint()):
             raise PlanError(
@@ -64,7 +64,8 @@ def check_plan(plan: Plan, planner: Planner) -> CheckedPlan:
             )
         state.channels_last = plan.channels_last
         process_memory.stated_limit()  # a limit that cannot be read fails on all ranks
-        programs = Programs(plan, workload, call.rank, _recomputed_runs(plan, planner))
+        recomputed = {n: _recomputed_runs(plan, n, planner) for n in stages_of(plan, call.rank)}
+        programs = Programs(plan, workload, call.rank, recomputed)
         groups, costs = replicas_of(plan), planner.cost_model
         network = costs.network if costs else network_for(call, groups, plan.all_reduce)
         held = (state[name] for name in set(programs.owned).intersection(state.parameters))
@@ -77,25 +78,31 @@ def check_plan(plan: Plan, planner: Planner) -> CheckedPlan:
 
 def build_executor(checked: CheckedPlan, planner: Planner, objective: Objective) -> Executor:
     """Every rank calls this, once it holds its part of the state."""
-    (programs, route), job, stage = checked, planner.job, None
+    (programs, route), job, stages = checked, planner.job, None
     plan, state = programs.plan, planner.workload.state
     groups = replicas_of(plan)
     backend = None
     if plan.all_reduce == "backend":
-        backend = job.backend_group([group for group in groups if len(group) > 1])
-    if programs.stage is not None:
+        backend = job.backend_group(
+            [groups[n] for n in sorted(set(homes_of(plan))) if groups[n][1:]]
+        )
+    if programs.stages:
         codec = next(
             filter(None, (codec_between(plan, *link) for link in compressible_links(route))), None
         )
         replicas = Replicas(
-            groups[programs.stage], route, codec, channels_last=plan.channels_last, group=backend
+            groups[programs.stages[0]],
+            route,
+            codec,
+            channels_last=plan.channels_last,
+            group=backend,
         )
-        stage = LocalStage(programs.stage, objective, replicas, TiedWeights(state))
+        stages = LocalStages(programs.stages, objective, replicas, TiedWeights(state))
     limit: float | None = process_memory.stated_limit()
     if planner.cost_model and plan.predicted_peak_bytes:
         limit = planner.cost_model.capacities[job.rank].limit_bytes
     guard = MemoryGuard(job.device, limit, (plan.predicted_peak_bytes or {}).get(job.rank))
-    return Executor(job, programs, stage, guard)
+    return Executor(job, programs, stages, guard)
 
 
 def spare_bytes(plan: Plan, planner: Planner) -> float:
@@ -111,10 +118,10 @@ def spare_bytes(plan: Plan, planner: Planner) -> float:
     return min(spare, (limit - peak) / 3)
 
 
-def _recomputed_runs(plan: Plan, planner: Planner) -> list[range]:
-    """The runs of layers that this rank's stage recomputes to keep within its budget."""
-    workload, costs, stage = planner.workload, planner.cost_model, stage_of(plan, planner.job.rank)
-    if stage is None or (budget := plan.stages[stage].budget) == 1:
+def _recomputed_runs(plan: Plan, stage: int, planner: Planner) -> list[range]:
+    """The runs of layers that a stage recomputes to keep within its budget."""
+    workload, costs = planner.workload, planner.cost_model
+    if (budget := plan.stages[stage].budget) == 1:
         return []
     graph = workload.graph()
     cuts = [*resolve_starts(graph, [found.start for found in plan.stages]), len(graph.layers)]

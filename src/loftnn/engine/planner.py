@@ -1,6 +1,7 @@
 """Measuring and planning on the ranks of a running job."""
 
 import logging
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ from loftnn.measure.survey import remeasure, survey
 from loftnn.plan import Plan, PlanOptions, from_json, ranks_of, renumbered, to_json
 from loftnn.planning.cost_model import CostModel, Problem
 from loftnn.planning.measurements import Measurements
+from loftnn.planning.returning import moves_targets
 from loftnn.planning.simulator import Simulator
 from loftnn.runtime import checksums
 from loftnn.runtime.trace import Trace
@@ -106,7 +108,15 @@ class Planner:
         with self.job.call("planning", {"batch_size_limits": str([*problem.row_limits])}) as call:
             rank = planning_rank(problem)
             found = to_json(solve(problem, self.workload.state)) if call.rank == rank else None
-            return from_json(call.exchange(found)[rank], "The planner's plan")
+            plan = from_json(call.exchange(found)[rank], "The planner's plan")
+        if moves_targets(plan, problem):
+            warnings.warn(
+                f"With data='local', the targets travel to {format_ranks(plan.stages[-1].ranks)}, "
+                "since no plan fits that computes the loss on the ranks with data. Give those more "
+                "memory, and leave parallelism at 'hybrid'.",
+                stacklevel=2,
+            )
+        return plan
 
     def agreed_compression(self, asked: str | None) -> str | None:
         """The script's compression. A saved plan must not turn on one that it did not ask for."""

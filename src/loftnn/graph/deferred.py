@@ -1,20 +1,33 @@
 """Splitting backward: the gradients of inputs now, and those of weights later."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 aten = torch.ops.aten
-DEFERRABLE_OPS = {aten.linear.default, aten.addmm.default, aten.conv2d.default}
+DEFERRABLE_OPS = {
+    aten.linear.default,
+    aten.addmm.default,
+    aten.conv2d.default,
+    aten.embedding.default,
+}
 
 _Use = tuple[Any, Tensor, Tensor]  # of a weight: how, the output's gradient, and the input
 _CONVOLUTION_DEFAULTS: list[Any] = [[1], [0], [1], 1]  # stride, padding, dilation, groups
 
 
+@dataclass(frozen=True)
+class _Table:
+    """How a lookup uses its weight: the row of `padding` gets no gradient."""
+
+    padding: int = -1
+
+
 class DeferredGradients:
-    """Postpones the weight gradients of linear layers and convolutions until `run`.
+    """Postpones the weight gradients of linear layers, convolutions and lookups until `run`.
 
     Pass `swap` to a stage's forward pass. Its backward pass then leaves here what those gradients
     need.
@@ -25,20 +38,21 @@ class DeferredGradients:
 
     def swap(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
         """Runs one of `DEFERRABLE_OPS`, and defers its weight gradient where that is safe."""
+        if operation is aten.embedding.default:
+            weight, indices, *options = args
+            if kwargs or any(options[1:]) or not _can_defer(weight):  # scaled, or sparse
+                return operation(*args, **kwargs)
+            return _Lookup.apply(weight, indices, _Table(*options[:1]), self._pending)
         transposed = operation is aten.addmm.default
         padded: list[Any] = [*args, None]
         bias, x, weight = padded[:3] if transposed else [padded[2], *padded[:2]]
         convolution = operation is aten.conv2d.default
         if (
             kwargs
-            or not (torch.is_grad_enabled() and x.requires_grad and weight.requires_grad)
-            or not isinstance(weight, nn.Parameter)  # another stage may wait for its gradient
-            or not (weight.is_floating_point() and x.layout == torch.strided)
+            or not (_can_defer(weight) and x.requires_grad and x.layout == torch.strided)
             or weight.dim() != (x.dim() if convolution else 2)
             or (bias is not None and bias.dim() != 1)
             or torch.is_autocast_enabled(x.device.type)
-            or weight._backward_hooks  # the caller's hooks must see the gradient
-            or weight._post_accumulate_grad_hooks
         ):
             return operation(*args, **kwargs)
         config: Any = transposed
@@ -63,6 +77,17 @@ class DeferredGradients:
             done(weight)
 
 
+def _can_defer(weight: Tensor) -> bool:
+    return (
+        torch.is_grad_enabled()
+        and isinstance(weight, nn.Parameter)  # else another stage may wait for its gradient
+        and weight.requires_grad
+        and weight.is_floating_point()
+        and not weight._backward_hooks  # the caller's hooks must see the gradient
+        and not weight._post_accumulate_grad_hooks
+    )
+
+
 def _joined(uses: list[_Use], weight: Tensor) -> list[_Use]:
     """Concatenates a weight's small uses, which costs less than a pass over the weight for each."""
     config, gradient, x = uses[0]
@@ -79,9 +104,12 @@ def _joined(uses: list[_Use], weight: Tensor) -> list[_Use]:
 
 
 def _add_gradient(weight: Tensor, config: Any, gradient: Tensor, x: Tensor) -> None:
-    if isinstance(config, tuple):
-        mask = [False, True, False]
-        result = aten.convolution_backward(gradient, x, weight, None, *config, mask)[1]
+    if not isinstance(config, bool):
+        if isinstance(config, _Table):
+            result = aten.embedding_dense_backward(gradient, x, len(weight), config.padding, False)
+        else:
+            mask = [False, True, False]
+            result = aten.convolution_backward(gradient, x, weight, None, *config, mask)[1]
         if weight.grad is not None:
             weight.grad += result
         elif result.stride() == weight.stride():
@@ -95,6 +123,22 @@ def _add_gradient(weight: Tensor, config: Any, gradient: Tensor, x: Tensor) -> N
         weight.grad = torch.mm(left.T, right, out=torch.empty_like(weight))
     else:
         weight.grad.addmm_(left.T, right)
+
+
+class _Lookup(torch.autograd.Function):
+    """An embedding whose backward only appends to `pending`, in place of filling a whole table."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, indices: Tensor, table: _Table, pending: Any) -> Any:
+        ctx.save_for_backward(indices)
+        ctx.table, ctx.pending, ctx.weight = table, pending, weight
+        return aten.embedding(weight, indices).detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        use = (ctx.table, gradient.clone(), *ctx.saved_tensors)
+        ctx.pending.setdefault(ctx.weight, []).append(use)
+        return None, None, None, None
 
 
 class _InputGrads(torch.autograd.Function):

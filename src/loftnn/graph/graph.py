@@ -32,7 +32,7 @@ class Graph:
         self.output_structure, self._output_leaves = trace.output_structure, trace.output_leaves
         self.first_layers = {v.callee: v.first_layer for v in reversed(trial.records)}
 
-        batched = trial.batch.batched_tensors
+        batched, self.input_names = trial.batch.batched_tensors, trial.batch.names(state.model)
         inputs = trace.program.graph.find_nodes(op="placeholder")[-len(batched) :]
         self.sizes = Sizes([node.meta["val"] for node in inputs], batched)
         if not all(self.sizes.knows(size) for shape in self.sizes.input_shapes for size in shape):

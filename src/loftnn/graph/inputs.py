@@ -1,12 +1,13 @@
 """A batch of model inputs or targets, and taking rows out of it."""
 
+import inspect
 from collections import UserDict
 from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from loftnn.errors import InputError
 from loftnn.trees import Structure, flatten, tensors_in
@@ -120,6 +121,18 @@ class Batch:
         if isinstance(nest, (dict, UserDict)):
             return model(**nest)
         return model(*nest) if type(nest) is tuple else model(nest)
+
+    def names(self, model: nn.Module) -> list[str | None]:
+        """For each of `tensors`, the name of the model's argument that it is or lies in."""
+        nest = self.nest()
+        if isinstance(nest, (dict, UserDict)):
+            arguments: Any = nest.items()
+        else:
+            known = inspect.signature(model.forward).parameters.values()
+            names = [p.name for p in known if p.kind <= p.POSITIONAL_OR_KEYWORD]
+            values = nest if type(nest) is tuple else [nest]
+            arguments = zip([*names, *[None] * len(values)], values, strict=False)
+        return [name for name, value in arguments for _ in tensors_in(value)]
 
     def _select(
         self,

@@ -1,4 +1,6 @@
-"""How far into a graph its raw inputs reach, before a trainable layer has mixed them."""
+"""Where a graph reads its raw inputs, before a trainable layer has mixed them."""
+
+from torch import Tensor
 
 from loftnn.graph.eager import EagerCall
 from loftnn.graph.graph import Graph
@@ -18,25 +20,41 @@ _MIXING = (
     "gru",
     "rnn",
 )
+# These tell the lengths and the order of a text, but not its words.
+_MAY_TRAVEL = ("attention_mask", "position_ids")
 
 
-def last_raw_layer(graph: Graph) -> int:
-    """The last layer that reads an input, or what was made of one without a trained matrix."""
-    raw, last = set[Node](), 0
+def raw_layers(graph: Graph) -> list[int]:
+    """The layers that read an input, or what was made of one without a trained matrix.
+
+    What has passed a frozen matrix stays raw until it meets something that has passed a trained
+    one, as a pretrained model's hidden state does at its first adapter.
+    """
+    raw, frozen, mixed, layers = set[Node](), set[Node](), set[Node](), {0}
     for node in graph.nodes:
-        if node.kind is Kind.INPUT or (
-            not raw.isdisjoint(node.inputs()) and not _mixes(graph, node)
-        ):
-            raw.add(node)
-            last = max(last, *graph.users.get(node, [0]))
-    return last
+        inputs, matrices = list(node.inputs()), _matrices(graph, node)
+        if node.kind is Kind.INPUT:
+            if graph.input_names[node.target] not in _MAY_TRAVEL:
+                raw.add(node)
+        elif any(matrix.requires_grad for matrix in matrices):
+            if any(used in raw or used in frozen or used in mixed for used in inputs):
+                mixed.add(node)
+        elif not raw.isdisjoint(inputs):
+            (frozen if matrices else raw).add(node)
+        elif not mixed.isdisjoint(inputs):
+            mixed.add(node)
+        elif not frozen.isdisjoint(inputs):
+            frozen.add(node)
+        if node in raw or node in frozen:
+            layers.update(graph.users.get(node, ()))
+    return sorted(layers)
 
 
-def _mixes(graph: Graph, node: Node) -> bool:
+def _matrices(graph: Graph, node: Node) -> list[Tensor]:
+    """The weight matrices with which a node mixes its input."""
+    names = set()
     if isinstance(node.target, EagerCall):
         names = graph.state_of(node)
     elif getattr(node.target, "__name__", "").startswith(_MIXING):
         names = {used.target for used in node.inputs() if used.kind is Kind.STATE}
-    else:
-        return False
-    return any(graph.state[name].requires_grad and graph.state[name].dim() > 1 for name in names)
+    return [graph.state[name] for name in names if graph.state[name].dim() > 1]

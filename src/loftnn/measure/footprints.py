@@ -13,7 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from loftnn.cluster import Array
 from loftnn.graph.flow import TransferMode
 from loftnn.graph.linears import find_linears
-from loftnn.graph.privacy import last_raw_layer
+from loftnn.graph.privacy import raw_layers
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.sizes import shapes_of
 from loftnn.measure.blocks import Blocks, Values
@@ -41,6 +41,8 @@ def measure_footprints(blocks: Blocks) -> BlockMemory:
     (few, _, _), (more, values, output_bytes) = (_measure(blocks, stand_ins, n) for n in _ROWS)
     per_row = (more - few).clip(0) / (_ROWS[1] - _ROWS[0])
     saved, working = np.stack([per_row, (more - per_row * _ROWS[1]).clip(0)], 1)
+    layers = raw_layers(blocks.graph) if blocks.graph else [0]
+    private = {bisect.bisect_right(blocks.starts, layer) - 1 for layer in layers}
     return BlockMemory(
         parameters,
         trainable,
@@ -52,7 +54,7 @@ def measure_footprints(blocks: Blocks) -> BlockMemory:
         ties,
         blocks.recomputable(),
         *_linears(blocks),
-        bisect.bisect_right(blocks.starts, last_raw_layer(blocks.graph) if blocks.graph else 0),
+        [block in private for block in range(len(blocks))],
     )
 
 

@@ -7,12 +7,14 @@ against the other.
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from loftnn.plan import Plan, Stage, row_shares, shares_of
+from loftnn.plan import Plan, Stage, homes_of, row_shares, shares_of
 from loftnn.planning.cost_model import Problem
-from loftnn.planning.memory import Load, StageMemory
+from loftnn.planning.costs import stage_of_each
+from loftnn.planning.memory import Load, StageMemory, tied_bytes
 from loftnn.planning.pieces import cut_into_pieces
 from loftnn.planning.schedule import deferred_microbatches
 from loftnn.planning.simulator import Simulator, first_blocks, simulated_seconds
@@ -28,20 +30,22 @@ class MemoryFitter:
     """Chooses each stage's `budget`, `in_flight` and `deferred` so that a plan fits in memory.
 
     The plan's stages must start at layer numbers. `simulated_pieces` counts the simulator's work so
-    far.
+    far. A rank with several stages needs the sum of their peaks.
     """
 
     def __init__(self, plan: Plan, problem: Problem) -> None:
         self._plan, self._problem, self._cost_model = plan, problem, problem.cost_model
-        self._blocks = list(itertools.pairwise(first_blocks(plan, problem.cost_model)))
-        self._memory = [StageMemory(problem.cost_model.memory, *pair) for pair in self._blocks]
+        firsts, memory = first_blocks(plan, problem.cost_model), problem.cost_model.memory
+        self._blocks, self._homes = list(itertools.pairwise(firsts)), homes_of(plan)
+        tied = tied_bytes(memory.sizes.ties, stage_of_each(firsts), self._homes)
+        self._memory = [StageMemory(memory, *pair, tied[n]) for n, pair in enumerate(self._blocks)]
         pieces = cut_into_pieces(plan, problem.rows, problem.cost_model.costs.least_rows)
         self._microbatches, self.simulated_pieces = len(pieces), 0
         self._seconds = functools.cache(self._simulate)
-        self._fits = functools.cache(lambda n, held: self._budget(n, held, False) is not None)
+        self._stage_bytes = functools.cache(self._bytes_of)
         # The first and the last microbatch have the two sizes that there are.
         self._rows = {
-            rank: max(
+            (number, rank): max(
                 len(stages[number].get(stage.ranks[0] if stage.shard else rank, ()))
                 for stages in (pieces[0], pieces[-1])
             )
@@ -118,10 +122,12 @@ class MemoryFitter:
             in_flight, deferred = held[number]
             most = min(most, in_flight)
             if (most, deferred) != (stage.in_flight, stage.deferred):
-                if stage.budget < 1 or not self._fits(number, max(most, deferred)):
+                if stage.budget < 1:
                     return None
                 stage = replace(stage, in_flight=most, deferred=deferred)
             stages.append(stage)
+        if not self._fits(stages):
+            return None
         found = Plan(stages, plan.num_microbatches)
         return replace(found, predicted_step_seconds=self._seconds(found))
 
@@ -131,42 +137,59 @@ class MemoryFitter:
 
     def peak_bytes(self) -> dict[int, int]:
         """Every rank's peak memory in training, under the plan's budgets and numbers in flight."""
-        memory, capacities = self._cost_model.memory, self._cost_model.capacities
-        peaks = {rank: capacity.base_bytes for rank, capacity in enumerate(capacities)}
-        for number, stage in enumerate(self._plan.stages):
-            held = max(stage.in_flight or 1, deferred_microbatches(stage, number))
-            recomputed_end = memory.segments.recomputed_end(*self._blocks[number], stage.budget)
-            loads = {rank: self._load(stage, rank, held) for rank in stage.ranks}
-            sizes = {
-                load: float(self._memory[number].peak_bytes(load, recomputed_end))
-                for load in set(loads.values())
-            }
-            for rank, load in loads.items():
-                peaks[rank] += sizes[load]
-        return {rank: int(peak) for rank, peak in peaks.items()}
+        held, capacities = self._bytes(self._plan.stages), self._cost_model.capacities
+        return {rank: int(c.base_bytes + held[rank]) for rank, c in enumerate(capacities)}
+
+    def _bytes(self, stages: Sequence[Stage], without: int = -1) -> Mapping[int, float]:
+        """What each rank needs for its stages, or for those that share a home with `without`."""
+        total: Counter[int] = Counter()
+        for number, stage in enumerate(stages):
+            if without < 0 or (number != without and self._homes[number] == self._homes[without]):
+                held = max(stage.in_flight or 1, deferred_microbatches(stage, number))
+                total.update(self._stage_bytes(number, held, stage.budget))
+        return total
+
+    def _bytes_of(self, number: int, held: int, budget: float) -> dict[int, float]:
+        end = self._cost_model.memory.segments.recomputed_end(*self._blocks[number], budget)
+        loads = {rank: self._load(number, rank, held) for rank in self._plan.stages[number].ranks}
+        sizes = {
+            load: float(self._memory[number].peak_bytes(load, end)) for load in {*loads.values()}
+        }
+        return {rank: sizes[load] for rank, load in loads.items()}
+
+    def _fits(self, stages: Sequence[Stage]) -> bool:
+        capacities = self._cost_model.capacities
+        return all(n <= capacities[rank].available_bytes for rank, n in self._bytes(stages).items())
 
     def _fitted(self, requested: Sequence[int], recompute: bool) -> Plan | None:
-        stages, most = [], self._microbatches
-        for number, stage in enumerate(self._plan.stages):
+        # Until its turn, a stage claims the least that it can do with.
+        least = (
+            replace(s, budget=1 - recompute, in_flight=1, deferred=0) for s in self._plan.stages
+        )
+        stages, most = list(least), self._microbatches
+        for number, stage in enumerate(stages):
             for held in range(min(most, requested[number]), 0, -1):
-                if (budget := self._budget(number, held, recompute)) is not None:
+                if (budget := self._budget(number, held, recompute, stages)) is not None:
                     break
             else:
                 return None
             most = held
             deferred = deferred_microbatches(replace(stage, budget=budget, deferred=None), number)
-            while deferred > most and not self._fits(number, deferred):
+            while deferred > most and self._budget(number, deferred, False, stages) is None:
                 deferred -= 1
-            stages.append(replace(stage, budget=budget, in_flight=most, deferred=deferred))
+            stages[number] = replace(stage, budget=budget, in_flight=most, deferred=deferred)
         return Plan(stages, self._plan.num_microbatches)
 
-    def _budget(self, number: int, held: int, recompute: bool) -> float | None:
+    def _budget(
+        self, number: int, held: int, recompute: bool, stages: Sequence[Stage]
+    ) -> float | None:
         """The largest budget with which a stage can hold that many microbatches, if any."""
-        stage, (first, end) = self._plan.stages[number], self._blocks[number]
+        (first, end), taken = self._blocks[number], self._bytes(stages, without=number)
         memory, capacities = self._memory[number], self._cost_model.capacities
         tightest: dict[Load, float] = {}
-        for rank in stage.ranks:
-            load, available = self._load(stage, rank, held), capacities[rank].available_bytes
+        for rank in stages[number].ranks:
+            load = self._load(number, rank, held)
+            available = capacities[rank].available_bytes - taken[rank]
             tightest[load] = min(available, tightest.get(load, available))
         needs = [memory.least_recomputation(*entry, recompute) for entry in tightest.items()]
         recomputed_end = max(int(block) for block, _ in needs)
@@ -174,8 +197,9 @@ class MemoryFitter:
             return None
         return self._cost_model.memory.segments.budget(first, recomputed_end, end)
 
-    def _load(self, stage: Stage, rank: int, held: int) -> Load:
-        rows, on_gpu = self._rows[rank], self._cost_model.capacities[rank].on_gpu
+    def _load(self, number: int, rank: int, held: int) -> Load:
+        stage, rows = self._plan.stages[number], self._rows[number, rank]
+        on_gpu = self._cost_model.capacities[rank].on_gpu
         outputs = rows * self._microbatches * self._problem.own_loop
         load = Load(
             rows, min(held, self._microbatches), len(row_shares(stage)) > 1, on_gpu, outputs

@@ -27,7 +27,7 @@ def with_compression(plan: Plan, problem: Problem) -> Plan:
     for span in simulator.run().transfers:
         if network.compressed[link := (span.rank, span.instruction.peer)]:
             groups[span.instruction.stage, span.instruction.peer_stage].add(link)
-    for number, route in enumerate(simulator.routes):
+    for number, route in simulator.routes.items():
         if network.sum_cost(route).compressed:
             groups[number, number].update(compressible_links(route))
 

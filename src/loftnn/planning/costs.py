@@ -67,7 +67,12 @@ class BlockMemory:
     recomputable: Sequence[bool]
     shardable: Array  # the parameters of `Linear` layers that can be split
     linear_values: Array  # of those layers, indexed [inputs or outputs, block], for each row
-    first_private_cut: int  # the first cut that no raw input crosses; see graph/privacy.py
+    private: Sequence[bool]  # whether the block reads raw inputs; see graph/privacy.py
+
+    @property
+    def first_private_cut(self) -> int:
+        """The first block from which on no raw input is read."""
+        return int(max(np.flatnonzero(self.private), default=0)) + 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,11 +108,13 @@ def stage_of_each(first_blocks: Sequence[int]) -> list[int]:
 
 
 def between_stages(
-    crossings: Sequence[Crossing], first_blocks: Sequence[int]
+    crossings: Sequence[Crossing], stage_of: Sequence[int]
 ) -> dict[tuple[int, int], Array]:
-    """The bytes between each pair of stages, by [forward or backward, for each row or fixed]."""
+    """The bytes between each pair of stages, by [forward or backward, for each row or fixed].
+
+    `stage_of` has the stage of each block.
+    """
     totals: dict[tuple[int, int], Array] = {}
-    stage_of = stage_of_each(first_blocks)
     for crossing in crossings:
         source = stage_of[crossing.source]
         for sink in {stage_of[user] for user in crossing.users} - {source}:

@@ -9,13 +9,15 @@ from dataclasses import replace
 import numpy as np
 
 from loftnn.errors import PlanError
-from loftnn.plan import Plan, ranks_of, row_shares, shares_of, stage_of
+from loftnn.plan import Plan, homes_of, ranks_of, row_shares, shares_of, stages_of
 from loftnn.planning.ambp import MemoryFitter
 from loftnn.planning.compression import with_compression
 from loftnn.planning.cost_model import Problem
+from loftnn.planning.ecs import Layout
 from loftnn.planning.refusal import why_nothing_fits
+from loftnn.planning.returning import moves_targets, returns
 from loftnn.planning.schedule import COMPUTING, Op
-from loftnn.planning.search import chosen_planner, find_plan, seconds_of
+from loftnn.planning.search import chosen_planner, find_plan, preference, seconds_of
 from loftnn.planning.simulator import Simulation, Simulator
 from loftnn.units import format_bytes, format_ranks, format_rate, format_seconds, format_table
 
@@ -32,7 +34,7 @@ def explained_plan(problem: Problem) -> Plan:
         if len(problem.ranks) > 1 and name != problem.options.parallelism
     }
     if problem.options.parallelism == "hybrid" and not problem.own_loop:
-        plan = min(filter(None, (plan, *baselines.values())), key=seconds_of, default=None)
+        plan = min(filter(None, (plan, *baselines.values())), key=preference(problem), default=None)
     if plan is None:
         raise PlanError(why_nothing_fits(problem))
     plan = with_compression(
@@ -64,6 +66,7 @@ def explained_plan(problem: Problem) -> Plan:
         if baseline:
             ratio = seconds_of(baseline) / seconds_of(plan)
             verdict = f"takes {format_seconds(seconds_of(baseline))}, {ratio:.2f} times as long"
+            verdict += ", and would move the targets" * moves_targets(baseline, problem)
         which = f" (rank {baseline.stages[0].ranks[0]})" if baseline and name == "none" else ""
         lines.append(f"{_BASELINES[name]}{which} {verdict}.")
     if problem.options.parallelism == "hybrid":
@@ -73,12 +76,19 @@ def explained_plan(problem: Problem) -> Plan:
     return replace(plan, predicted_peak_bytes=peaks, explanation="\n".join(lines))
 
 
-def _busy_seconds(simulation: Simulation) -> Mapping[int, float]:
-    busy: dict[int, float] = defaultdict(float)
+def _busy_seconds(simulation: Simulation, plan: Plan) -> Mapping[tuple[int, int], float]:
+    """How long each rank computes for each stage. The optimizer counts for its first."""
+    busy: dict[tuple[int, int], float] = defaultdict(float)
     for span in simulation.spans:
         if span.instruction.op in COMPUTING:
-            busy[span.rank] += span.seconds
+            stage = max(span.instruction.stage, stages_of(plan, span.rank)[0])
+            busy[span.rank, stage] += span.seconds
     return busy
+
+
+def _layout(plan: Plan) -> Layout:
+    """The ranks of each stage, less the stages that return."""
+    return tuple(tuple(plan.stages[home].ranks) for home in dict.fromkeys(homes_of(plan)))
 
 
 def _brief(values: list[str], separator: str) -> str:
@@ -88,7 +98,7 @@ def _brief(values: list[str], separator: str) -> str:
 
 
 def _table(plan: Plan, problem: Problem, simulation: Simulation, peaks: Mapping[int, int]) -> str:
-    cost_model, busy = problem.cost_model, _busy_seconds(simulation)
+    cost_model, busy = problem.cost_model, _busy_seconds(simulation, plan)
     names = cost_model.costs.layer_names
     rows = []
     starts = [*(int(stage.start) for stage in plan.stages), len(names)]
@@ -109,7 +119,7 @@ def _table(plan: Plan, problem: Problem, simulation: Simulation, peaks: Mapping[
                 _brief(ranks, ", "),
                 _brief([f"{share:g}" for share in shares_of(stage)], ":")
                 + " of the features" * stage.shard,
-                format_seconds(max(busy[rank] for rank in row_shares(stage))),
+                format_seconds(max(busy[rank, number] for rank in row_shares(stage))),
                 format_bytes(peaks[tightest])
                 + (f" of {format_bytes(limit)}" if limit < math.inf else ""),
                 f"{stage.budget:.0%}",
@@ -123,8 +133,9 @@ def _table(plan: Plan, problem: Problem, simulation: Simulation, peaks: Mapping[
 
 def _bottleneck(plan: Plan, problem: Problem, simulation: Simulation) -> str:
     cluster, loads = problem.cost_model.cluster, defaultdict[str, float](float)
-    for rank, seconds in _busy_seconds(simulation).items():
-        loads[f"computing stage {stage_of(plan, rank)} on rank {rank}"] = seconds
+    for (rank, _), seconds in _busy_seconds(simulation, plan).items():
+        stages = " and ".join(f"stage {number}" for number in stages_of(plan, rank))
+        loads[f"computing {stages} on rank {rank}"] += seconds
     for span in simulation.transfers:
         pair = (span.rank, span.instruction.peer)
         link = (
@@ -134,9 +145,9 @@ def _bottleneck(plan: Plan, problem: Problem, simulation: Simulation) -> str:
         )
         link += f" ({format_rate(cluster.bytes_per_second[pair])})"
         loads[link] += span.seconds
-    for number, stage in enumerate(plan.stages):
+    for number in set(homes_of(plan)):
         sums = (s for s in simulation.spans if s.instruction.op is Op.REDUCE)
-        if seconds_by_rank := [span.seconds for span in sums if span.rank in stage.ranks]:
+        if seconds_by_rank := [span.seconds for span in sums if span.instruction.stage == number]:
             loads[f"summing the gradients of stage {number}"] = min(seconds_by_rank)
     worst = max(loads, key=loads.__getitem__)
     return f"Bottleneck: {worst}, for {loads[worst] / simulation.step_seconds:.0%} of the step."
@@ -145,7 +156,14 @@ def _bottleneck(plan: Plan, problem: Problem, simulation: Simulation) -> str:
 def _why_this_order(plan: Plan, problem: Problem) -> Iterator[str]:
     if len(problem.first_stage_ranks) < len(problem.ranks):
         yield f"The first stage stays with the data, on {format_ranks(plan.stages[0].ranks)}."
-    groups = [sorted(stage.ranks) for stage in plan.stages]
+    if returns(plan):
+        stay = ["tied weights"] * bool(problem.cost_model.costs.sizes.ties)
+        stay += ["the targets"] * bool(problem.local_rows)
+        yield (
+            f"The plan returns to {format_ranks(plan.stages[0].ranks)}, so that "
+            f"{' and '.join(stay)} need not travel. A rank's memory is that of all its stages."
+        )
+    groups = list(map(sorted, _layout(plan)))
     if groups != sorted(groups):
         in_order = iter(sorted(ranks_of(plan)))
         layout = tuple(tuple(itertools.islice(in_order, len(group))) for group in groups)
@@ -155,7 +173,7 @@ def _why_this_order(plan: Plan, problem: Problem) -> Iterator[str]:
 
 
 def _why_left_out(plan: Plan, problem: Problem) -> Iterator[str]:
-    cost_model, layout = problem.cost_model, tuple(tuple(stage.ranks) for stage in plan.stages)
+    cost_model, layout = problem.cost_model, _layout(plan)
     used = ranks_of(plan)
     rates = cost_model.cluster.bytes_per_second
     rates = np.minimum(rates, rates.T)  # of the slower direction
@@ -167,7 +185,7 @@ def _why_left_out(plan: Plan, problem: Problem) -> Iterator[str]:
     for ranks in list(alike.values())[:_MOST_REASONS]:
         rank = ranks[0]
         nearest = max(used, key=lambda other: rates[rank, other])
-        home = stage_of(plan, nearest) or 0
+        home = next(n for n, group in enumerate(layout) if nearest in group)
         joined = (*layout[:home], (*layout[home], rank), *layout[home + 1 :])
         narrowed = problem
         if len(used) > 16:  # one number of microbatches keeps this quick

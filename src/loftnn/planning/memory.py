@@ -12,7 +12,7 @@ import numpy as np
 
 from loftnn.cluster import Array
 from loftnn.plan import BUCKET_BYTES
-from loftnn.planning.costs import BlockCosts, over_each_cut, running_total
+from loftnn.planning.costs import BlockCosts, Crossing, over_each_cut, running_total
 from loftnn.planning.recompute import Segments
 
 _COPIES_WHILE_REDUCING = 12  # a few chunks at once, each with a message out and one in
@@ -76,19 +76,35 @@ class MemoryModel:
         return total
 
 
+def tied_bytes(ties: Sequence[Crossing], stage_of: Sequence[int], homes: Sequence[int]) -> Array:
+    """What `MemoryModel.tied` is for each stage of a plan, in which stages may share a home.
+
+    `stage_of` has the stage of each block. At a home, a further user only keeps a gradient.
+    """
+    total = np.zeros(len(homes))
+    for tie in ties:
+        owner, *users = sorted({stage_of[block] for block in (tie.source, *tie.users)})
+        reached = {homes[owner]}
+        for user in users:
+            total[user] += tie.fixed_bytes * (tie.has_gradient if homes[user] in reached else 3)
+            reached.add(homes[user])
+        total[owner] += tie.fixed_bytes * 2 * (len(reached) > 1)
+    return total
+
+
 class StageMemory:
     """The bytes that the stage, or array of stages, from block `first` to before `end` needs.
 
-    Each pair is (bytes for each row, fixed bytes).
+    Each pair is (bytes for each row, fixed bytes). `tied` is for its tied parameters' copies.
     """
 
-    def __init__(self, model: MemoryModel, first: Any, end: Any) -> None:
+    def __init__(self, model: MemoryModel, first: Any, end: Any, tied: float | None = None) -> None:
         def within(totals: Array) -> Array:
             return totals[..., end] - totals[..., first]
 
         self.first, self.end, self.saved, self.freed = first, end, model.saved, model.freed
         # Parameters, gradients and the optimizer's state, and what shards would divide of them.
-        self.persistent = within(model.state) + model.tied[first, end]
+        self.persistent = within(model.state) + (model.tied[first, end] if tied is None else tied)
         self.shardable = within(model.shardable)
         self.trainable, self.compressing = within(model.trainable), model.compressing
         self.output_per_row = (end == model.count) * 2 * model.sizes.output_per_row

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from fractions import Fraction
 
 from loftnn.plan import Plan, row_shares
@@ -51,8 +51,8 @@ def cut_local_rows(
 ) -> tuple[Sources, Pieces]:
     """Cuts a batch whose rows lie on several ranks. `counts` has (rank, rows) pairs.
 
-    Every microbatch has some of each rank's rows, and a first stage on exactly those ranks leaves
-    them where they are.
+    Every microbatch has some of each rank's rows, and a stage on exactly those ranks leaves them
+    where they are.
     """
     parts = (_microbatches(rows, plan.num_microbatches, least_rows) for _, rows in counts)
     sources, first = [], 0
@@ -60,14 +60,15 @@ def cut_local_rows(
         sources.append(_by_rank([rank for rank, _ in counts], sizes, first))
         first += sum(sizes)
     pieces = _pieces(plan, [sum(map(len, found.values())) for found in sources], least_rows)
-    if stays_in_place(plan, [rank for rank, _ in counts]):
-        pieces = [[own, *later] for own, (_, *later) in zip(sources, pieces, strict=True)]
+    for number in stages_with_data(plan, [rank for rank, _ in counts]):
+        for stages, own in zip(pieces, sources, strict=True):
+            stages[number] = own
     return sources, pieces
 
 
-def stays_in_place(plan: Plan, data_ranks: Iterable[int]) -> bool:
-    """Whether the first stage takes its samples on exactly the ranks that have the data."""
-    return set(row_shares(plan.stages[0])) == set(data_ranks)
+def stages_with_data(plan: Plan, data_ranks: Collection[int]) -> list[int]:
+    """The stages that take their samples on exactly the ranks that have the data."""
+    return [n for n, stage in enumerate(plan.stages) if set(row_shares(stage)) == set(data_ranks)]
 
 
 def _microbatches(rows: int, most: int, least_rows: int) -> list[int]:

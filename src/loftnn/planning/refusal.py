@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from loftnn.plan import Plan, ranks_of, stage_of
+from loftnn.plan import Plan, ranks_of, stages_of
 from loftnn.planning.ambp import MemoryFitter
 from loftnn.planning.cost_model import CostModel, Problem
 from loftnn.planning.search import find_plan
@@ -40,9 +40,11 @@ def _shortage(plan: Plan, problem: Problem) -> str:
     rank = max(ranks_of(plan), key=lambda rank: peaks[rank] / capacities[rank].limit_bytes)
     capacity = capacities[rank]
     name = problem.cost_model.cluster.members[rank].name
+    stages = " and ".join(f"stage {number}" for number in stages_of(plan, rank))
+    verb = "need" if " and " in stages else "needs"
     can_recompute = problem.options.use_ambp and any(problem.cost_model.costs.sizes.recomputable)
     return (
-        f"No plan fits in memory. In the smallest, stage {stage_of(plan, rank)} needs "
+        f"No plan fits in memory. In the smallest, {stages} {verb} "
         f"{format_bytes(peaks[rank])} and a margin of 4% on {name} "
         f"(rank {rank}), which has {format_bytes(capacity.limit_bytes)}"
         f"{', even with recomputation' if can_recompute else ''}. "

@@ -2,17 +2,18 @@
 
 The order is 1F1B (Narayanan et al., PipeDream, SOSP 2019). At the end of a step, backward for
 weights waits behind backward for inputs (Qi et al., Zero Bubble Pipeline Parallelism, ICLR 2024).
+A rank with several stages keeps each one's order, and chooses among them by what has arrived.
 """
 
 import itertools
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
-from loftnn.plan import Plan, Stage, replicas_of
+from loftnn.plan import Plan, Stage, homes_of, replicas_of
 from loftnn.planning.pieces import Pieces, overlaps
 
 
@@ -48,6 +49,15 @@ WAITS_FOR = {
     Op.RECEIVE_TIED_GRADIENT: Op.SEND_TIED_GRADIENT,
 }
 
+_SENDS = set(WAITS_FOR.values())
+# A rank does these once for all its stages, before or after their passes.
+_FOR_ALL_STAGES = {
+    Op.SEND_TIED,
+    Op.RECEIVE_TIED,
+    Op.SEND_TIED_GRADIENT,
+    Op.RECEIVE_TIED_GRADIENT,
+    Op.REDUCE,
+}
 
 _CONTENTS = {
     Op.SEND_TIED: "tied weights",
@@ -78,7 +88,7 @@ class Instruction(NamedTuple):
 
 @dataclass(frozen=True)
 class Wiring:
-    """Pairs of stages: (from, to) where values cross, and (owner, user) of tied tensors."""
+    """Pairs of stages: (from, to) where values cross, and the homes (owner, user) of ties."""
 
     crossings: tuple[tuple[int, int], ...] = ()
     ties: tuple[tuple[int, int], ...] = ()
@@ -87,12 +97,47 @@ class Wiring:
 Schedule = dict[int, list[Instruction]]
 
 
+class Agenda:
+    """What is left of a rank's instructions. The executor and the simulator both choose here.
+
+    They take the first of the `choices` that need not wait. So no stage ever holds up another, and
+    stages that could not deadlock on ranks of their own cannot on shared ones.
+    """
+
+    def __init__(self, instructions: Sequence[Instruction]) -> None:
+        self._phases = deque(
+            {stage: deque(own) for stage, own in itertools.groupby(phase, lambda i: i.stage)}
+            for _, phase in itertools.groupby(instructions, lambda i: i.op in _FOR_ALL_STAGES)
+        )
+
+    def choices(self) -> list[Instruction]:
+        """The next instruction of each stage, the most urgent first. It is empty at the end."""
+        found = [left[0] for left in self._phases[0].values()] if self._phases else []
+        return sorted(found, key=_patience) if len(found) > 1 else found
+
+    def remove(self, choice: Instruction) -> None:
+        stages = self._phases[0]
+        stages[choice.stage].popleft()
+        if not stages[choice.stage]:
+            del stages[choice.stage]
+            if not stages:
+                self._phases.popleft()
+
+
+def _patience(instruction: Instruction) -> tuple[int, ...]:
+    """Sends come first, then the oldest microbatch, and last what no other rank waits for."""
+    op, stage = instruction.op, instruction.stage
+    ends_here = stage == 0 and op in (Op.RECEIVE_GRADIENT, Op.BACKWARD, Op.BACKWARD_INPUTS)
+    return op is Op.BACKWARD_WEIGHTS, ends_here, op not in _SENDS, instruction.microbatch, -stage
+
+
 def in_flight_for(
     stage_seconds: Sequence[float], hop_seconds: Sequence[float], slack: float = 1.0
 ) -> list[int]:
     """Enough microbatches for each stage to keep working while one goes to the end and back.
 
-    Both arguments are for one microbatch; a hop is there and back between neighbouring stages.
+    Both arguments are for one microbatch. A stage's seconds are those of all stages on its ranks,
+    and a hop is there and back between neighbouring stages.
     """
     period, count = max(*stage_seconds, 1e-9), len(stage_seconds)
     return [
@@ -104,7 +149,10 @@ def in_flight_for(
 def make_schedule(
     plan: Plan, wiring: Wiring, pieces: Pieces, in_flight: Sequence[int], backward: bool = True
 ) -> Schedule:
-    """The instructions of each rank. `in_flight` is for the stages that do not state theirs."""
+    """The instructions of each rank, stage by stage, for an `Agenda`.
+
+    `in_flight` is for the stages that do not state theirs.
+    """
     wanted = (s.in_flight or default for s, default in zip(plan.stages, in_flight, strict=True))
     # A stage that waited for more microbatches than the one before it lets out would deadlock.
     limits = list(itertools.accumulate(wanted, min))
@@ -127,13 +175,8 @@ def make_schedule(
         for sender, receiver in zip(itertools.cycle(replicas[owner]), replicas[user]):
             connect(Instruction(Op.SEND_TIED, peer=receiver, stage=owner, peer_stage=user), sender)
 
-    def instructions(stage: int, rank: int) -> Iterator[Instruction]:
-        if rank not in replicas[stage]:
-            yield Instruction(Op.SERVE, stage=stage)
-            return
+    def passes(stage: int, rank: int) -> Iterator[Instruction]:
         deferred = deferred_microbatches(plan.stages[stage], stage)
-        yield from sends[stage, rank, -1]
-        yield from _with_op(Op.RECEIVE_TIED, receives[stage, rank, -1])
         weights_wait = False
         for op, microbatch in _passes(len(pieces), limits[stage], deferred, backward):
             if rows := pieces[microbatch][stage].get(rank):
@@ -151,17 +194,25 @@ def make_schedule(
             yield Instruction(Op.RELEASE, stage=stage)
         if weights_wait:
             yield Instruction(Op.BACKWARD_WEIGHTS, stage=stage)
-        if backward:
-            yield from _with_op(Op.SEND_TIED_GRADIENT, receives[stage, rank, -1])
-            yield from _with_op(Op.RECEIVE_TIED_GRADIENT, sends[stage, rank, -1])
-            if len(replicas[stage]) > 1:
-                yield Instruction(Op.REDUCE, stage=stage)
 
-    return {
-        rank: list(instructions(number, rank))
-        for number, stage in enumerate(plan.stages)
-        for rank in stage.ranks
-    }
+    def instructions(home: int, rank: int) -> Iterator[Instruction]:
+        if rank not in replicas[home]:
+            yield Instruction(Op.SERVE, stage=home)
+            return
+        yield from sends[home, rank, -1]
+        yield from _with_op(Op.RECEIVE_TIED, receives[home, rank, -1])
+        for stage in at_home[home]:
+            yield from passes(stage, rank)
+        if backward:
+            yield from _with_op(Op.SEND_TIED_GRADIENT, receives[home, rank, -1])
+            yield from _with_op(Op.RECEIVE_TIED_GRADIENT, sends[home, rank, -1])
+            if len(replicas[home]) > 1:
+                yield Instruction(Op.REDUCE, stage=home)
+
+    at_home = defaultdict(list)
+    for stage, home in enumerate(homes_of(plan)):
+        at_home[home].append(stage)
+    return {r: list(instructions(home, r)) for home in at_home for r in plan.stages[home].ranks}
 
 
 def _with_op(op: Op, transfers: Sequence[Instruction]) -> list[Instruction]:

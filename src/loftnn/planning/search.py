@@ -2,16 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from loftnn.plan import Plan, Stage, ranks_of, shares_of
-from loftnn.planning import exact
+from loftnn.plan import Plan, Stage, shares_of
+from loftnn.planning import exact, returning
 from loftnn.planning.ambp import SLACKS, MemoryFitter
 from loftnn.planning.cost_model import Problem
 from loftnn.planning.ecs import Layout, plan_ecs, plan_layouts
 from loftnn.planning.estimate import Cuts, Estimator
-from loftnn.planning.pieces import rows_for_norm
+from loftnn.planning.pieces import cut_into_pieces, rows_for_norm
 from loftnn.planning.simulator import first_blocks
 
 _MICROBATCH_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -65,11 +66,35 @@ def estimators_for(problem: Problem) -> Iterator[list[Estimator]]:
 def find_plan(problem: Problem, quick: bool = False, layouts: Sequence[Layout] = ()) -> Plan | None:
     """The fastest plan that the search finds, or None if none fits.
 
-    `quick` skips all refinement, and `layouts` limits the search to those ranks for the stages.
+    `quick` skips all refinement, and `layouts` limits the search to those ranks for the stages,
+    after which a last one may return to the first's.
     """
-    for estimators in estimators_for(problem):
-        finalists = _propose(problem, estimators, quick, layouts or _fixed_layouts(problem))
-        if plan := _decide(problem, estimators, finalists, not quick):
+    tails = []
+    if problem.options.parallelism == "hybrid":
+        tight = any(estimator.memory_is_tight for estimator in next(estimators_for(problem)))
+        tails = returning.tails(problem, tight)
+    layouts = layouts or _fixed_layouts(problem)
+    found = (_search(problem, tail, quick, layouts) for tail in (None, *tails))
+    return min(filter(None, found), key=preference(problem), default=None)
+
+
+def preference(problem: Problem) -> Callable[[Plan], tuple[bool, float]]:
+    """A key that puts the best plan first: it keeps local targets in place, and is the fastest."""
+    return lambda plan: (returning.moves_targets(plan, problem), seconds_of(plan))
+
+
+def _search(
+    problem: Problem, tail: int | None, quick: bool, layouts: Sequence[Layout]
+) -> Plan | None:
+    """The best plan whose last stage returns from block `tail` on, or that never returns."""
+    posed = returning.folded(problem, tail) if tail else problem
+    for estimators in estimators_for(posed):
+        finalists = _propose(posed, estimators, quick, layouts)
+        if tail:
+            finalists = list(
+                filter(None, (returning.unfolded(p, problem, tail) for p in finalists))
+            )
+        if plan := _decide(problem, [] if tail else estimators, finalists, not quick):
             return plan
     return None
 
@@ -105,7 +130,10 @@ def _propose(
 def _decide(
     problem: Problem, estimators: list[Estimator], finalists: list[Plan], thorough: bool
 ) -> Plan | None:
-    """Simulates the finalists, and then small changes to the best, as far as the budget goes."""
+    """Simulates the finalists, and then small changes to the best, as far as the budget goes.
+
+    `estimators` screen those changes. There are none for plans that return.
+    """
     budget = _SIMULATED_PIECES if thorough else 0
 
     def fitted(plan: Plan, like: Plan | None = None) -> Plan | None:
@@ -126,14 +154,17 @@ def _decide(
             best = min(best, fitted(plan), key=seconds_of)
     if best is None or not thorough or len(problem.ranks) > _LOCAL_SEARCH_DEVICES:
         return best
-    estimator = next(e for e in estimators if e.microbatches == best.num_microbatches)
+    if not (estimators or returning.returns(best)):
+        return best
+    estimator = next((e for e in estimators if e.microbatches == best.num_microbatches), None)
+    estimate = estimator.estimate_seconds if estimator else lambda p: _busiest_seconds(p, problem)
     budget, tried = max(budget, _SIMULATED_PIECES // 3), set[Plan]()
     while budget > 0:
-        limit = 1.3 * estimator.estimate_seconds(best)
+        limit = (1.3 if estimator else 1.05) * estimate(best)
         for plan in (plan for plan in _small_changes(best, problem) if plan not in tried):
             tried.add(plan)
-            if (budget := budget - 20) > 0 and estimator.estimate_seconds(plan) < limit:
-                found = fitted(plan, best)
+            if (budget := budget - 20) > 0 and estimate(plan) < limit:
+                found = fitted(plan, best if len(plan.stages) == len(best.stages) else None)
                 if found and seconds_of(found) < 0.998 * seconds_of(best):
                     best = found
                     break
@@ -149,11 +180,28 @@ def seconds_of(plan: Plan | None) -> float:
 
 
 def _pieces(plan: Plan) -> int:
-    return plan.num_microbatches * len(ranks_of(plan))
+    return plan.num_microbatches * sum(len(stage.ranks) for stage in plan.stages)
+
+
+def _busiest_seconds(plan: Plan, problem: Problem) -> float:
+    """The most that a rank computes for a microbatch, or infinity if the plan is not allowed."""
+    if not returning.is_allowed(plan, problem):
+        return math.inf
+    busy, cost_model = defaultdict[int, float](float), problem.cost_model
+    spans = itertools.pairwise(first_blocks(plan, cost_model))
+    pieces = cut_into_pieces(plan, problem.rows)[0]
+    for (first, end), by_rank in zip(spans, pieces, strict=True):
+        for rank, rows in by_rank.items():
+            totals = cost_model.seconds(rank, len(rows))
+            busy[rank] += float((totals[:, end] - totals[:, first]).sum())
+    return max(busy.values())
 
 
 def _small_changes(plan: Plan, problem: Problem) -> Iterator[Plan]:
-    """Yields the plan with one cut moved by a few blocks, or one row moved to another rank."""
+    """Yields the plan with one cut moved by a few blocks, or one row moved to another rank.
+
+    A plan that returns keeps its shares, and may get one more stage instead.
+    """
     starts, blocks = problem.cost_model.costs.starts, first_blocks(plan, problem.cost_model)
 
     def changed(number: int, **fields: object) -> Plan:
@@ -165,6 +213,9 @@ def _small_changes(plan: Plan, problem: Problem) -> Iterator[Plan]:
         for number in range(1, len(plan.stages)):
             if blocks[number - 1] < blocks[number] + step < blocks[number + 1]:
                 yield changed(number, start=starts[blocks[number] + step])
+    if returning.returns(plan):
+        yield from returning.handovers(plan, problem)
+        return
     for number, stage in enumerate(plan.stages):
         for giver, taker in itertools.permutations(range(len(stage.ranks)), 2):
             counts = list(shares_of(stage))

@@ -4,6 +4,7 @@ import bisect
 import functools
 import heapq
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import numpy as np
 
 from loftnn.cluster import OWN_MEDIUM, Array
 from loftnn.errors import PlanError
-from loftnn.plan import Plan, row_shares, shares_of
+from loftnn.plan import Plan, homes_of, row_shares, shares_of
 from loftnn.planning.cost_model import (
     MESSAGE_SECONDS,
     PIECE_SECONDS,
@@ -21,12 +22,14 @@ from loftnn.planning.cost_model import (
     Problem,
     after_backward_seconds,
 )
-from loftnn.planning.costs import FORWARD, INPUTS, WEIGHTS, between_stages
+from loftnn.planning.costs import FORWARD, INPUTS, WEIGHTS, between_stages, stage_of_each
 from loftnn.planning.pieces import cut_into_pieces
 from loftnn.planning.schedule import (
     WAITS_FOR,
+    Agenda,
     Instruction,
     Op,
+    Schedule,
     Wiring,
     in_flight_for,
     make_schedule,
@@ -62,6 +65,25 @@ class _Transfer(NamedTuple):
     receiving: float
 
 
+class _Message(NamedTuple):
+    """One message of a step, under the same name at both of its ends."""
+
+    op: Op  # that sends it
+    sender: int
+    receiver: int
+    source: int  # the sender's stage
+    sink: int
+    rows: int
+    microbatch: int
+
+    @classmethod
+    def of(cls, rank: int, transfer: Instruction) -> "_Message":
+        op, microbatch, rows, peer, stage, other = transfer
+        if op in WAITS_FOR:
+            return cls(WAITS_FOR[op], peer, rank, other, stage, len(rows), microbatch)
+        return cls(op, rank, peer, stage, other, len(rows), microbatch)
+
+
 @dataclass(frozen=True)
 class Simulation:
     """The predicted course of one step."""
@@ -87,129 +109,149 @@ class Simulator:
     def __init__(self, plan: Plan, cost_model: CostModel, rows: int) -> None:
         self._plan, self._cost_model = plan, cost_model
         self._first = first_blocks(plan, cost_model)
-        self._stage = {rank: n for n, stage in enumerate(plan.stages) for rank in stage.ranks}
-        self._values = between_stages(cost_model.costs.sizes.values, self._first)
-        self._ties = between_stages(cost_model.costs.sizes.ties, self._first)
+        self._homes, stage_of = homes_of(plan), stage_of_each(self._first)
+        self._values = between_stages(cost_model.costs.sizes.values, stage_of)
+        self._ties = between_stages(cost_model.costs.sizes.ties, [self._homes[n] for n in stage_of])
         self._pieces = cut_into_pieces(plan, rows, cost_model.costs.least_rows)
         self._network = cost_model.network.compressing(plan.compressed_links)
-        self._sizes = np.diff(cost_model.trainable_bytes[self._first])
-        self.routes = [
-            cost_model.network.route(list(row_shares(stage)), size, plan.all_reduce)
-            for stage, size in zip(plan.stages, self._sizes, strict=True)
-        ]
+        sizes = np.bincount(self._homes, np.diff(cost_model.trainable_bytes[self._first]))
+        self._sizes = {home: sizes[home] for home in self._homes}  # of trainable parameters
+        self.routes = {
+            home: cost_model.network.route([*row_shares(plan.stages[home])], size, plan.all_reduce)
+            for home, size in self._sizes.items()
+        }
         self._compute_seconds = functools.cache(self._time_pass)
         self._transfer_seconds = functools.cache(self._time_transfer)
 
     def in_flight(self, slack: float = 1.0) -> list[int]:
         """The microbatches that each stage needs in flight to keep working."""
-        pieces = self._pieces[0]
-        busy = [
-            max(
-                self._compute_seconds(rank, len(rows), Op.FORWARD)
-                + self._compute_seconds(rank, len(rows), Op.BACKWARD)
-                for rank, rows in stage.items()
-            )
-            for stage in pieces
-        ]
+        pieces, busy = self._pieces[0], defaultdict[int, float](float)
+        for stage, by_rank in enumerate(pieces):
+            for (rank, rows), op in itertools.product(by_rank.items(), (Op.FORWARD, Op.BACKWARD)):
+                busy[rank] += self._compute_seconds(stage, rank, len(rows), op)
         hops = []
-        for before, after in itertools.pairwise(pieces):
+        for stage, (before, after) in enumerate(itertools.pairwise(pieces)):
             (sender, rows), receiver = next(iter(before.items())), next(iter(after))
-            count = min(len(rows), len(after[receiver]))
-            there = self._transfer_seconds(sender, receiver, count, Op.SEND)
-            back = self._transfer_seconds(receiver, sender, count, Op.SEND_GRADIENT)
+            n = min(len(rows), len(after[receiver]))
+            there = self._transfer_seconds(Op.SEND, sender, receiver, stage, stage + 1, n)
+            back = self._transfer_seconds(Op.SEND_GRADIENT, receiver, sender, stage + 1, stage, n)
             hops.append(sum(there or ()) + sum(back or ()))
-        return [min(count, len(self._pieces)) for count in in_flight_for(busy, hops, slack)]
+        seconds = [max(map(busy.__getitem__, by_rank)) for by_rank in pieces]
+        return [min(count, len(self._pieces)) for count in in_flight_for(seconds, hops, slack)]
 
     def run(self, in_flight: Sequence[int] | None = None) -> Simulation:
         wiring = Wiring(tuple(self._values), tuple(self._ties))
         schedule = make_schedule(self._plan, wiring, self._pieces, in_flight or self.in_flight())
-        spans, transfers = list[Span](), list[Span]()
         # Steps follow each other. One starts when the first stage has its new weights, and the
         # other ranks get theirs in the meantime.
         lead, delays = self._plan.stages[0].ranks[0], self._cost_model.cluster.delay_seconds
         updates = {
             rank: float(size * self._cost_model.optimizer_seconds_per_byte(rank))
             * (share / sum(shares_of(stage)) if stage.shard else 1)
-            for stage, size in zip(self._plan.stages, self._sizes, strict=True)
+            for home, size in self._sizes.items()
+            for stage in [self._plan.stages[home]]
             for rank, share in zip(stage.ranks, shares_of(stage), strict=True)
         }
         clocks = {
             r: max(0.0, float(delays[lead, r]) + updates[r] - updates[lead]) for r in schedule
         }
-        places = dict.fromkeys(schedule, 0)
-        arrivals: dict[tuple[Op, int, int, int], tuple[float, float]] = {}
-        sleepers: set[tuple[Op, int, int, int]] = set()
-        link_free: dict[tuple[int, int] | int, float] = defaultdict(float)
-        queue = sorted((clock, rank) for rank, clock in clocks.items())
-        while queue:
-            now, rank = heapq.heappop(queue)
-            for instruction in schedule[rank][places[rank] :]:
-                op, microbatch, rows, peer, _, _ = instruction
-                if op in _PASSES:
-                    start, now = now, now + self._compute_seconds(rank, len(rows), op)
-                    spans.append(Span(rank, instruction, start, now))
-                elif op is Op.BACKWARD_WEIGHTS:
-                    start, now = now, now + self._weights_seconds(rank, schedule[rank])
-                    spans.append(Span(rank, instruction, start, now))
-                elif op in WAITS_FOR:
-                    key = (WAITS_FOR[op], microbatch, peer, rank)
-                    if self._transfer_seconds(peer, rank, len(rows), key[0]):
-                        if key not in arrivals:
-                            sleepers.add(key)
-                            break
-                        now = max(now, arrivals[key][0]) + arrivals[key][1]
-                elif peer >= 0 and (transfer := self._transfer_seconds(rank, peer, len(rows), op)):
-                    sending, busy, delay, receiving = transfer
-                    medium = int(self._cost_model.cluster.media[rank, peer])
-                    if medium != OWN_MEDIUM and queue and queue[0][0] < now:
-                        heapq.heappush(queue, (now, rank))  # another rank may get there first
-                        break
-                    link = (rank, peer) if medium == OWN_MEDIUM else medium
-                    now += sending
-                    start = max(now, link_free[link])
-                    link_free[link] = start + busy
-                    transfers.append(Span(rank, instruction, start, start + busy))
-                    key = (op, microbatch, rank, peer)
-                    arrivals[key] = (start + busy + delay, receiving)
-                    if key in sleepers:
-                        heapq.heappush(queue, (max(clocks[peer], arrivals[key][0]), peer))
-                places[rank] += 1
-            clocks[rank] = now
-        if any(places[rank] < len(schedule[rank]) for rank in schedule):
-            raise PlanError("The schedule deadlocks. This is a fault in LoftNN; please report it.")
+        spans, transfers = self._walk(schedule, clocks)
         self._add_sums(clocks, spans)
         done = float(max(clock + delays[rank, lead] for rank, clock in clocks.items()))
         spans += [Span(r, Instruction(Op.UPDATE), done, done + updates[r]) for r in schedule]
         return Simulation(done + updates[lead], spans, transfers)
 
+    def _walk(self, schedule: Schedule, clocks: dict[int, float]) -> tuple[list[Span], list[Span]]:
+        """Moves each rank's clock to its last instruction. Gives the passes and the transfers."""
+        spans, transfers = list[Span](), list[Span]()
+        agendas = {rank: Agenda(instructions) for rank, instructions in schedule.items()}
+        arrivals: dict[_Message, float] = {}
+        awaited: set[_Message] = set()
+        link_free: dict[tuple[int, int] | int, float] = defaultdict(float)
+        queue = sorted((clock, rank) for rank, clock in clocks.items())
+
+        def ready_at(rank: int, choice: Instruction) -> float:
+            if choice.op in WAITS_FOR:
+                message = _Message.of(rank, choice)
+                if self._transfer_seconds(*message[:-1]):
+                    awaited.add(message)
+                    return arrivals.get(message, math.inf)
+            return 0.0
+
+        while queue:
+            now, rank = heapq.heappop(queue)
+            now = max(now, clocks[rank])
+            while choices := agendas[rank].choices():
+                times = [max(now, ready_at(rank, choice)) for choice in choices]
+                if (now := min(times)) == math.inf:
+                    break
+                instruction = choices[times.index(now)]
+                op, _, rows, peer, stage, _ = instruction
+                sends = peer not in (-1, rank) and op not in WAITS_FOR
+                medium = int(self._cost_model.cluster.media[rank, peer]) if sends else OWN_MEDIUM
+                if (len(choices) > 1 or medium != OWN_MEDIUM) and queue and queue[0][0] < now:
+                    # Another rank may yet send something more urgent, or take the link first.
+                    heapq.heappush(queue, (now, rank))
+                    break
+                if op in _PASSES:
+                    start, now = now, now + self._compute_seconds(stage, rank, len(rows), op)
+                    spans.append(Span(rank, instruction, start, now))
+                elif op is Op.BACKWARD_WEIGHTS:
+                    start, now = now, now + self._weights_seconds(stage, rank, schedule[rank])
+                    spans.append(Span(rank, instruction, start, now))
+                elif peer >= 0:
+                    message = _Message.of(rank, instruction)
+                    transfer = self._transfer_seconds(*message[:-1])
+                    if transfer and op in WAITS_FOR:
+                        now += transfer.receiving
+                    elif transfer:
+                        link = (rank, peer) if medium == OWN_MEDIUM else medium
+                        now += transfer.sending
+                        start = max(now, link_free[link])
+                        end = link_free[link] = start + transfer.on_link
+                        arrivals[message] = end + transfer.delay
+                        if sends:
+                            transfers.append(Span(rank, instruction, start, end))
+                            if message in awaited:
+                                heapq.heappush(queue, (arrivals[message], peer))
+                agendas[rank].remove(instruction)
+                clocks[rank] = now
+        if any(agenda.choices() for agenda in agendas.values()):
+            raise PlanError("The schedule deadlocks. This is a fault in LoftNN; please report it.")
+        return spans, transfers
+
     def _add_sums(self, clocks: dict[int, float], spans: list[Span]) -> None:
         cost_model = self._cost_model
         last = {span.rank: span.seconds for span in spans}
-        for stage, route, size in zip(self._plan.stages, self.routes, self._sizes, strict=True):
+        for home, route in self.routes.items():
+            stage, size = self._plan.stages[home], self._sizes[home]
             if len(row_shares(stage)) > 1:
                 slowest = max(stage.ranks, key=clocks.__getitem__)
                 cost, overlap = self._network.sum_cost(route), np.asarray(last.get(slowest, 0.0))
                 work = cost_model.summing_seconds_per_byte(slowest, cost)
                 end = clocks[slowest] + float(after_backward_seconds(cost, work, size, overlap))
-                spans += [Span(r, Instruction(Op.REDUCE), clocks[r], end) for r in stage.ranks]
+                summing = Instruction(Op.REDUCE, stage=home)
+                spans += [Span(rank, summing, clocks[rank], end) for rank in stage.ranks]
                 clocks.update(dict.fromkeys(stage.ranks, end))
 
-    def _totals(self, rank: int, rows: int) -> Array:
-        if (stage := self._plan.stages[self._stage[rank]]).shard:
+    def _totals(self, number: int, rank: int, rows: int) -> Array:
+        if (stage := self._plan.stages[number]).shard:
             return sharded_seconds(self._cost_model, stage.ranks, shares_of(stage), rows)
         return self._cost_model.seconds(rank, rows)
 
-    def _weights_seconds(self, rank: int, instructions: Sequence[Instruction]) -> float:
+    def _weights_seconds(self, stage: int, rank: int, instructions: Sequence[Instruction]) -> float:
         """The time for the deferred weight gradients. Pieces are joined where that is quicker."""
-        rows = [len(i.rows) for i in instructions if i.op is Op.BACKWARD_INPUTS]
-        blocks = slice(*self._first[self._stage[rank] : self._stage[rank] + 2])
+        rows = [
+            len(i.rows) for i in instructions if i.op is Op.BACKWARD_INPUTS and i.stage == stage
+        ]
+        blocks = slice(*self._first[stage : stage + 2])
         one, together = (
-            np.diff(self._totals(rank, n)[WEIGHTS])[blocks] for n in (rows[0], sum(rows))
+            np.diff(self._totals(stage, rank, n)[WEIGHTS])[blocks] for n in (rows[0], sum(rows))
         )
         return float(np.minimum(one * sum(rows) / rows[0], together).sum())
 
-    def _time_pass(self, rank: int, rows: int, op: Op) -> float:
-        totals, stage = self._totals(rank, rows), self._stage[rank]
+    def _time_pass(self, stage: int, rank: int, rows: int, op: Op) -> float:
+        totals = self._totals(stage, rank, rows)
         first, end = self._first[stage : stage + 2]
         seconds = sum(totals[n, end] - totals[n, first] for n in _PASSES[op])
         if INPUTS in _PASSES[op]:
@@ -220,19 +262,22 @@ class Simulator:
             seconds += PIECE_SECONDS / self._cost_model.capacities[rank].speed
         return float(seconds)
 
-    def _time_transfer(self, sender: int, receiver: int, rows: int, op: Op) -> _Transfer | None:
+    def _time_transfer(
+        self, op: Op, sender: int, receiver: int, source: int, sink: int, rows: int
+    ) -> _Transfer | None:
         """The times of the message that a sending instruction makes, or None if it makes none."""
         cost_model, link = self._cost_model, (sender, receiver)
         back = op in (Op.SEND_GRADIENT, Op.SEND_TIED_GRADIENT)
         table = self._values if op in (Op.SEND, Op.SEND_GRADIENT) else self._ties
-        pair = (self._stage[sender], self._stage[receiver])
-        if (sizes := table.get(pair[::-1] if back else pair)) is None:
+        if (sizes := table.get((sink, source) if back else (source, sink))) is None:
             return None
         # A frozen tied parameter is sent once, and not in each step.
         per_row, fixed = sizes[int(back or op is Op.SEND_TIED)]
         size = float(per_row * rows + fixed)
         if back and not size:
             return None
+        if sender == receiver:
+            return _Transfer(size * cost_model.handling_seconds_per_byte(sender, False), 0, 0, 0)
         lossy = table is self._values and self._network.compressed[link]
         rate = float(cost_model.cluster.bytes_per_second[link])
         on_wire = size * (cost_model.costs.compressed_ratio if lossy else 1)

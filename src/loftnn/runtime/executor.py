@@ -25,7 +25,7 @@ from loftnn.runtime.clipping import squared_norm
 from loftnn.runtime.feeding import feeds_for
 from loftnn.runtime.memory_guard import MemoryGuard
 from loftnn.runtime.programs import Programs
-from loftnn.runtime.stage_runner import LocalStage, SplitBatch, StageRunner
+from loftnn.runtime.stage_runner import LocalStages, SplitBatch, StageRunner
 from loftnn.runtime.summary import Result, Summary
 from loftnn.runtime.trace import recorded
 from loftnn.runtime.transaction import Transaction
@@ -39,16 +39,16 @@ _SAME_BATCH = (
 
 
 class Executor:
-    """Runs this rank's part of one plan. `stage` is None on a rank that the plan leaves out."""
+    """Runs this rank's part of one plan. `stages` is None on a rank that the plan leaves out."""
 
     def __init__(
-        self, job: Job, programs: Programs, stage: LocalStage | None, guard: MemoryGuard
+        self, job: Job, programs: Programs, stages: LocalStages | None, guard: MemoryGuard
     ) -> None:
-        self._job, self._programs, self._stage, self._guard = job, programs, stage, guard
+        self._job, self._programs, self._stages, self._guard = job, programs, stages, guard
         self.plan, self._state = programs.plan, programs.workload.state
-        stages = len(self.plan.stages)
+        count = len(self.plan.stages)
         self._splits = self.plan.num_microbatches > 1 or max(map(len, replicas_of(self.plan))) > 1
-        self._in_flight = tuple(in_flight_for([1.0] * stages, [0.5] * (stages - 1)))
+        self._in_flight = tuple(in_flight_for([1.0] * count, [0.5] * (count - 1)))
         self._pieces = functools.lru_cache(64)(self._cut)
         self._instructions = functools.lru_cache(64)(self._schedule)
         self._warned = False
@@ -76,7 +76,7 @@ class Executor:
         return result
 
     def _run(self, call: Call, work: Work) -> Result:
-        batch, stage, plan = work.batch, self._stage, self.plan
+        batch, stages, plan = work.batch, self._stages, self.plan
         real = batch.local or batch
         given = (tensor for b in (real.inputs, real.targets) if b for tensor in b.tensors)
         if work.backward and any(tensor.requires_grad for tensor in given):
@@ -98,19 +98,19 @@ class Executor:
             loaded=work.loaded,
         )
         kept: outputs.Outputs = []
-        with transaction, stage.forgetting_on_error() if stage else contextlib.nullcontext():
+        with transaction, stages.forgetting_on_error() if stages else contextlib.nullcontext():
             if work.backward and plan.all_reduce == "backend":  # it aborts on unequal sums
                 summary.exchange(call, own, plan)
             feeds = feeds_for(call, program, batch, sources, pieces)
-            if stage:
+            if stages:
                 loss_inside = is_split and batch.targets is not None and outline().has_scalars
                 split = SplitBatch(work, program, pieces, feeds, loss_inside)
-                runner = StageRunner(call, stage, split, transaction)
+                runner = StageRunner(call, stages, split, transaction)
                 schedule = (program.wiring, rows, least_rows, self._in_flight, work.backward)
                 with randomness.protected(call.device), torch.set_grad_enabled(work.backward):
                     runner.run(self._instructions(*schedule))
-                self._merge_buffers(call, stage, transaction, pieces)
-                own, kept = self._summarise(own, stage, runner, transaction), runner.outputs
+                self._merge_buffers(call, stages, transaction, pieces)
+                own, kept = self._summarise(own, stages, runner, transaction), runner.outputs
             if work.purpose is Purpose.PREDICTION:
                 kept = outputs.deliver(call, kept, sources, pieces, outline())
             joined = kept[0][1] if kept else None
@@ -138,23 +138,22 @@ class Executor:
         return make_schedule(self.plan, wiring, pieces, in_flight, backward)[self._job.rank]
 
     def _merge_buffers(
-        self, call: Call, stage: LocalStage, transaction: Transaction, pieces: Pieces
+        self, call: Call, stages: LocalStages, transaction: Transaction, pieces: Pieces
     ) -> None:
-        ranks, buffers = stage.replicas.ranks, transaction.buffers
-        if len(ranks) > 1 and buffers.before:
-            rows = sum(len(stages[stage.number].get(call.rank, ())) for stages in pieces)
-            offer_buffers(call, ranks, changed := buffers.changed(), rows)
-            buffers.write(merge_buffers(call, ranks, changed, rows, buffers.before))
+        ranks, buffers, owners = stages.replicas.ranks, transaction.buffers, self._programs.owners
+        if len(ranks) == 1 or not buffers.before:
+            return
+        changed = buffers.changed()
+        for stage in stages.numbers:  # each may share the rows otherwise
+            rows = sum(len(by_stage[stage].get(call.rank, ())) for by_stage in pieces)
+            own = {name: value for name, value in changed.items() if owners[name] == stage}
+            offer_buffers(call, ranks, own, rows, tag := f"buffers of stage {stage}")
+            buffers.write(merge_buffers(call, ranks, own, rows, buffers.before, tag))
 
     def _summarise(
-        self, own: Summary, stage: LocalStage, runner: StageRunner, transaction: Transaction
+        self, own: Summary, stages: LocalStages, runner: StageRunner, transaction: Transaction
     ) -> Summary:
-        stages, deliveries = self.plan.stages, self._job.transport.take_delivery_seconds()
-        neighbours = [
-            stages[number].ranks if 0 <= number < len(stages) else ()
-            for number in (stage.number - 1, stage.number + 1)
-        ]
-        written = transaction.written() if len(stage.replicas.ranks) > 1 else ()
+        written = transaction.written() if len(stages.replicas.ranks) > 1 else ()
         trainable = transaction.trainable.values() if runner.work.with_norm else ()
         return own._replace(
             losses=loss.summarise(runner.losses),
@@ -162,9 +161,7 @@ class Executor:
             squared_norm=squared_norm(trainable),
             # A GPU runs behind the clock of the host, so it tells no time.
             busy_seconds=math.inf if is_gpu(self._job.device) else runner.microbatch_seconds,
-            delivery_seconds=[
-                max((deliveries.get(r, 0.0) for r in ranks), default=0.0) for ranks in neighbours
-            ],
+            delivery_seconds=list(self._job.transport.take_delivery_seconds().items()),
             written=" ".join(map(digest, written)),
         )
 

@@ -9,6 +9,7 @@ from loftnn.comm.call import Call
 from loftnn.errors import InputError
 from loftnn.graph.inputs import Batch
 from loftnn.planning.pieces import Pieces, Sources, overlaps, shared_rows
+from loftnn.planning.schedule import Instruction
 from loftnn.runtime.programs import Program
 from loftnn.runtime.work import GlobalBatch
 
@@ -19,8 +20,9 @@ class Feed:
     def __init__(self, call: Call, whole: Batch) -> None:
         self._call, self._whole = call, whole
 
-    def piece(self, microbatch: int, rows: range, only: Collection[int] | None = None) -> Batch:
-        return self._whole.piece(rows, self._call.device, only)
+    def piece(self, forward: Instruction, only: Collection[int] | None = None) -> Batch:
+        """The rows for that forward pass. With `only`, the other tensors have no values."""
+        return self._whole.piece(forward.rows, self._call.device, only)
 
 
 class LocalFeed(Feed):
@@ -40,20 +42,21 @@ class LocalFeed(Feed):
     def send(self, pieces: Pieces, read: Sequence[Collection[int]]) -> None:
         """Sends this rank's rows to their readers. `read` has the tensors that each stage needs."""
         for microbatch, stages in enumerate(pieces if self._own else ()):
-            for readers, places in zip(stages, read, strict=True):
+            for stage, (readers, places) in enumerate(zip(stages, read, strict=True)):
                 routes = overlaps(self._sources[microbatch], readers) if places else ()
                 for source, reader, rows in routes:
                     if source == self._call.rank != reader:
                         tensors = self._own_rows(microbatch, rows, places)
-                        self._call.send(reader, f"{self._name} from row {rows.start}", tensors)
+                        self._call.send(reader, self._tag(stage, rows), tensors)
 
-    def piece(self, microbatch: int, rows: range, only: Collection[int] | None = None) -> Batch:
+    def piece(self, forward: Instruction, only: Collection[int] | None = None) -> Batch:
         call, batched = self._call, self._whole.batched_tensors
+        microbatch, rows = forward.microbatch, forward.rows
         places = range(len(batched)) if only is None else only
         parts = [
             self._own_rows(microbatch, common, places)
             if source == call.rank
-            else call.receive(source, f"{self._name} from row {common.start}")
+            else call.receive(source, self._tag(forward.stage, common))
             for source, own in self._sources[microbatch].items()
             if places and (common := shared_rows(own, rows))
         ]
@@ -68,6 +71,9 @@ class LocalFeed(Feed):
                 )
             tensors[place] = torch.cat(moved) if batched[place] else moved[0].clone()
         return piece.with_tensors(tensors)
+
+    def _tag(self, stage: int, rows: range) -> str:
+        return f"{self._name} from row {rows.start} for stage {stage}"
 
     def _own_rows(self, microbatch: int, rows: range, places: Collection[int]) -> list[Tensor]:
         assert self._own is not None

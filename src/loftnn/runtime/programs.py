@@ -1,5 +1,6 @@
 """Laying a plan onto the model: which stage owns what, and each rank's code for a batch."""
 
+import bisect
 import functools
 import warnings
 import weakref
@@ -20,10 +21,10 @@ from loftnn.graph.partition import (
     resolve_starts,
     translate_starts,
 )
-from loftnn.graph.privacy import last_raw_layer
+from loftnn.graph.privacy import raw_layers
 from loftnn.graph.state import ModelState
-from loftnn.plan import Plan, row_shares, shares_of, stage_of
-from loftnn.planning.pieces import spans, split, stays_in_place
+from loftnn.plan import Plan, homes_of, row_shares, shares_of, stages_of
+from loftnn.planning.pieces import spans, split, stages_with_data
 from loftnn.planning.schedule import Wiring
 from loftnn.runtime.ownership import Rows, find_owners
 from loftnn.runtime.recompute import RecomputingCode
@@ -42,9 +43,15 @@ class Program:
     plan: Plan
     state: ModelState
     partition: Partition | None = None
-    code: StageCode | RecomputingCode | None = None  # of this rank's stage
+    code: Mapping[int, StageCode | RecomputingCode] = field(default_factory=dict)  # of own stages
     ties: Ties = field(default_factory=dict)
     sharded: Sharded = field(default_factory=dict)  # of this rank's stage
+
+    def users(self, name: str) -> list[int]:
+        """This rank's stages that use a tensor."""
+        if self.partition is None:
+            return [0]
+        return [stage for stage in self.code if name in self.partition.state_used[stage]]
 
     @functools.cached_property
     def wiring(self) -> Wiring:
@@ -58,20 +65,21 @@ class Program:
 class Programs:
     """Gives this rank's `Program` for each batch. Making one checks the plan against the model.
 
-    `recomputed` has the runs of layers that this rank's stage computes again in backward.
+    `recomputed` has the runs of layers that each of this rank's stages computes again in backward.
     """
 
     def __init__(
-        self, plan: Plan, workload: Workload, rank: int, recomputed: Sequence[range]
+        self, plan: Plan, workload: Workload, rank: int, recomputed: Mapping[int, Sequence[range]]
     ) -> None:
-        self.plan, self.workload, self.stage = plan, workload, stage_of(plan, rank)
+        self.plan, self.workload, self.stages = plan, workload, stages_of(plan, rank)
         self._state, self._recomputed = workload.state, recomputed
         data_ranks, first = list(workload.local_rows), plan.stages[0]
         self._shares = [list(row_shares(stage).values()) for stage in plan.stages]
-        if len(data_ranks) > 1 and stays_in_place(plan, data_ranks):
-            self._shares[0] = []  # like no other stage's, since they change with each batch
+        self._with_data = stages_with_data(plan, data_ranks)
+        for number in self._with_data if len(data_ranks) > 1 else ():
+            self._shares[number] = []  # like no other stage's, since they change with each batch
         self._private = bool(data_ranks) and plan.predicted_step_seconds is not None
-        if self._private and (first.shard or not stays_in_place(plan, data_ranks)):
+        if self._private and (first.shard or 0 not in self._with_data):
             raise _leak(f"its first stage is not on exactly {format_ranks(data_ranks)}")
         self._sharded: list[Sharded] = [{} for _ in plan.stages]
         self._programs = weakref.WeakKeyDictionary[Capture, Program]()
@@ -85,9 +93,9 @@ class Programs:
             self._sharded = [
                 self._find_sharded(n, used) if s.shard else {} for n, s in enumerate(plan.stages)
             ]
-        self._owners = find_owners(self._state, used)
+        self.owners = find_owners(self._state, used)
         self.holders: dict[str, Mapping[int, Rows]] = {
-            name: dict.fromkeys(row_shares(plan.stages[n])) for name, n in self._owners.items()
+            name: dict.fromkeys(row_shares(plan.stages[n])) for name, n in self.owners.items()
         }
         for sharded in self._sharded:
             for weight, (bias, parts) in sharded.items():
@@ -123,12 +131,10 @@ class Programs:
         partition = Partition(graph, translate_starts(graph, self._base, self._starts))
         # One row is one piece, whatever the shares are.
         check_cuts(partition, [shares if rows > 1 else [1] for shares in self._shares])
-        if (
-            self._private
-            and len(partition.starts) > 1
-            and (last := last_raw_layer(graph)) >= partition.starts[1]
-        ):
-            raise _leak(f"with these inputs, layer {last} ({graph.layer_name(last)}) reads them")
+        for layer in raw_layers(graph) if self._private else ():
+            if bisect.bisect_right(partition.starts, layer) - 1 not in self._with_data:
+                name = graph.layer_name(layer)
+                raise _leak(f"with these inputs, layer {layer} ({name}) reads them")
         linears = find_linears(graph) if any(self._sharded) else {}
         for number, sharded in enumerate(self._sharded):
             for weight in sharded:
@@ -138,8 +144,9 @@ class Programs:
                         f"In this mode the model uses {weight!r} otherwise than in its sharded "
                         "Linear. Keep that layer out of the sharded stage."
                     )
-        ties = find_ties(self._owners, partition.state_used)
-        if written := graph.written_state & {name for names in ties.values() for name in names}:
+        used = enumerate(partition.state_used)
+        borrowed = {name for stage, names in used for name in names if self.owners[name] != stage}
+        if written := graph.written_state & borrowed:
             raise PlanError(
                 f"In this mode a stage that does not own {min(written)!r} writes to it. Put "
                 "the model in the mode that it trains in before you give it to LoftNN."
@@ -151,15 +158,16 @@ class Programs:
                 "one piece of the batch at a time.",
                 stacklevel=2,
             )
-        if self.stage is None:
-            return Program(self.plan, self._state, partition, None, ties)
-        code: StageCode | RecomputingCode = partition.code(self.stage)
-        if self._recomputed:
-            runs = (
-                translate_starts(graph, self._base, [0, r.start, r.stop]) for r in self._recomputed
-            )
-            code = RecomputingCode(partition, self.stage, [range(*run[1:]) for run in runs])
-        return Program(self.plan, self._state, partition, code, ties, self._sharded[self.stage])
+        code = {stage: self._code(partition, stage) for stage in self.stages}
+        ties = find_ties(self.owners, partition.state_used, homes_of(self.plan))
+        sharded = self._sharded[self.stages[0]] if self.stages else {}
+        return Program(self.plan, self._state, partition, code, ties, sharded)
+
+    def _code(self, partition: Partition, stage: int) -> StageCode | RecomputingCode:
+        if not (runs := self._recomputed.get(stage)):
+            return partition.code(stage)
+        found = (translate_starts(partition.graph, self._base, [0, r.start, r.stop]) for r in runs)
+        return RecomputingCode(partition, stage, [range(*run[1:]) for run in found])
 
 
 def _leak(reason: str) -> PlanError:

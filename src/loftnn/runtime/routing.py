@@ -14,6 +14,8 @@ from loftnn.graph.graph import Graph
 from loftnn.graph.nodes import Node
 from loftnn.graph.sizes import ROWS
 
+Peer = tuple[int, int]  # a rank, and one of its stages
+
 
 def _row_dim(node: Node) -> int:
     assert node.shape is not None
@@ -28,12 +30,12 @@ class Piece:
     produced: dict[Node, Any] = field(default_factory=dict)
     roots: list[Tensor] = field(default_factory=list)
     root_gradients: list[Tensor] = field(default_factory=list)
-    sent: dict[int, list[Tensor]] = field(default_factory=dict)
-    received: dict[int, list[Tensor]] = field(default_factory=dict)
+    sent: dict[Peer, list[Tensor]] = field(default_factory=dict)
+    received: dict[Peer, list[Tensor]] = field(default_factory=dict)
     _parts: dict[Node, list[Any]] = field(default_factory=lambda: defaultdict(list))
 
     def outgoing(
-        self, graph: Graph, nodes: Sequence[Node], peer: int, rows: range, first: bool
+        self, graph: Graph, nodes: Sequence[Node], peer: Peer, rows: range, first: bool
     ) -> list[Any]:
         """The message for `peer`, which takes `rows`. Only its first sender includes values
         that are the same for all pieces."""
@@ -49,14 +51,14 @@ class Piece:
         return [needs, *values]
 
     def incoming(
-        self, graph: Graph, nodes: Sequence[Node], peer: int, rows: range, message: list[Any]
+        self, graph: Graph, nodes: Sequence[Node], peer: Peer, rows: range, message: list[Any]
     ) -> None:
         needs, *values = message
         first = rows.start == self.rows.start
         nodes = [node for node in nodes if graph.travel[node] is not TransferMode.WHOLE or first]
         if len(nodes) != len(values) or not all(map(_fits, nodes, values)):
             raise LoftError(
-                f"Rank {peer} sent other values over the cut than this rank expects, so the two "
+                f"Rank {peer[0]} sent other values over the cut than this rank expects, so the two "
                 "captured the model differently. Use the same model code, settings and "
                 "versions of torch on all ranks."
             )
@@ -80,7 +82,7 @@ class Piece:
             values[node] = value
         return values
 
-    def add_gradients(self, peer: int, gradients: Sequence[Tensor | None]) -> None:
+    def add_gradients(self, peer: Peer, gradients: Sequence[Tensor | None]) -> None:
         for root, gradient in zip(self.sent.pop(peer), gradients, strict=True):
             if gradient is not None:
                 self.roots.append(root)

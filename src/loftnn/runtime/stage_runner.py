@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,19 +12,19 @@ from torch import Tensor
 
 from loftnn.comm.call import Call
 from loftnn.comm.codecs import MASK_MAGNITUDE, decode, encode
-from loftnn.comm.reducer import Reduction, Replicas
+from loftnn.comm.reducer import Replicas
 from loftnn.errors import InputError
 from loftnn.graph import randomness
-from loftnn.graph.deferred import DeferredGradients
 from loftnn.graph.partition import call_directly
 from loftnn.plan import codec_between
 from loftnn.planning.pieces import Pieces
-from loftnn.planning.schedule import Instruction, Op
+from loftnn.planning.schedule import WAITS_FOR, Agenda, Instruction, Op
 from loftnn.runtime.feeding import Feed
+from loftnn.runtime.gradients import Gradients
 from loftnn.runtime.loss import Objective, PieceLoss
 from loftnn.runtime.loss_reduction import LossWatcher
 from loftnn.runtime.programs import Program
-from loftnn.runtime.routing import Piece
+from loftnn.runtime.routing import Peer, Piece
 from loftnn.runtime.shards import Shards
 from loftnn.runtime.tied_weights import TIED_OPS, TiedWeights
 from loftnn.runtime.trace import recorded
@@ -35,10 +36,10 @@ _BACKWARD_PASSES = (Op.BACKWARD, Op.BACKWARD_INPUTS, Op.BACKWARD_WEIGHTS)
 
 
 @dataclass(frozen=True)
-class LocalStage:
-    """The stage that this rank holds, with what it keeps from one batch to the next."""
+class LocalStages:
+    """The stages that this rank holds, with what they keep from one batch to the next."""
 
-    number: int
+    numbers: Sequence[int]
     objective: Objective
     replicas: Replicas
     tied: TiedWeights
@@ -69,39 +70,58 @@ class StageRunner:
     """Runs instructions, and leaves the gradients in `.grad` and the rest in its attributes."""
 
     def __init__(
-        self, call: Call, stage: LocalStage, batch: SplitBatch, transaction: Transaction
+        self, call: Call, stages: LocalStages, batch: SplitBatch, transaction: Transaction
     ) -> None:
-        self._call, self._stage, self._batch, self._transaction = call, stage, batch, transaction
+        self._call, self._stages, self._batch, self._transaction = call, stages, batch, transaction
         self.work, self._program, self._plan = batch.work, batch.program, batch.program.plan
-        self._pieces: dict[int, Piece] = {}
-        self._deferred, self._shards = DeferredGradients(), None
+        self._pieces = defaultdict[int, dict[int, Piece]](dict)  # by stage and microbatch
+        self._shards = None
         if self._program.sharded:
-            self._shards = Shards(call, self._program, stage.number, self.work.backward)
-        self._reduction: Reduction | None = None
-        # The gradient of a tied tensor is whole only once the other stages have sent theirs.
-        ties = self._program.ties.items()
-        tied = {name for (owner, _), names in ties if owner == stage.number for name in names}
-        self._untied = [t for name, t in transaction.trainable.items() if name not in tied]
-        self._tied = [t for name, t in transaction.trainable.items() if name in tied]
+            self._shards = Shards(call, self._program, stages.numbers[0], self.work.backward)
         self.losses: list[PieceLoss] = []
         self.outputs: list[tuple[range, Any]] = []
         self.microbatch_seconds = 0.0  # of computing, on average
 
     def run(self, instructions: Sequence[Instruction]) -> None:
-        self._deferring = {i.microbatch for i in instructions if i.op is Op.BACKWARD_INPUTS}
-        self._backwards = [i for i in instructions if i.op in _BACKWARD_PASSES]
-        if any(instruction.op is Op.REDUCE for instruction in instructions):
-            self._reduction = Reduction(self._call, self._stage.replicas, self._untied + self._tied)
-        for instruction in instructions:
+        self._deferring = {
+            (i.stage, i.microbatch) for i in instructions if i.op is Op.BACKWARD_INPUTS
+        }
+        self._last_backward = {i.stage: i for i in instructions if i.op in _BACKWARD_PASSES}
+        replicas = self._stages.replicas if any(i.op is Op.REDUCE for i in instructions) else None
+        self._gradients = Gradients(
+            self._call, self._program, self._transaction.trainable, replicas
+        )
+        agenda, recorder = Agenda(instructions), self._call.connections.recorder
+        while choices := agenda.choices():
             self._call.check()
-            with recorded(self._call.connections.recorder, instruction):
-                _HANDLERS[instruction.op](self, instruction)
+            # With one choice, its handler does the waiting.
+            instruction = next(filter(self._is_ready, choices), None) if choices[1:] else choices[0]
+            with recorded(recorder, instruction or choices[0]):
+                if instruction:
+                    _HANDLERS[instruction.op](self, instruction)
+                    agenda.remove(instruction)
+                else:
+                    self._call.wait_for_any([(choice.peer, choice.tag) for choice in choices])
+        self._gradients.join()
+
+    def _is_ready(self, instruction: Instruction) -> bool:
+        return not self._expects(instruction) or self._call.has_arrived(
+            instruction.peer, instruction.tag
+        )
+
+    def _expects(self, instruction: Instruction) -> bool:
+        """Whether the instruction takes a message. No gradient comes if nothing sent needs one."""
+        if instruction.op is Op.RECEIVE_GRADIENT:
+            return bool(self._piece(instruction).sent[_peer(instruction)])
+        return instruction.op in WAITS_FOR
 
     def _piece(self, instruction: Instruction) -> Piece:
-        if instruction.microbatch not in self._pieces:
-            rows = self._batch.pieces[instruction.microbatch][instruction.stage][self._call.rank]
-            self._pieces[instruction.microbatch] = Piece(rows)
-        return self._pieces[instruction.microbatch]
+        microbatch, pieces = instruction.microbatch, self._pieces[instruction.stage]
+        if microbatch not in pieces:
+            pieces[microbatch] = Piece(
+                self._batch.pieces[microbatch][instruction.stage][self._call.rank]
+            )
+        return pieces[microbatch]
 
     @contextlib.contextmanager
     def _computing(self) -> Iterator[None]:
@@ -115,18 +135,18 @@ class StageRunner:
         message = decode(self._call.receive(instruction.peer, instruction.tag))
         nodes = partition.crossings[instruction.peer_stage, instruction.stage]
         self._piece(instruction).incoming(
-            partition.graph, nodes, instruction.peer, instruction.rows, message
+            partition.graph, nodes, _peer(instruction), instruction.rows, message
         )
 
     def _forward(self, instruction: Instruction) -> None:
-        microbatch = instruction.microbatch
-        partition, code = self._program.partition, self._program.code
-        piece, is_last = self._piece(instruction), instruction.stage == len(self._plan.stages) - 1
-        read = code.inputs_read if code else None
-        inputs = self._batch.feeds[0].piece(microbatch, piece.rows, read)
+        microbatch, stage = instruction.microbatch, instruction.stage
+        partition, code = self._program.partition, self._program.code.get(stage)
+        piece, is_last = self._piece(instruction), stage == len(self._plan.stages) - 1
+        inputs = self._batch.feeds[0].piece(instruction, code.inputs_read if code else None)
         if not self.work.backward:
-            self._pieces = {microbatch: piece}
-        seed = randomness.seed_from(self.work.seed, microbatch, self._call.rank)
+            self._pieces[stage] = {microbatch: piece}
+        later = [stage] if stage != self._stages.numbers[0] else []
+        seed = randomness.seed_from(self.work.seed, microbatch, self._call.rank, *later)
         randomness.reseed(seed, self._call.device)
         watcher = LossWatcher(len(piece.rows), self.work.batch.inputs.rows, self._include_parameter)
         watched = self._batch.loss_inside and is_last
@@ -135,7 +155,8 @@ class StageRunner:
                 outputs = inputs.call_model(self._program.state.given)
             else:
                 assert code is not None
-                swap = self._deferred.swap if microbatch in self._deferring else call_directly
+                defers = (stage, microbatch) in self._deferring
+                swap = self._gradients.deferred[stage].swap if defers else call_directly
                 piece.produced, computed = code(
                     inputs.tensors,
                     piece.assemble(partition.graph),
@@ -145,18 +166,18 @@ class StageRunner:
                     return
                 outputs = partition.graph.build_output(computed)
         with self._computing():
-            self._finish_forward(microbatch, outputs, watcher)
+            self._finish_forward(instruction, outputs, watcher)
 
-    def _finish_forward(self, microbatch: int, outputs: Any, watcher: LossWatcher) -> None:
-        work, piece = self.work, self._pieces[microbatch]
+    def _finish_forward(self, instruction: Instruction, outputs: Any, watcher: LossWatcher) -> None:
+        work, piece = self.work, self._piece(instruction)
         if self._plan.channels_last:  # the caller's code may count on the usual layout
             outputs = map_tensors(lambda x: x.contiguous() if x.dim() == 4 else x, outputs)
         if work.keep_outputs or work.purpose is Purpose.PREDICTION:
             self.outputs.append((piece.rows, map_tensors(Tensor.detach, outputs)))
         if work.batch.targets is None:
             return
-        targets = self._batch.feeds[1].piece(microbatch, piece.rows)
-        loss = self._stage.objective.of_piece(outputs, targets, work.batch.targets, watcher)
+        targets = self._batch.feeds[1].piece(instruction)
+        loss = self._stages.objective.of_piece(outputs, targets, work.batch.targets, watcher)
         self.losses.append(PieceLoss(loss.value.detach(), loss.weight, loss.expected_weight))
         if not work.backward:
             return
@@ -175,7 +196,7 @@ class StageRunner:
     def _include_parameter(self, parameter: Tensor) -> None:
         """Adds a parameter that the loss uses to the transaction, if it is not the model's."""
         if self.work.backward and parameter not in self._program.parameters:
-            if len(self._stage.replicas.ranks) > 1:
+            if len(self._stages.replicas.ranks) > 1:
                 raise InputError(
                     "loss_fn has trainable parameters of its own, which the replicas of the last "
                     "stage would not keep equal. Move them into the model."
@@ -188,53 +209,50 @@ class StageRunner:
         theirs = self._batch.pieces[instruction.microbatch][instruction.peer_stage][peer]
         first = rows.start == theirs.start
         nodes = partition.crossings[instruction.stage, instruction.peer_stage]
-        message = self._piece(instruction).outgoing(partition.graph, nodes, peer, rows, first)
+        message = self._piece(instruction).outgoing(
+            partition.graph, nodes, _peer(instruction), rows, first
+        )
         # Only training is lossy, so that an evaluation tells how good the model itself is.
         codec = codec_between(self._plan, self._call.rank, peer) if self.work.backward else None
         self._call.send(peer, instruction.tag, encode(message, codec, MASK_MAGNITUDE))
 
     def _receive_gradient(self, instruction: Instruction) -> None:
-        if (piece := self._piece(instruction)).sent[instruction.peer]:
-            piece.add_gradients(
-                instruction.peer, decode(self._call.receive(instruction.peer, instruction.tag))
-            )
+        if self._expects(instruction):
+            gradients = decode(self._call.receive(instruction.peer, instruction.tag))
+            self._piece(instruction).add_gradients(_peer(instruction), gradients)
 
     def _backward(self, instruction: Instruction) -> None:
-        with self._computing(), contextlib.ExitStack() as hooks:
-            if self._reduction and instruction is self._backwards[-1]:
-                for parameter in self._untied:
-                    hook = parameter.register_post_accumulate_grad_hook(self._reduction.ready)
-                    hooks.callback(hook.remove)
+        is_last = instruction is self._last_backward[instruction.stage]
+        with self._computing(), self._gradients.backward(instruction.stage, is_last):
             self._piece(instruction).backward()
 
-    def _backward_weights(self, _: Instruction) -> None:
-        deferred, reduction = self._deferred, self._reduction
+    def _backward_weights(self, instruction: Instruction) -> None:
         with self._computing(), torch.autocast(self._call.device.type, enabled=False):
-            if reduction is None:
-                return deferred.run()
-            waiting, untied = set(deferred.weights()), set(self._untied)
-            for parameter in self._untied:
-                if parameter not in waiting:
-                    reduction.ready(parameter)
-            deferred.run(lambda weight: reduction.ready(weight) if weight in untied else None)
+            self._gradients.run_deferred(instruction.stage)
 
     def _send_gradient(self, instruction: Instruction) -> None:
-        if leaves := self._piece(instruction).received.pop(instruction.peer):
+        if leaves := self._piece(instruction).received.pop(_peer(instruction)):
             codec = codec_between(self._plan, self._call.rank, instruction.peer)
             self._call.send(
                 instruction.peer, instruction.tag, encode([leaf.grad for leaf in leaves], codec)
             )
 
     def _move_tied(self, instruction: Instruction) -> None:
-        self._stage.tied.run(self._call, instruction, self._program.ties, self.work.backward)
+        if instruction.op in (Op.SEND_TIED_GRADIENT, Op.RECEIVE_TIED_GRADIENT):
+            self._gradients.join()
+        self._stages.tied.run(self._call, instruction, self._program.ties, self.work.backward)
 
     def _shard(self, instruction: Instruction) -> None:
         assert self._shards is not None
         return self._shards.serve() if instruction.op is Op.SERVE else self._shards.release()
 
     def _reduce(self, _: Instruction) -> None:
-        assert self._reduction is not None
-        self._reduction.finish()
+        self._gradients.join()
+        self._gradients.reduce()
+
+
+def _peer(transfer: Instruction) -> Peer:
+    return transfer.peer, transfer.peer_stage
 
 
 _HANDLERS: dict[Op, Callable[[StageRunner, Instruction], None]] = {

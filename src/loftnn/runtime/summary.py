@@ -1,5 +1,6 @@
 """What each rank tells all others at the end of a batch, and what they conclude from that."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import torch
 
 from loftnn.comm.call import Call
 from loftnn.errors import InputError
-from loftnn.plan import Plan, replicas_of, row_shares
+from loftnn.plan import Plan, homes_of, replicas_of, row_shares
 from loftnn.planning.schedule import in_flight_for
 from loftnn.units import format_ranks
 
@@ -33,8 +34,8 @@ class Summary(NamedTuple):
     losses: Sequence[Sequence[Any]] = ()
     loss_dtype: str = "float32"
     squared_norm: float = 0.0
-    busy_seconds: float = 0.0  # for each microbatch
-    delivery_seconds: Sequence[float] = ()  # to the stage before, and to the stage after
+    busy_seconds: float = 0.0  # for each microbatch, in all its stages
+    delivery_seconds: Sequence[tuple[int, float]] = ()  # to each rank that it has sent to
     trainable: int | None = None  # this and the next two are digests
     loaded: str | None = None
     written: str = ""
@@ -65,19 +66,22 @@ def exchange(call: Call, own: Summary, plan: Plan) -> list[Summary]:
 
 def gradient_norm(summaries: Sequence[Summary], plan: Plan) -> float:
     """The norm over all stages. Replicas count once, and each shard counts."""
-    counted = (stage.ranks if stage.shard else stage.ranks[:1] for stage in plan.stages)
+    homes = (plan.stages[home] for home in dict.fromkeys(homes_of(plan)))
+    counted = (stage.ranks if stage.shard else stage.ranks[:1] for stage in homes)
     return math.sqrt(sum(summaries[rank].squared_norm for ranks in counted for rank in ranks))
 
 
 def fitting_in_flight(summaries: Sequence[Summary], plan: Plan) -> tuple[int, ...] | None:
     """The microbatches that would have kept each stage busy. None if a rank tells no time."""
-    by_stage = [[summaries[rank] for rank in ranks] for ranks in replicas_of(plan)]
-    busy = [max(summary.busy_seconds for summary in found) for found in by_stage]
+    groups = replicas_of(plan)
+    busy = [max(summaries[rank].busy_seconds for rank in ranks) for ranks in groups]
     if not math.isfinite(sum(busy)):
         return None
-    back, ahead = (
-        [max(s.delivery_seconds[way] for s in found) for found in by_stage] for way in (0, 1)
-    )
-    hops = [there + home for there, home in zip(ahead, back[1:], strict=False)]
+
+    def one_way(senders: Sequence[int], receivers: Sequence[int]) -> float:
+        found = (entry for sender in senders for entry in summaries[sender].delivery_seconds)
+        return max((seconds for peer, seconds in found if peer in receivers), default=0.0)
+
+    hops = [one_way(a, b) + one_way(b, a) for a, b in itertools.pairwise(groups)]
     most = _MOST_IN_FLIGHT_FOR_EACH_STAGE * len(busy)
     return tuple(min(count, most) for count in in_flight_for(busy, hops))

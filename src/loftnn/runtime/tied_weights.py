@@ -1,9 +1,9 @@
-"""Tensors that several stages use. One owns each, sends its value, and gets their gradients."""
+"""Tensors that stages on several ranks use. The owner sends each value, and gets the gradients."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from loftnn.comm.call import Call
 from loftnn.graph.state import ModelState
@@ -11,16 +11,19 @@ from loftnn.net.packing import digest
 from loftnn.planning.schedule import Instruction, Op
 
 TIED_OPS = (Op.SEND_TIED, Op.RECEIVE_TIED, Op.SEND_TIED_GRADIENT, Op.RECEIVE_TIED_GRADIENT)
-Ties = dict[tuple[int, int], list[str]]  # the names that each (owner, user) pair of stages shares
+_SAMPLED = 4096  # values of a frozen parameter that are compared in each step
+Ties = dict[tuple[int, int], list[str]]  # the names that each (owner, user) pair of homes shares
 
 
-def find_ties(owners: Mapping[str, int], used: Sequence[Collection[str]]) -> Ties:
-    ties: Ties = {}
-    for user, names in enumerate(used):
-        for name in sorted(names):
-            if owners[name] != user:
-                ties.setdefault((owners[name], user), []).append(name)
-    return ties
+def find_ties(
+    owners: Mapping[str, int], used: Sequence[Collection[str]], homes: Sequence[int]
+) -> Ties:
+    ties: dict[tuple[int, int], set[str]] = {}
+    for user, names in zip(homes, used, strict=True):
+        for name in names:
+            if (owner := homes[owners[name]]) != user:
+                ties.setdefault((owner, user), set()).add(name)
+    return {pair: sorted(ties[pair]) for pair in sorted(ties, key=lambda pair: pair[::-1])}
 
 
 class TiedWeights:
@@ -28,7 +31,7 @@ class TiedWeights:
 
     def __init__(self, state: ModelState) -> None:
         self._state = state
-        self._sent: dict[tuple[int, str], str | None] = {}
+        self._sent: dict[tuple[int, str], Hashable] = {}
 
     def forget(self) -> None:
         self._sent.clear()
@@ -59,7 +62,17 @@ class TiedWeights:
     def _value(self, name: str, peer: int, training: bool) -> tuple[bool, Tensor | None]:
         """Whether the tensor trains, and its value unless the peer has that already."""
         tensor = self._state[name]
-        now = None if training and tensor.requires_grad else digest(tensor)  # it keeps changing
+        now: Hashable = None  # it keeps changing
+        if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+            # Reading it all would take too long. The sample shows most writes through `.data`.
+            values = tensor.detach().flatten()
+            now = (
+                tensor.data_ptr(),
+                tensor._version,
+                digest(values[:: 1 + len(values) // _SAMPLED]),
+            )
+        elif not (training and tensor.requires_grad):
+            now = digest(tensor)
         before, self._sent[peer, name] = self._sent.get((peer, name)), now
         return tensor.requires_grad, None if now and now == before else tensor
 

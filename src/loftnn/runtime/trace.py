@@ -91,9 +91,10 @@ class Trace:
             events += [named("process_name", rank, 0, name), named("thread_name", rank, 0, "steps")]
         for sender, receiver in {transfer[:2] for transfer in self.transfers}:
             events.append(named("thread_name", sender, 1 + receiver, f"to {self.names[receiver]}"))
-        for rank, (op, microbatch, rows, peer, _, _), start, end in self.spans:
+        for rank, (op, microbatch, rows, peer, stage, _), start, end in self.spans:
             name = op.name.lower().replace("_", " ") + (f" {microbatch}" if microbatch >= 0 else "")
-            details = {"rows": len(rows), **({"peer": peer} if peer >= 0 else {})}
+            details = {"rows": len(rows)}
+            details |= {key: n for key, n in (("stage", stage), ("peer", peer)) if n >= 0}
             events.append({**lasting(name, rank, 0, start, end), "args": details})
         for sender, receiver, tag, size, start, end in self.transfers:
             events.append(

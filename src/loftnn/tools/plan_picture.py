@@ -20,7 +20,7 @@ def draw_plan(plan: Plan, problem: Problem) -> "Figure":
     simulation = Simulator(plan, problem.cost_model, problem.rows).run()
     idle = sorted(set(problem.ranks).difference(ranks_of(plan)))
     columns = [list(stage.ranks) for stage in plan.stages] + ([idle] if idle else [])
-    shown = [rank for stage in plan.stages for rank in stage.ranks[:_SHOWN_RANKS]]
+    shown = dict.fromkeys(rank for stage in plan.stages for rank in stage.ranks[:_SHOWN_RANKS])
     heights = [1.0 + 0.95 * min(_SHOWN_RANKS, max(map(len, columns))), timeline_inches(len(shown))]
     figure = new_figure(max(10, 2.6 * len(columns)), sum(heights))
     above, below = figure.subplots(2, 1, height_ratios=heights)
@@ -50,7 +50,7 @@ def _draw_cluster(
             number, tallest / 2 + 0.05, title, ha="center", va="bottom", weight="bold", fontsize=10
         )
         for place, rank in enumerate(ranks[:_SHOWN_RANKS]):
-            places[rank] = (number, (len(ranks[:_SHOWN_RANKS]) - 1) / 2 - place)
+            places[number, rank] = (number, (len(ranks[:_SHOWN_RANKS]) - 1) / 2 - place)
             speed = problem.cost_model.capacities[rank].speed
             text = f"{escape_math(cluster.members[rank].name)}\nspeed {speed:.2g}"
             if used:
@@ -62,18 +62,31 @@ def _draw_cluster(
                 "ec": COLOURS[0] if used else GREY,
                 "lw": 2,
             }
-            axes.text(*places[rank], text, ha="center", va="center", fontsize=9, bbox=box, zorder=3)
-    pairs = ((span.rank, span.instruction.peer) for span in simulation.transfers)
-    busy = {tuple(sorted(pair, key=lambda r: places.get(r, (0,)))) for pair in pairs}
-    rings = {pair for stage in plan.stages for pair in itertools.pairwise(stage.ranks)}
+            axes.text(
+                *places[number, rank],
+                text,
+                ha="center",
+                va="center",
+                fontsize=9,
+                bbox=box,
+                zorder=3,
+            )
+    busy = {
+        frozenset({(sent.stage, rank), (sent.peer_stage, sent.peer)})
+        for rank, sent, _, _ in simulation.transfers
+    }
+    rings = {
+        ((number, a), (number, b))
+        for number, stage in enumerate(plan.stages)
+        for a, b in itertools.pairwise(stage.ranks)
+    }
     few = len(places) <= 8
-    for a, b in itertools.combinations(
-        sorted(places, key=lambda r: (places[r][0], -places[r][1])), 2
-    ):
-        (x1, y1), (x2, y2) = places[a], places[b]
-        in_use = (a, b) in rings or (a, b) in busy
+    for ends in itertools.combinations(places, 2):
+        (x1, y1), (x2, y2) = map(places.__getitem__, ends)
+        (_, a), (_, b) = ends
+        in_use = ends in rings or frozenset(ends) in busy
         if in_use or (few and x2 - x1 == 1):
-            colour = COLOURS[2] if (a, b) in rings else "black" if in_use else "#CCCCCC"
+            colour = COLOURS[2] if ends in rings else "black" if in_use else "#CCCCCC"
             bend = 0.25 if x2 - x1 > 1 else 0.0  # below the stages that it skips
             line = {
                 "arrowstyle": "-",
