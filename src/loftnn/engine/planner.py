@@ -16,6 +16,7 @@ from loftnn.planning.cost_model import CostModel, Problem
 from loftnn.planning.measurements import Measurements
 from loftnn.planning.returning import moves_targets
 from loftnn.planning.simulator import Simulator
+from loftnn.progress_bar import progress
 from loftnn.runtime import checksums
 from loftnn.runtime.trace import Trace
 from loftnn.runtime.work import Workload
@@ -82,7 +83,8 @@ class Planner:
                 channels_last = all(call.exchange(wants_channels_last(workload, optimizer)))
             workload.state.channels_last = channels_last
             target = target_for(workload, options, optimizer, own_loop=self._own_loop)
-            found = survey(call, target, cluster and cluster.of_ranks(job.global_ranks))
+            with progress("Measuring the layers, the devices and the links"):
+                found = survey(call, target, cluster and cluster.of_ranks(job.global_ranks))
         self.measurements = Measurements(job.global_ranks, found)
 
     def measure_again(self) -> bool:

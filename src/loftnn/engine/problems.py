@@ -20,6 +20,7 @@ from loftnn.plan import Plan, PlanOptions
 from loftnn.planning import exact
 from loftnn.planning.cost_model import Problem
 from loftnn.planning.explain import explained_plan
+from loftnn.progress_bar import progress
 from loftnn.runtime.loss import Loss
 from loftnn.runtime.work import Workload, split_sample
 
@@ -38,12 +39,14 @@ def problem_for(
     workload = Workload(CaptureCache(state, torch.device("cpu")), inputs)
     state.channels_last = wants_channels_last(workload, optimizer)
     target = target_for(workload, options, optimizer, (loss_fn, targets) if loss_fn else None)
-    return Problem(measure_locally(target, cluster), inputs.rows, options)
+    with progress("Timing the layers"):
+        return Problem(measure_locally(target, cluster), inputs.rows, options)
 
 
 def solve(problem: Problem, state: ModelState) -> Plan:
     """The best plan that the planners find, with its explanation and the model's fingerprint."""
-    return dataclasses.replace(explained_plan(problem), model=state.fingerprint())
+    with progress("Looking for the fastest plan"):
+        return dataclasses.replace(explained_plan(problem), model=state.fingerprint())
 
 
 def wants_channels_last(workload: Workload, optimizer: OptimizerFactory | None) -> bool:
@@ -55,10 +58,10 @@ def wants_channels_last(workload: Workload, optimizer: OptimizerFactory | None) 
     )
 
 
-def check_size(options: PlanOptions, devices: int, blocks: int = 0) -> None:
+def check_size(options: PlanOptions, devices: int) -> None:
     """Refuses at once what the chosen planner could not search."""
     if options.planner == "exact" and options.parallelism == "hybrid":
-        exact.check_size(devices, blocks)
+        exact.check_size(devices)
 
 
 def target_for(
@@ -84,7 +87,6 @@ def target_for(
         if options.parallelism == "hybrid":
             warnings.warn(f"Only plans with one stage are considered. {error}", stacklevel=2)
     blocks = Blocks(captures.state, graph, example, captures.device, loss)
-    check_size(options, 0, len(blocks))
     most_rows = -(-rows // (options.num_microbatches or 1))
     limit = process_memory.stated_limit(options.memory_limit)
     return MeasurementTarget(

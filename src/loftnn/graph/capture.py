@@ -3,21 +3,22 @@
 import functools
 import warnings
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from loftnn.accelerator import autocast_dtype
 from loftnn.errors import CaptureError
-from loftnn.graph.eager import SizesUnclear, Untraceable
+from loftnn.graph.eager import SizesUnclear, Untraceable, outermost_eager
 from loftnn.graph.graph import Graph
-from loftnn.graph.inputs import Batch, is_plain
+from loftnn.graph.inputs import Batch
 from loftnn.graph.partition import Partition
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.sizes import shapes_of
-from loftnn.graph.state import ModelState
+from loftnn.graph.state import ModelState, settings_of
+from loftnn.graph.steps import StepLog
 from loftnn.graph.tracing import trace
 from loftnn.graph.trial import (
     TensorInfo,
@@ -27,6 +28,7 @@ from loftnn.graph.trial import (
     without_saving,
 )
 from loftnn.graph.watching import has_hooks
+from loftnn.progress_bar import progress
 from loftnn.trees import Structure, flatten
 
 _KEPT_CAPTURES = 32
@@ -36,7 +38,7 @@ _TRIAL_ROWS = (3, 2)
 
 @dataclass(frozen=True)
 class ModelOutline:
-    """What splitting a batch needs to know about a model. It comes from trials, not a graph."""
+    """What splitting a batch needs to know about a model."""
 
     norm_values: float  # the fewest values that a BatchNorm gets for a channel from one row
     output_structure: Structure
@@ -44,9 +46,12 @@ class ModelOutline:
     has_scalars: bool  # whether some output is a scalar, such as a loss
 
     @classmethod
-    def of(cls, trials: Sequence[Trial]) -> "ModelOutline":
+    def of(cls, trials: Sequence[Trial], graph: Graph | None = None) -> "ModelOutline":
+        """Without a graph, it takes trials on two numbers of rows."""
         first, second = (trial.records[0] for trial in (trials[0], trials[:2][-1]))
         dims = tuple(map(_growing_dim, first.outputs, second.outputs))
+        if graph:
+            dims = graph.output_row_dims()
         scalars = any(isinstance(entry, TensorInfo) and not entry.shape for entry in first.outputs)
         return cls(trials[0].norm_values, first.output_structure, dims, scalars)
 
@@ -58,6 +63,13 @@ def _growing_dim(first: Any, second: Any) -> int | None:
     return next((dim for dim, (a, b) in pairs if a != b), None)
 
 
+class _Context(NamedTuple):
+    form: Hashable  # of the batch
+    autocast: torch.dtype | None
+    channels_last: bool
+    train_modes: tuple[bool, ...]
+
+
 @dataclass(eq=False)
 class Capture:
     """A graph, with the conditions under which it stands for the model."""
@@ -66,15 +78,22 @@ class Capture:
     outline: ModelOutline
     example: Batch
     dynamic: list[set[int]]  # for each input tensor, its symbolic dimensions
-    context: Hashable  # the batch's form, autocast, the modules' modes and the memory layout
+    context: _Context
     settings: dict[nn.Module, Any]  # the attributes that the graph holds as constants
+    log: StepLog  # of its trial
+    borrowed: bool = False  # it is another mode's graph, and stands only for the example's lengths
+
+    def accepts(self, batch: Batch) -> bool:
+        if self.borrowed and batch.row_shapes() != self.example.row_shapes():
+            return False
+        return self.graph.sizes.accepts(shapes_of(batch.tensors))
 
 
 class CaptureCache:
     """A cache of one model's graphs: for training, for evaluation, for other shapes and settings.
 
-    The number of rows is symbolic from the start. Another dimension becomes symbolic when its size
-    first changes.
+    The number of rows and the length of tokens are symbolic from the start. Another dimension
+    becomes symbolic when its size first changes.
     """
 
     def __init__(self, state: ModelState, device: torch.device) -> None:
@@ -90,24 +109,25 @@ class CaptureCache:
         if key not in self._outlines:
             if len(self._outlines) >= _KEPT_CAPTURES:
                 del self._outlines[next(iter(self._outlines))]
-            self._outlines[key] = ModelOutline.of(
-                self._trials(StandIns(self.state, self.device), batch)
-            )
+            stand_ins = StandIns(self.state, self.device)
+            trials = [run_trial(stand_ins, batch, rows) for rows in _trial_rows(batch)]
+            self._outlines[key] = ModelOutline.of(trials)
         return self._outlines[key]
 
     def for_batch(self, batch: Batch) -> Capture:
         """A capture that does what the model does on the whole of `batch`, cached if possible."""
-        context, shapes = self._context(batch), shapes_of(batch.tensors)
+        context = self._context(batch)
         related = [capture for capture in self._kept if capture.context == context]
         for capture in reversed(related):
-            if capture.graph.sizes.accepts(shapes) and not self._changed(capture):
+            if capture.accepts(batch) and not self._changed(capture):
                 self._kept.remove(capture)
                 self._kept.append(capture)
                 return capture
         for module in self._changed(related[-1]) if related else ():
             if not list(module.children()) and module is not self.state.model:
                 self._changing_modules[module] = "its attributes change between steps"
-        capture = self._capture(batch, context, related)
+        with progress("Capturing the model"):
+            capture = self._capture(batch, context, related)
         self._kept = [*self._kept[1 - _KEPT_CAPTURES :], capture]
         self._count += 1
         if self._count == _CAPTURES_BEFORE_WARNING:
@@ -119,30 +139,21 @@ class CaptureCache:
             )
         return capture
 
-    def _context(self, batch: Batch) -> Hashable:
+    def _context(self, batch: Batch) -> _Context:
         modes = tuple(self.state.train_modes())
-        return batch.form(), autocast_dtype(self.device), modes, self.state.channels_last
+        return _Context(batch.form(), autocast_dtype(self.device), self.state.channels_last, modes)
 
     def _changed(self, capture: Capture) -> list[nn.Module]:
         return [module for module, was in capture.settings.items() if _settings(module) != was]
 
-    def _trials(self, stand_ins: StandIns, batch: Batch) -> list[Trial]:
-        return [
-            run_trial(stand_ins, batch, rows) for rows in (_TRIAL_ROWS if batch.rows > 1 else (1,))
-        ]
-
-    def _capture(self, batch: Batch, context: Hashable, related: list[Capture]) -> Capture:
+    def _capture(self, batch: Batch, context: _Context, related: list[Capture]) -> Capture:
         stand_ins = StandIns(self.state, self.device)
-        try:
-            trials = self._trials(stand_ins, batch)
-        except Exception as error:
-            raise CaptureError(
-                f"The model raised {type(error).__name__}: {error}\nThat was in a trial run on "
-                f"{min(batch.rows, 3)} rows of the batch. Check that the model takes these inputs; "
-                "to be cut, it must also take any number of rows."
-            ) from error
+        trial = _checked_trial(stand_ins, batch, _trial_rows(batch)[0])
+        if not related and (other := self._of_another_mode(batch, context, trial)):
+            outline = ModelOutline.of([trial], other.graph)
+            return replace(other, outline=outline, context=context, borrowed=True)
         rows_only = [{0} if batched else set() for batched in batch.batched_tensors]
-        dynamic = [set(dims) for dims in rows_only]
+        dynamic = [dims | _length_dims(t) for dims, t in zip(rows_only, batch.tensors, strict=True)]
         earlier = [c for c in related if c.example.row_shapes() != batch.row_shapes()]
         for capture in earlier:
             for dims, was, old, new in zip(
@@ -154,31 +165,67 @@ class CaptureCache:
             ):
                 dims |= was | {dim for dim, size in enumerate(new) if size != old[dim]}
         try:
-            others = [run_trial(stand_ins, c.example, trials[0].batch.rows) for c in earlier[-1:]]
-            graph = self._verified_graph(stand_ins, batch, dynamic, trials + others)
+            other_sizes = earlier[-1].example if earlier else _shortened(batch)
+            graph = self._verified_graph(stand_ins, batch, dynamic, trial, other_sizes)
         except SizesUnclear:
-            graph = self._verified_graph(stand_ins, batch, rows_only, trials)
+            graph = self._verified_graph(stand_ins, batch, rows_only, trial, batch)
         eager = {inner for module in graph.whole for inner in module.modules()}
         settings = {m: _settings(m) for m in self.state.modules.values() if m not in eager}
-        return Capture(graph, ModelOutline.of(trials), trials[0].batch, dynamic, context, settings)
+        outline = ModelOutline.of([trial], graph)
+        return Capture(graph, outline, trial.batch, dynamic, context, settings, trial.log)
+
+    def _of_another_mode(self, batch: Batch, context: _Context, trial: Trial) -> Capture | None:
+        """A capture whose graph will do, since the model takes the same steps in both modes."""
+        for capture in reversed(self._kept):
+            if (
+                capture.context._replace(train_modes=context.train_modes) == context
+                and not (trial.untraceable or capture.graph.whole)
+                and capture.log.steps == trial.log.steps
+                and capture.accepts(batch)
+                and capture.example.row_shapes() == batch.row_shapes()
+                and not self._changed(capture)
+                and len(outermost_eager(trial, {})) == 0
+            ):
+                return capture
+        return None
 
     def _verified_graph(
-        self, stand_ins: StandIns, batch: Batch, dynamic: list[set[int]], trials: list[Trial]
+        self,
+        stand_ins: StandIns,
+        batch: Batch,
+        dynamic: list[set[int]],
+        trial: Trial,
+        other_sizes: Batch,
     ) -> Graph:
-        """Traces and verifies, leaving one more module eager after each failure."""
-        model = self.state.model
-        whole = dict(self._changing_modules)
-        for trial in trials:
-            whole.update(trial.untraceable)
-        cause = None
+        """Traces and verifies, leaving one more module eager after each failure.
+
+        The sizes of what eager calls return are learnt from more trials, one on `other_sizes`.
+        """
+        model, trials = self.state.model, [trial]
+        whole = {**self._changing_modules, **trial.untraceable}
+        cause, repeating = None, True
         while model not in whole:
+            if len(trials) == 1 and outermost_eager(trial, whole):
+                trials += [_checked_trial(stand_ins, batch, n) for n in _trial_rows(batch)[1:]]
+                if other_sizes.row_shapes() != batch.row_shapes():
+                    try:
+                        trials.append(run_trial(stand_ins, other_sizes, trial.batch.rows))
+                    except Exception:
+                        raise SizesUnclear from None
+                for later in trials:
+                    whole.update(later.untraceable)
+                if model in whole:
+                    break
             try:
-                traced = trace(stand_ins, batch, dynamic, trials, whole)
-                graph = Graph(self.state, traced, trials[0], whole)
-                _verify(graph, stand_ins, trials[0])
+                traced = trace(stand_ins, batch, dynamic, trials, whole, repeating)
+                graph = Graph(self.state, traced, trial, whole)
+                _verify(graph, stand_ins, trial)
                 return graph
             except Untraceable as error:
-                failed, cause = error.module or model, error.__cause__
+                if repeating and error.module is None:  # see whether it fails without repeats too
+                    repeating = False
+                    continue
+                failed, cause, repeating = error.module or model, error.__cause__, True
                 # Other modules of its class would fail alike, and each would cost an attempt.
                 general = failed is not model and not isinstance(failed, nn.Sequential)
                 for module in self.state.modules.values():
@@ -192,15 +239,35 @@ class CaptureCache:
         ) from cause
 
 
+def _trial_rows(batch: Batch) -> Sequence[int]:
+    return _TRIAL_ROWS if batch.rows > 1 else (1,)
+
+
+def _checked_trial(stand_ins: StandIns, batch: Batch, rows: int) -> Trial:
+    try:
+        return run_trial(stand_ins, batch, rows)
+    except Exception as error:
+        raise CaptureError(
+            f"The model raised {type(error).__name__}: {error}\nThat was in a trial run on "
+            f"{rows} rows of the batch. Check that the model takes these inputs; "
+            "to be cut, it must also take any number of rows."
+        ) from error
+
+
+def _length_dims(tensor: Tensor) -> set[int]:
+    """The dimension that is a length, if the tensor looks like rows of tokens or their mask."""
+    whole_numbers = not (tensor.is_floating_point() or tensor.is_complex())
+    return {1} if whole_numbers and tensor.dim() == 2 and tensor.shape[1] > 1 else set()
+
+
+def _shortened(batch: Batch) -> Batch:
+    """The batch without the last token of each row."""
+    return batch.with_tensors([t[:, :-1] if _length_dims(t) else t for t in batch.tensors])
+
+
 def _settings(module: nn.Module) -> Any:
     """The hooks, children and attributes of a module that a graph treats as constant."""
-    found: list[Any] = [has_hooks(module), *module.children()]
-    for name, value in vars(module).items():
-        if isinstance(value, Tensor):
-            found.append((name, value.shape, value.dtype))
-        elif is_plain(value) or (isinstance(value, (tuple, list)) and all(map(is_plain, value))):
-            found.append((name, repr(value)))
-    return found
+    return has_hooks(module), [*module._modules.values()], settings_of(module)
 
 
 def _verify(graph: Graph, stand_ins: StandIns, trial: Trial) -> None:

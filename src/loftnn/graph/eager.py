@@ -17,7 +17,7 @@ from loftnn.trees import Structure, flatten, tensors_in
 
 
 class Untraceable(Exception):
-    """No graph would do what `module` does. Without a `module`, the running one is meant."""
+    """No graph would do what `module` does. Without a `module`, the culprit is unknown."""
 
     def __init__(self, reason: str, module: nn.Module | None = None) -> None:
         super().__init__(reason)

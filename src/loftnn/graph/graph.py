@@ -10,7 +10,7 @@ from loftnn.graph.aliasing import Aliases
 from loftnn.graph.eager import EagerCall, SizesUnclear
 from loftnn.graph.flow import FlowAnalysis, TransferMode
 from loftnn.graph.nodes import Kind, Lowering, Node, nodes_in
-from loftnn.graph.sizes import Sizes
+from loftnn.graph.sizes import ROWS, Sizes
 from loftnn.graph.state import ModelState
 from loftnn.graph.tracing import TracedModel
 from loftnn.graph.trial import Trial
@@ -37,7 +37,7 @@ class Graph:
         self.sizes = Sizes([node.meta["val"] for node in inputs], batched)
         if not all(self.sizes.knows(size) for shape in self.sizes.input_shapes for size in shape):
             raise SizesUnclear
-        lowered = Lowering(trace, self.sizes, {id(state[name]): name for name in state.parameters})
+        lowered = Lowering(trace, self.sizes)
         self.aliases = Aliases(lowered.nodes, lowered.outputs)
         self.nodes, self.outputs = self.aliases.nodes, self.aliases.outputs
         self.written_state = trial.written_buffers | {
@@ -49,8 +49,8 @@ class Graph:
         flow = FlowAnalysis(self.aliases, self.sizes, batched, changing)
         self.travel, self.mixes_rows_at = flow.travel, flow.mixes_rows_at
         self._eager_state = {
-            call: state.within(call.record.callee)
-            | (call.record.state_used & state.first_name.keys())
+            call: {*state.within(call.record.callee), *call.record.state_used}
+            & state.first_name.keys()
             for call in trace.eager_calls
             if isinstance(call.record.callee, nn.Module)
         }
@@ -97,6 +97,15 @@ class Graph:
         return self.output_structure.build(
             next(values) if leaf is Tensor else leaf for leaf in self._output_leaves
         )
+
+    def output_row_dims(self) -> tuple[int | None, ...]:
+        """For each leaf of the output, the first dimension that grows with the rows, if any."""
+        computed, dims = iter(self.outputs), []
+        for leaf in self._output_leaves:
+            shape = getattr(next(computed), "shape", None) if leaf is Tensor else None
+            growing = (size.has(ROWS) or not self.sizes.knows(size) for size in shape or ())
+            dims.append(next((dim for dim, grows in enumerate(growing) if grows), None))
+        return tuple(dims)
 
     def cuts_needing_equal_shares(self) -> set[int]:
         """The layers at which a stage can start only with the same shares as the stages before."""

@@ -1,6 +1,6 @@
 """The `Linear` layers of a graph whose output features can be split over ranks."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import torch
@@ -38,9 +38,9 @@ def find_linears(graph: Graph) -> dict[str, Linear]:
                 calls[name, name_of(bias)].append(node)
                 used = [x]
         elsewhere |= {*map(name_of, used), *graph.state_of(node)}
-    names = [name for pair in calls for name in pair if name]
+    names = Counter(name for pair in calls for name in pair if name)
     return {
         weight: (bias, found)
         for (weight, bias), found in calls.items()
-        if all(name not in elsewhere and names.count(name) == 1 for name in (weight, bias) if name)
+        if all(name not in elsewhere and names[name] == 1 for name in (weight, bias) if name)
     }

@@ -1,16 +1,17 @@
 """The captured graph as a flat list of operations, each in its layer."""
 
 import operator
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
 from torch import Tensor, fx
 
 from loftnn.graph.eager import Untraceable
+from loftnn.graph.repeats import REPEAT_MARK, Repeat, Template
 from loftnn.graph.sizes import Sizes
 from loftnn.graph.tracing import EAGER_CALL, LAYER_MARK, TracedModel
 
@@ -67,14 +68,25 @@ def map_nodes(function: Callable[[Any], Any], value: Any, kind: type = Node) -> 
     return function(value) if isinstance(value, kind) else value
 
 
+class _Lowered(NamedTuple):
+    """Where a template is among the nodes, with its arguments and its results."""
+
+    first: int
+    regions: tuple[Region, ...]
+    arguments: list[Node]
+    end: int = 0
+    results: Sequence[Node] = ()
+
+
 class Lowering:
     """Turns an exported program into one flat list of `nodes`, and its `outputs`."""
 
-    def __init__(self, trace: TracedModel, sizes: Sizes, parameters: dict[int, str]) -> None:
+    def __init__(self, trace: TracedModel, sizes: Sizes) -> None:
         self.nodes: list[Node] = []
         self._trace, self._sizes = trace, sizes
         self._size_nodes: dict[sympy.Expr, Node] = {}
-        self._layer = 0
+        self._templates: dict[Template, _Lowered] = {}
+        self._layer = -1  # what comes before the first layer joins it in the end
         program = trace.program
         sources = [(Kind.STATE, name) for name in trace.state_names]
         remaining = iter([*sources, *((Kind.INPUT, n) for n in range(len(sizes.input_shapes)))])
@@ -86,9 +98,12 @@ class Lowering:
             if spec.target is None:
                 source: tuple[Kind, Any] = next(remaining)
             else:
-                source = _constant_source(program.constants[spec.target], parameters)
+                source = _constant_source(program.constants[spec.target], trace.parameters)
             arguments.append(self._add(Node(*source), placeholder))
+        self._state_nodes = {node.target: node for node in arguments if node.kind is Kind.STATE}
         self.outputs: list[Any] = self._inline(program.graph_module, arguments, ())
+        for node in self.nodes:
+            node.layer = max(node.layer, 0)
 
     def _inline(self, module: fx.GraphModule, arguments: Any, regions: tuple[Region, ...]) -> Any:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
@@ -107,6 +122,8 @@ class Lowering:
         if target is LAYER_MARK:
             self._layer = args[0]
             return None
+        if target is REPEAT_MARK:
+            return self._follow_mark(self._trace.marks[args[0]], args[1], regions)
         if name == "wrap_with_set_grad_enabled":
             # An enabled region restores what the caller had, which is off in evaluation.
             outer = tuple(region for region in regions if region[0] is not torch.no_grad)
@@ -134,6 +151,47 @@ class Lowering:
         if all(isinstance(t, Tensor) and t.layout == torch.strided for t in (example, first)):
             node.shares_storage = example.untyped_storage() is first.untyped_storage()  # type: ignore
         return self._add(node, old)
+
+    def _follow_mark(
+        self, mark: Template | Repeat, nodes: list[Node], regions: tuple[Region, ...]
+    ) -> list[Node]:
+        if isinstance(mark, Repeat):
+            return self._copy(mark, nodes, regions)
+        if begun := self._templates.get(mark):
+            self._templates[mark] = begun._replace(end=len(self.nodes), results=nodes)
+        else:
+            self._templates[mark] = _Lowered(len(self.nodes), regions, nodes)
+        return []
+
+    def _copy(
+        self, repeat: Repeat, arguments: list[Node], regions: tuple[Region, ...]
+    ) -> list[Node]:
+        """Adds a template's nodes again, for other arguments and state. Gives the results."""
+        template, first_layer = self._templates[repeat.template], repeat.template.first_layer
+        copies = dict(zip(template.arguments, arguments, strict=True))
+
+        def copy_of(node: Node) -> Node:
+            if node in copies:
+                return copies[node]
+            if node.kind is Kind.CALL or regions != template.regions:
+                raise Untraceable("a repeated block depends on more than its arguments")
+            if node.kind is not Kind.STATE:
+                return node
+            if (name := repeat.names.get(node.target, node.target)) not in self._state_nodes:
+                self._state_nodes[name] = replace(node, target=name)
+                self.nodes.append(self._state_nodes[name])
+            return self._state_nodes[name]
+
+        for node in self.nodes[template.first : template.end]:
+            if node.kind is Kind.CALL:
+                if node.layer >= first_layer:
+                    self._layer = node.layer + repeat.first_layer - first_layer
+                args, kwargs = map_nodes(copy_of, [node.args, node.kwargs])
+                copies[node] = replace(node, args=args, kwargs=kwargs, layer=self._layer)
+                self.nodes.append(copies[node])
+        if repeat.template.layers:
+            self._layer = repeat.first_layer + len(repeat.template.layers) - 1
+        return list(map(copy_of, template.results))
 
     def _size(self, size: Any) -> Any:
         expression = self._sizes.expression(size)

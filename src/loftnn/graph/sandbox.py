@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -91,7 +92,8 @@ def substituted(state: ModelState, tensors: Mapping[str, Tensor]) -> Iterator[No
 
     def stand_in(value: Any) -> Any:
         if id(value) not in others and isinstance(value, (dict, list, set)):
-            copied = others[id(value)] = copy.copy(value)
+            quick = type(value) in (dict, OrderedDict, list, set)
+            copied = others[id(value)] = value.copy() if quick else copy.copy(value)
             if isinstance(copied, (dict, list)):
                 for key in list(copied) if isinstance(copied, dict) else range(len(copied)):
                     if isinstance(copied[key], Tensor):

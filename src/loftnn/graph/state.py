@@ -1,15 +1,30 @@
 """A model's tensors by name, with tied ones counted once."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 import torch
 from torch import Tensor, nn
 
 from loftnn.errors import InputError
+from loftnn.graph.inputs import is_plain
 from loftnn.units import dtype_name
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_TORCH_S_OWN = vars(nn.Module()).keys()
+
+
+def settings_of(module: nn.Module) -> dict[str, Hashable]:
+    """A module's own attributes that a graph treats as constant. A tensor counts by its form."""
+    found: dict[str, Hashable] = {}
+    for name, value in vars(module).items():
+        if name in _TORCH_S_OWN:
+            continue
+        if is_plain(value) or (isinstance(value, (tuple, list)) and all(map(is_plain, value))):
+            found[name] = repr(value)
+        elif isinstance(value, Tensor):
+            found[name] = value.shape, value.dtype
+    return found
 
 
 class ModelState:
@@ -29,6 +44,7 @@ class ModelState:
         self.module_names = {module: name for name, module in self.modules.items()}
         self.first_name: dict[str, str] = {}
         self._slots: dict[str, list[tuple[nn.Module, str]]] = {}
+        self._registered: dict[nn.Module, list[str]] = {}
         self.parameters = self._register(dict(model.named_parameters(remove_duplicate=False)))
         self.buffers = self._register(dict(model.named_buffers(remove_duplicate=False)))
         self.names = [*self.parameters, *self.buffers]
@@ -52,7 +68,9 @@ class ModelState:
                 )
             first = self.first_name[name] = firsts.setdefault(id(tensor), name)
             path, _, attribute = name.rpartition(".")
-            self._slots.setdefault(first, []).append((self.model.get_submodule(path), attribute))
+            module = self.model.get_submodule(path)
+            self._slots.setdefault(first, []).append((module, attribute))
+            self._registered.setdefault(module, []).append(first)
         return list(firsts.values())
 
     def __getitem__(self, name: str) -> Tensor:
@@ -93,10 +111,15 @@ class ModelState:
             if isinstance(value, Tensor)
         ]
 
-    def within(self, module: nn.Module) -> set[str]:
-        """The names of the parameters and buffers of a module and its descendants."""
-        inside = set(module.modules())
-        return {name for name, slots in self._slots.items() if any(m in inside for m, _ in slots)}
+    def within(self, module: nn.Module) -> list[str]:
+        """The names of the tensors of a module and its descendants, those of `attributes` too."""
+        names = []
+        for inner in module.modules():
+            plain = (name for name, value in vars(inner).items() if isinstance(value, Tensor))
+            for name in plain:
+                names.append(f"{self.module_names[inner]}.{name}".removeprefix("."))
+            names += self._registered.get(inner, ())
+        return list(dict.fromkeys(names))
 
     def replace(self, name: str, data: Tensor) -> None:
         """Gives a parameter or buffer other data, on any device. A parameter stays one object."""

@@ -25,6 +25,7 @@ from loftnn.graph.eager import (
     output_shapes,
 )
 from loftnn.graph.inputs import Batch, is_plain
+from loftnn.graph.repeats import Repeat, Repeater, Template, alike_calls
 from loftnn.graph.sandbox import StandIns, substituted
 from loftnn.graph.state import ModelState
 from loftnn.graph.trial import TensorInfo, Trial
@@ -53,10 +54,16 @@ EAGER_CALL = torch.fx.has_side_effect(torch.ops.loftnn.eager.default)
 
 @dataclass
 class TracedModel:
-    """An export's result. Its `program` takes the tensors in `state_names`, then the inputs."""
+    """An export's result. Its `program` takes the tensors in `state_names`, then the inputs.
+
+    Parameters are its constants, which `parameters` names by their `id`. So one that only a repeat
+    uses costs the export nothing.
+    """
 
     program: Any = None
     state_names: list[str] = field(default_factory=list)
+    parameters: dict[int, str] = field(default_factory=dict)
+    marks: list[Template | Repeat] = field(default_factory=list)
     layers: list[nn.Module] = field(default_factory=list)
     eager_calls: list[EagerCall] = field(default_factory=list)
     output_structure: Structure = field(default_factory=Structure)
@@ -69,22 +76,26 @@ def trace(
     dynamic: Sequence[set[int]],
     trials: Sequence[Trial],
     whole: dict[nn.Module, str],
+    repeating: bool,
 ) -> TracedModel:
     """Exports the model, leaving the modules in `whole` eager and the sizes in `dynamic` symbolic.
 
-    On a failure it raises `Untraceable` with the innermost module that is at fault.
+    With `repeating`, it traces only one of the blocks that are alike. On a failure it raises
+    `Untraceable` with the innermost module that is at fault, or with none if a repeat may be.
     """
-    tracer = _Tracer(stand_ins.state, batch, trials, whole)
+    tracer = _Tracer(stand_ins.state, batch, trials, whole, repeating)
+
+    real = {id(stand_ins.state[name]): name for name in stand_ins.state.parameters}
 
     class Flat(nn.Module):  # It has no parameters, so that export cannot untie or rename any.
         def forward(self, state: list[Tensor], inputs: list[Tensor]) -> list[Any]:
-            return tracer.run(state, inputs)
+            return tracer.run({**parameters, **dict(zip(others, state, strict=True))}, inputs)
 
     with stand_ins.installed() as tensors, _quiet():
-        tracer.trace.state_names = list(tensors)
-        state = [
-            tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors.values()
-        ]
+        others = {n: t.detach().requires_grad_(t.requires_grad) for n, t in tensors.items()}
+        parameters = {name: others.pop(name) for name in stand_ins.state.parameters}
+        state, tracer.trace.state_names = list(others.values()), list(others)
+        tracer.trace.parameters = real | {id(tensor): name for name, tensor in parameters.items()}
         inputs = [torch.empty_like(tensor, device=stand_ins.device) for tensor in batch.tensors]
         sizes = [dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in dynamic]
         try:
@@ -92,7 +103,7 @@ def trace(
                 Flat(), (state, inputs), dynamic_shapes=([None] * len(state), sizes), strict=False
             )
         except SizesUnclear:
-            if len(trials) > 2:
+            if any(dims - {0} for dims in dynamic):
                 raise
             reason = "the size of what an eager call returns does not follow from its inputs"
             raise Untraceable(reason, tracer.running) from None
@@ -114,27 +125,39 @@ class _Tracer:
     """Runs the model under `torch.export`, inserting the markers for layers and eager calls."""
 
     def __init__(
-        self, state: ModelState, batch: Batch, trials: Sequence[Trial], whole: dict[nn.Module, str]
+        self,
+        state: ModelState,
+        batch: Batch,
+        trials: Sequence[Trial],
+        whole: dict[nn.Module, str],
+        repeating: bool,
     ) -> None:
         self.trace = TracedModel()
+        kinds = alike_calls(state, trials[0], whole) if repeating else {}
+        self._repeater = Repeater(state, kinds, self.trace.layers)
+        self.trace.marks = self._repeater.marks
         self._state, self._batch, self._trials, self._whole = state, batch, trials, whole
         self._eager_records = [outermost_eager(trial, whole) for trial in trials]
         self._stack: list[nn.Module] = []
         self._inputs: list[Tensor] = []
 
     @property
-    def running(self) -> nn.Module:
+    def running(self) -> nn.Module | None:
+        """The module to blame for a failure."""
+        if self._repeater.has_repeated:
+            return None
         return self._stack[-1] if self._stack else self._state.model
 
-    def run(self, tensors: list[Tensor], inputs: list[Tensor]) -> list[Any]:
+    def run(self, tensors: dict[str, Tensor], inputs: list[Tensor]) -> list[Any]:
         state, self._inputs = self._state, inputs
         with (
-            substituted(state, dict(zip(self.trace.state_names, tensors, strict=True))),
+            substituted(state, tensors),
             watch_functions(lambda function, args, _: self._eager(function, args, {})),
             _symbolic_len(state),
         ):
             for module in self._whole:
                 self._make_eager(module)
+            self._repeater.install()
             traced = [module for module in state.modules.values() if module not in self._whole]
             watch_modules(traced, self._enter, self._leave)
             output = self._batch.with_tensors(inputs).call_model(state.model)

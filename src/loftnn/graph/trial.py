@@ -2,7 +2,9 @@
 
 import inspect
 import math
+import operator
 import random
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
@@ -18,6 +20,7 @@ from loftnn.graph.inputs import Batch, is_plain
 from loftnn.graph.randomness import GENERATORS
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.state import BATCH_NORMS
+from loftnn.graph.steps import Position, StepLog
 from loftnn.graph.watching import Function, has_hooks, is_layer, watch_functions, watch_modules
 from loftnn.trees import Structure, flatten
 
@@ -55,6 +58,7 @@ class CallRecord:
     written: list[int] = field(default_factory=list)  # indices among the tensor inputs
     aliased: list[int] = field(default_factory=list)  # those that share memory with an output
     state_used: set[str] = field(default_factory=set)  # parameters and buffers, its own or not
+    span: tuple[Position, Position] = (Position(0, 0), Position(0, 0))  # in the trial's log
 
     @property
     def module(self) -> nn.Module:
@@ -70,6 +74,8 @@ class Trial:
     """What one eager run of the model showed: its calls, its layers and its side effects."""
 
     batch: Batch
+    tensors: dict[str, Tensor]  # the stand-ins
+    log: StepLog
     records: list[CallRecord] = field(default_factory=list)
     layers: list[CallRecord] = field(default_factory=list)
     untraceable: dict[nn.Module, str] = field(default_factory=dict)  # with the reason
@@ -107,14 +113,16 @@ def run_trial(stand_ins: StandIns, batch: Batch, rows: int) -> Trial:
     state = stand_ins.state
     with stand_ins.installed() as tensors:
         before = {name: state[name].clone() for name in state.buffers}
-        trial = Trial(batch.resized(rows, stand_ins.device))
+        inputs = batch.resized(rows, stand_ins.device)  # the model may write to these
+        log = StepLog([*tensors.values(), *inputs.tensors])
+        trial = Trial(batch.resized(rows, stand_ins.device), tensors, log)
         observer = _Observer(trial, state.module_names, tensors)
         with (
             watch_functions(observer.around_function, observer.on_new_function),
             without_saving(),
             observer,
         ):
-            trial.output = batch.resized(rows, stand_ins.device).call_model(state.model)
+            trial.output = inputs.call_model(state.model)
         observer.check_late_changes()
         trial.reached = reached_by_backward(flatten(trial.output)[0], tensors)
         trial.written_buffers = {n for n, was in before.items() if not torch.equal(state[n], was)}
@@ -136,8 +144,8 @@ class _Observer(TorchFunctionMode):
                 trial.untraceable[module] = "it has a hook"
             if any(isinstance(value, GENERATORS) for value in vars(module).values()):
                 trial.untraceable[module] = "it has a random generator of its own"
-        self._tensor_names = {id(tensor): name for name, tensor in tensors.items()}
-        watch_modules(names, self._enter_module, self._leave_module)
+        self._tensor_names = {trial.log.number(tensor): name for name, tensor in tensors.items()}
+        watch_modules(names, _unobserved(self._enter_module), _unobserved(self._leave_module))
         self._attributes = {module: _attributes(module) for module in names}
         self._generators = _python_generators()
 
@@ -151,9 +159,10 @@ class _Observer(TorchFunctionMode):
         elif torch.is_inference_mode_enabled():
             self._mark_untraceable("it uses torch.inference_mode")
         result = func(*args, **(kwargs or {}))
+        log = self.trial.log
+        log.add((func, torch.is_grad_enabled()), (args, kwargs), result)
         if isinstance(result, (Tensor, tuple)):
-            used = map(self._tensor_names.get, map(id, flatten((args, kwargs))[0]))
-            for name in filter(None, used):
+            for name in filter(None, map(self._tensor_names.get, log.steps[-1][1])):
                 for record, _, _ in self._stack:
                     record.state_used.add(name)
         return result
@@ -162,9 +171,9 @@ class _Observer(TorchFunctionMode):
         self._mark_untraceable("it defines an autograd function while it runs")
 
     def around_function(self, function: Function, args: Any, run: Callable[[], Any]) -> Any:
-        self._enter(function, args)
+        _unobserved(self._enter)(function, args)
         output = run()
-        self._leave(output)
+        _unobserved(self._leave)(output)
         return output
 
     def check_late_changes(self) -> None:
@@ -209,6 +218,8 @@ class _Observer(TorchFunctionMode):
         tensors = [(leaf, _version(leaf)) for leaf in leaves if isinstance(leaf, Tensor)]
         self._stack.append((record, tensors, checkpoints))
         self.trial.records.append(record)
+        record.span = (self.trial.log.position,) * 2
+        self.trial.log.add(type(callee), [tensor for tensor, _ in tensors])
         return record
 
     def _leave(self, output: Any) -> None:
@@ -217,6 +228,10 @@ class _Observer(TorchFunctionMode):
         leaves, record.output_structure = flatten(output)
         record.outputs = list(map(_summarize, leaves))
         record.end_layer = len(self.trial.layers)
+        self.trial.log.add(
+            record.output_structure, [x for x in leaves if isinstance(x, Tensor) or is_plain(x)]
+        )
+        record.span = record.span[0], self.trial.log.position
         returned = {_storage(leaf) for leaf in leaves if isinstance(leaf, Tensor)}
         for index, (tensor, version) in enumerate(tensors):
             if _version(tensor) != version:
@@ -247,6 +262,16 @@ class _Observer(TorchFunctionMode):
             self._mark_untraceable("it draws random numbers from Python or NumPy")
 
 
+def _unobserved(function: Callable[..., Any]) -> Callable[..., None]:
+    """Keeps the observer's own looks at tensors out of what it observes."""
+
+    def run(*args: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            function(*args)
+
+    return run
+
+
 def _summarize(leaf: Any) -> Any:
     if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
         return TensorInfo(tuple(leaf.shape), leaf.dtype, leaf.device, leaf.is_contiguous())
@@ -263,8 +288,10 @@ def _storage(tensor: Tensor) -> int:
 
 def _attributes(module: nn.Module) -> dict[str, list[Any]]:
     """For each attribute, the objects that it consists of, one level deep."""
-    parts: dict[str, list[Any]] = {n: [b] for n, b in module.named_buffers(recurse=False)}
+    parts: dict[str, list[Any]] = {name: [buffer] for name, buffer in module._buffers.items()}
     for name, value in vars(module).items():
+        if type(value) is OrderedDict and not value:  # most are empty tables of hooks
+            continue
         if isinstance(value, Tensor):
             parts[name] = [value, _version(value)]
         elif isinstance(value, (dict, list, set)) and name != "_buffers":
@@ -278,7 +305,9 @@ def _same(first: list[Any] | None, second: list[Any] | None) -> bool:
     if first is None or second is None or len(first) != len(second):
         return False
     pairs = zip(first, second, strict=True)
-    return all(a is b or (is_plain(a) and is_plain(b) and a == b) for a, b in pairs)
+    return all(map(operator.is_, first, second)) or all(
+        a is b or (is_plain(a) and is_plain(b) and a == b) for a, b in pairs
+    )
 
 
 def _python_generators() -> Any:

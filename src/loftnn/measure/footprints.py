@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,7 +17,7 @@ from loftnn.graph.linears import find_linears
 from loftnn.graph.privacy import raw_layers
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.sizes import shapes_of
-from loftnn.measure.blocks import Blocks, Values
+from loftnn.measure.blocks import Blocks
 from loftnn.planning.costs import BlockMemory, Crossing
 
 _ROWS = (2, 3)  # two sizes tell what grows with the rows from what does not
@@ -26,11 +27,14 @@ def measure_footprints(blocks: Blocks) -> BlockMemory:
     """Measures each block's bytes. Its passes keep nothing, so it needs one block's memory."""
     state = blocks.state
     parameters, trainable, largest = np.zeros((3, len(blocks)))
-    ties = []
+    ties, users = [], defaultdict[str, list[int]](list)
+    for block, names in enumerate(blocks.state_used):
+        for name in names:
+            users[name].append(block)
     for name in state.parameters:
         tensor = state[name]
         size = tensor.nbytes
-        first, *later = [n for n, used in enumerate(blocks.state_used) if name in used] or [0]
+        first, *later = users[name] or [0]
         parameters[first] += size
         trainable[first] += size * tensor.requires_grad
         for block in (first, *later):
@@ -81,7 +85,6 @@ def _measure(blocks: Blocks, stand_ins: StandIns, rows: int) -> tuple[Array, lis
     Returns each block's saved and working bytes, the crossings, and the bytes of the outputs.
     """
     sizes, crossings = np.zeros((2, len(blocks))), []
-    live: Values = {}
     with stand_ins.installed(keep_frozen=True) as tensors:
         counted = {StorageWeakRef(tensor.untyped_storage()) for tensor in tensors.values()}
 
@@ -93,13 +96,15 @@ def _measure(blocks: Blocks, stand_ins: StandIns, rows: int) -> tuple[Array, lis
                     sizes[0, block] += storage.nbytes()
 
         with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
-            for block in range(len(blocks)):
-                received = {node: live[node] for node in blocks.received(block)}
-                produced, outputs, _ = blocks.forward(block, rows, received)()
-                before, after = _bytes(received.values()), _bytes([*produced.values(), *outputs])
-                # The gradients on both sides, and one more tensor in between.
-                sizes[1, block] = before + after + max(before, after)
-                live = {**blocks.still_needed(live, block), **produced}
+            for block, received, produced in blocks.walk():
+                if block in blocks.twins:
+                    sizes[:, block] = sizes[:, blocks.twins[block]]
+                else:
+                    results, outputs, _ = blocks.forward(block, rows, received)()
+                    produced.update(results)
+                    before, after = _bytes(received.values()), _bytes([*results.values(), *outputs])
+                    # The gradients on both sides, and one more tensor in between.
+                    sizes[1, block] = before + after + max(before, after)
                 for node, value in produced.items():
                     assert blocks.graph is not None
                     size, whole = _bytes([value]), blocks.graph.travel[node] is TransferMode.WHOLE

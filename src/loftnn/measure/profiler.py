@@ -1,9 +1,7 @@
 """Timing a model block by block, on stand-in weights."""
 
-import functools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +13,6 @@ from loftnn.graph.deferred import DeferredGradients
 from loftnn.graph.sandbox import StandIns
 from loftnn.measure.blocks import Blocks, Values
 from loftnn.measure.devices import gflops, work_clock
-from loftnn.measure.progress_bar import progress
 from loftnn.planning.costs import Timings
 
 _BUDGET_SECONDS = 5.0
@@ -29,19 +26,20 @@ def profile(blocks: Blocks, least_rows: int, most_rows: int) -> Timings:
     It then times all those sizes again in turn, so that they can be compared.
     """
     rows, apart, rates = [least_rows], [], [gflops(blocks.device, work_clock)]
-    with StandIns(blocks.state, blocks.device).installed(keep_frozen=True), progress() as show:
+    measured = [block for block in range(len(blocks)) if block not in blocks.twins]
+    with StandIns(blocks.state, blocks.device).installed(keep_frozen=True):
         spent = 0.0
         while True:
-            label = f"Timing the layers on {rows[-1]} samples"
-            apart.append(_time_blocks(blocks, rows[-1:], functools.partial(show, label))[0])
+            apart.append(_time_blocks(blocks, rows[-1:])[0])
             rates.append(gflops(blocks.device, work_clock))
-            spent += _RUNS * apart[-1].sum()
+            seconds_run = _RUNS * apart[-1][:, measured].sum()
+            spent += seconds_run
             larger = min(most_rows, _ROW_FACTOR * rows[-1])
-            expected = _RUNS * apart[-1].sum() * larger / rows[-1]
+            expected = seconds_run * larger / rows[-1]
             if larger <= rows[-1] or (len(rows) > 1 and spent + expected > _BUDGET_SECONDS):
                 break
             rows.append(larger)
-        in_turn = _time_blocks(blocks, rows, functools.partial(show, "Comparing batch sizes"))
+        in_turn = _time_blocks(blocks, rows)
     seconds = np.stack(list(map(_rescaled_to, np.minimum(apart, in_turn), in_turn)))
     return Timings(rows, seconds, gflops=float(np.median(rates)))
 
@@ -56,20 +54,21 @@ def _rescaled_to(least: Array, in_turn: Array) -> Array:
     return least * (np.median(in_turn.sum(0)[large] / totals[large]) if large.any() else 1.0)
 
 
-def _time_blocks(blocks: Blocks, sizes: Sequence[int], show: Callable[[float], None]) -> Array:
-    live: list[Values] = [{} for _ in sizes]
-    seconds, alike = np.zeros((len(sizes), 3, len(blocks))), defaultdict(list)
-    for block in range(len(blocks)):
-        show(block / len(blocks))
-        alike[blocks.timing_key(block, live[0])].append(block)
-        _run_block(blocks, block, sizes[0], live[0])  # warms up
-        for place, rows in enumerate(sizes):
-            seconds[place, :, block], produced = _run_block(blocks, block, rows, live[place])
-            live[place] = {**blocks.still_needed(live[place], block), **produced}
+def _time_blocks(blocks: Blocks, sizes: Sequence[int]) -> Array:
+    seconds = np.zeros((len(sizes), 3, len(blocks)))
+    for turns in zip(*(blocks.walk() for _ in sizes), strict=True):
+        block, first_received, _ = turns[0]
+        if block in blocks.twins:
+            continue
+        _run_block(blocks, block, sizes[0], first_received)  # warms up
+        for place, (_, received, produced) in enumerate(turns):
+            seconds[place, :, block], results = _run_block(blocks, block, sizes[place], received)
+            produced.update(results)
         for name in blocks.state_used[block]:
             blocks.state[name].grad = None
-    for group in alike.values():  # a passing load slows some of them, and would tilt the cuts
-        seconds[..., group] = np.median(seconds[..., group], -1, keepdims=True)
+    for group in blocks.alike:  # a passing load slows some of them, and would tilt the cuts
+        measured = [block for block in group if block not in blocks.twins]
+        seconds[..., group] = np.median(seconds[..., measured], -1, keepdims=True)
     return seconds
 
 

@@ -22,7 +22,6 @@ from loftnn.planning.estimate import Estimator, Group, Suffixes
 from loftnn.planning.network import Ranks
 
 MOST_DEVICES = 10
-MOST_BLOCKS = 400
 EVERY_ORDER_DEVICES = 5
 EVERY_SHARING = 10  # up to this many ways to share a microbatch, all are tried
 
@@ -33,13 +32,12 @@ _FINALISTS = 6
 Choices = Callable[[Ranks], Iterator[Ranks]]
 
 
-def check_size(devices: int, blocks: int = 0) -> None:
-    """Raises if there are too many devices or blocks for the exact planner."""
-    if devices > MOST_DEVICES or blocks > MOST_BLOCKS:
-        size = f"{devices} devices" if devices > MOST_DEVICES else f"{blocks} places to cut"
+def check_size(devices: int) -> None:
+    """Raises if there are too many devices for the exact planner."""
+    if devices > MOST_DEVICES:
         raise PlanError(
-            f"The exact planner takes up to {MOST_DEVICES} devices and {MOST_BLOCKS} places to "
-            f"cut, and there are {size}. Use planner='ecs'."
+            f"The exact planner takes up to {MOST_DEVICES} devices, and there are {devices}. "
+            "Use planner='ecs'."
         )
 
 

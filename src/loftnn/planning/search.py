@@ -26,10 +26,7 @@ _SIMULATED_PIECES = 60_000  # bounds the time that the simulator gets
 def chosen_planner(problem: Problem) -> str:
     if problem.options.planner != "auto":
         return problem.options.planner
-    small = (
-        len(problem.ranks) <= _AUTO_EXACT_DEVICES and problem.cost_model.blocks <= exact.MOST_BLOCKS
-    )
-    return "exact" if small else "ecs"
+    return "exact" if len(problem.ranks) <= _AUTO_EXACT_DEVICES else "ecs"
 
 
 def estimators_for(problem: Problem) -> Iterator[list[Estimator]]:
