@@ -76,7 +76,7 @@ def start(name, model_name, cluster, setting, processes):
             stages = [loftnn.Stage(0, ranks, [member.speed for member in cluster.members])]
         order, options = ranks, loftnn.Plan(stages, rest[0], channels_last=True)
     if tuple(order) not in processes:
-        processes[tuple(order)] = System(model_name, list(order))
+        processes[tuple(order)] = System(lambda: systems.workload(model_name), list(order))
     system = processes[tuple(order)]
     return system, system.build(
         *{

@@ -13,6 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compr
 
 import loftnn
 from loftnn.recipes.gpt import GPT, SIZES, next_character_loss
+from loftnn.trees import map_tensors
 
 ROWS = 48
 # Page faults are erratic in a virtual machine, so every system keeps the memory that it frees.
@@ -70,12 +71,16 @@ def adamw(parameters):
     return torch.optim.AdamW(parameters, fused=True)
 
 
+def call(model, inputs):
+    return model(**inputs) if isinstance(inputs, dict) else model(inputs)
+
+
 def plain_step(model, batch, loss_fn):
-    optimizer = adamw(model.parameters())
+    optimizer = adamw(p for p in model.parameters() if p.requires_grad)
 
     def step():
         optimizer.zero_grad()
-        loss_fn(model(batch[0]), batch[1]).backward()
+        loss_fn(call(model, batch[0]), batch[1]).backward()
         optimizer.step()
 
     return step
@@ -91,7 +96,7 @@ def ddp(work, fp16):
     )
     if fp16:
         model.register_comm_hook(None, fp16_compress_hook)
-    own = [part.chunk(dist.get_world_size())[dist.get_rank()] for part in work.batch]
+    own = map_tensors(lambda x: x.chunk(dist.get_world_size())[dist.get_rank()], work.batch)
     return plain_step(model, own, work.loss_fn)
 
 

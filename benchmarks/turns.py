@@ -9,18 +9,20 @@ import os
 import time
 
 import torch.distributed as dist
-from systems import workload
 
 _ports = itertools.count(29600)
 
 
 class System:
-    """Every device makes the same calls. In its process group, the devices are in `order`."""
+    """Every device makes the same calls. In its process group, the devices are in `order`.
 
-    def __init__(self, model_name, order):
+    `workload` is a function that loads the model and its batch.
+    """
+
+    def __init__(self, workload, order):
         self._pipe, theirs = multiprocessing.Pipe()
         self._process = multiprocessing.get_context("fork").Process(
-            target=_serve, args=(theirs, model_name, order, next(_ports)), daemon=True
+            target=_serve, args=(theirs, workload, order, next(_ports)), daemon=True
         )
         self._process.start()
         theirs.close()
@@ -42,7 +44,7 @@ class System:
         return self._pipe.recv()
 
 
-def _serve(pipe, model_name, order, port):
+def _serve(pipe, workload, order, port):
     device = int(os.environ["RANK"])
     store = dist.TCPStore(os.environ["MASTER_ADDR"], port, len(order), is_master=device == 0)
     os.environ["RANK"] = str(order.index(device))
@@ -56,7 +58,7 @@ def _serve(pipe, model_name, order, port):
             step = None
             gc.collect()
             with contextlib.redirect_stdout(io.StringIO()):
-                step = first(workload(model_name), *arguments)
+                step = first(workload(), *arguments)
                 step()
             answer = [step.trainer.plan if hasattr(step, "trainer") else None]
         else:

@@ -123,17 +123,18 @@ def windows():
     with wide_trainer(2) as trainer:
         if RANK == 0:
             train_until(trainer, lambda: trainer.steps > 5)  # before any contact
-            frames, take = [], Link._take
+            frames, take, was_cut = [], Link._take, threading.Event()
 
             def counted(link, slot, header):
                 take(link, slot, header)
                 frames.append(link._frames_received)
                 if len(frames) == 4:
                     inflict("cut 0 1")
+                    was_cut.set()
 
             Link._take = counted
             inflict("mend 0 1")
-            train_until(trainer, lambda: frames and not in_contact(trainer, 1))
+            train_until(trainer, lambda: was_cut.is_set() and not in_contact(trainer, 1))
             assert clock(trainer)[1] == 0
             inflict("mend 0 1")
             train_until(trainer, lambda: clock(trainer)[1])
