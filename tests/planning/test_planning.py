@@ -154,7 +154,7 @@ def test_when_nothing_fits_the_error_says_what_is_short_and_what_would_help(plan
 
 
 def test_exact_refuses_a_large_cluster_and_points_to_ecs():
-    with pytest.raises(PlanError, match="up to 10 devices.*there are 11 devices.*'ecs'"):
+    with pytest.raises(PlanError, match="up to 10 devices.*there are 11.*'ecs'"):
         exact.check_size(11)
 
 

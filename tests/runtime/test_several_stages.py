@@ -161,3 +161,27 @@ def test_compression_works_on_the_way_out_and_back():
             trainer_for(task, returning(), compression="int8"),
         )
         check_step(task, trainer, twin, rtol=0.1, atol=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_compiled_model_runs_compiled_in_every_stage(in_place):
+    @on_ranks(2)
+    def results(rank):
+        task, runs = build(models.gpt2, 6), []
+        twin = copy.deepcopy(task.model)
+
+        def backend(module, _examples):
+            return lambda *values: runs.append(module) or module(*values)
+
+        if in_place:
+            task.model.compile(backend=backend)
+        else:
+            task.model = torch.compile(task.model, backend=backend, fullgraph=True)
+        stages = [Stage(0, [0]), Stage("transformer.h.1", [1], budget=0), Stage("lm_head", [0])]
+        with trainer_for(task, Plan(stages, 2)) as trainer:
+            found = [check_step(task, trainer, twin) for _ in range(2)][-1]
+        assert len(set(runs)) >= 2 - rank and len(runs) >= 8
+        return found
+
+    assert_covered(results)

@@ -102,7 +102,7 @@ class PipelineParallel(_Pipelined):
             starts, ranks = _starts(pipeline_config.split_points), self._size
             if len(starts) == 1 and ranks > 1:
                 options = PlanOptions(num_microbatches=self._microbatches, parallelism="pipeline")
-                plan = self._planner.plan(options)
+                plan = self._planner.log(self._planner.plan(options))
             elif len(starts) == ranks:
                 plan = Plan(
                     [Stage(start, [n]) for n, start in enumerate(starts)], self._microbatches
@@ -153,7 +153,7 @@ class HybridPipelineParallel(_Pipelined):
                 f"{self._size} ranks, or none."
             )
         options = PlanOptions(self._algorithm, self._microbatches, use_ambp=use_ambp)
-        plan = self._computed = self._planner.plan(options, row_limits=limits)
+        plan = self._computed = self._planner.log(self._planner.plan(options, row_limits=limits))
         cost_model = self._planner.cost_model
         rows = self._planner.workload.rows // self._microbatches
         assert cost_model is not None

@@ -32,6 +32,7 @@ class Drift:
         self._predicted, self._usual, self._pause = predicted_seconds, math.nan, 0
         self._window: list[float] = []
         self._warming = _WARMING_STEPS
+        self.step_seconds = predicted_seconds  # as last seen, for the sample's rows
 
     def is_due(self, seconds: float, scale: float) -> bool:
         """Whether to measure after this step. `scale` is the sample's rows over the step's."""
@@ -43,6 +44,7 @@ class Drift:
         if len(self._window) < _WINDOW_STEPS or seconds * len(self._window) < _WINDOW_SECONDS:
             return False
         now, self._window = min(self._window), []  # a snapshot or a passing load slows only some
+        self.step_seconds = now
         if math.isnan(self._usual):
             self._usual = min(now, self._predicted) if now > _PREDICTABLE_SECONDS else now
         drifted = not 1 / _DRIFT < now / self._usual < _DRIFT
@@ -56,11 +58,16 @@ class Drift:
         self._checked_at, self._check_seconds = self.trained_seconds, seconds
         self._pause = min(max(_FIRST_PAUSE, 2 * self._pause), _LONGEST_PAUSE // 2)
 
-    def repays(self, now_seconds: float, new_seconds: float, move_seconds: float) -> bool:
-        """Whether the move pays, if the run lasts as long again (the ski rental problem)."""
+    def repays(
+        self, now_seconds: float, new_seconds: float, move_seconds: float, measured: bool = False
+    ) -> bool:
+        """Whether the move pays, if the run lasts as long again (the ski rental problem).
+
+        Unless both times were `measured` in turn, a small gain does not count.
+        """
         gain = 1 - new_seconds / now_seconds
         horizon = max(_LEAST_HORIZON_SECONDS, self.trained_seconds)
-        return gain > _LEAST_GAIN and gain * horizon > move_seconds
+        return (measured or gain > _LEAST_GAIN) and gain * horizon > move_seconds
 
 
 def move_seconds(old: Plan, new: Plan, cost_model: CostModel) -> float:

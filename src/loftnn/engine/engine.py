@@ -12,6 +12,7 @@ from loftnn.engine.modes import Modes
 from loftnn.engine.optimizer import LocalOptimizer
 from loftnn.engine.planner import Planner, with_global_ranks, with_group_ranks
 from loftnn.engine.progress import Progress
+from loftnn.engine.rehearsal import against_one_device
 from loftnn.errors import InputError
 from loftnn.graph.capture import CaptureCache
 from loftnn.plan import Plan, PlanOptions, Stage
@@ -141,6 +142,9 @@ class Engine:
             plan = Plan([Stage(0, [0])], microbatches, compression=requested.compression)
         else:
             plan = self.planner.plan(requested, factory)
+            if verdict := against_one_device(plan, self.planner, requested):
+                plan = verdict.plan
+            self.planner.log(plan)
         checked = check_plan(plan, self.planner)
         self.model.place(checked.programs.holders)
         self.apply_plan(checked)

@@ -49,10 +49,13 @@ class Planner:
         optimizer: OptimizerFactory | None = None,
         row_limits: Sequence[int] = (),
     ) -> Plan:
-        """Measures, searches, and logs the plan's explanation."""
+        """Measures, and searches."""
         # A script's own code may count on its parameters' layout.
         self.measure(options, optimizer, False if self._own_loop else None)
-        plan = self.search(self.problem(options, row_limits))
+        return self.search(self.problem(options, row_limits))
+
+    def log(self, plan: Plan) -> Plan:
+        """Logs the plan's explanation on the lowest rank."""
         if self.job.rank == 0:
             log.info("%s", plan.explanation)
         return plan

@@ -11,6 +11,7 @@ from loftnn.engine.drift import Drift, move_seconds
 from loftnn.engine.engine import Engine
 from loftnn.engine.hooks import StepHook
 from loftnn.engine.planner import planning_rank
+from loftnn.engine.rehearsal import Verdict, against_one_device
 from loftnn.errors import InputError
 from loftnn.plan import Plan, PlanOptions
 from loftnn.planning.cost_model import Problem
@@ -20,6 +21,8 @@ from loftnn.state.transfer import parts_of
 from loftnn.units import format_seconds
 
 log = logging.getLogger("loftnn")
+
+_MISSED = 1.2
 
 
 class Replanner(StepHook):
@@ -58,17 +61,28 @@ class Replanner(StepHook):
         now, then, pays = self._weigh(drift, old, new, problem)
         if pays:  # the plan was made to fit that reading, noise included, so take another
             now, then, pays = self._weigh(drift, old, new, self._measure()[1])
+        text = "Speeds or links have changed. A new plan takes %s a step, in the place of %s."
+        if not pays and (verdict := self._question(drift, old)):
+            new, now, then = verdict.plan, verdict.questioned_seconds, seconds_of(verdict.plan)
+            pays = drift.repays(now, then, move_seconds(old, new, problem.cost_model), True)
+            text = "One device alone takes %s a step, and the plan took %s. Training moves there."
         with engine.job.call("ending the measuring") as call:
             drift.checked(call.exchange(time.perf_counter() - start)[0])
         engine.plan = replace(engine.plan, predicted_step_seconds=now)
         if pays and self._move_to(replace(new, predicted_step_seconds=then)):
             drift.expect(then)
             if engine.job.rank == 0:
-                text = (
-                    "Speeds or links have changed. A new plan takes %s a step, in the place of %s."
-                )
                 log.warning(text, format_seconds(then), format_seconds(now))
                 log.info("%s", new.explanation)
+
+    def _question(self, drift: Drift, plan: Plan) -> Verdict | None:
+        """If the steps take much longer than predicted, tries whether one device is quicker."""
+        engine = self._engine
+        if drift.step_seconds < _MISSED * seconds_of(engine.plan):
+            return None
+        seen = replace(plan, predicted_step_seconds=drift.step_seconds)
+        with engine.first_modes.applied(engine.model):
+            return against_one_device(seen, engine.planner, self._options)
 
     def _measure(self) -> tuple[bool, Problem]:
         """Tells whether much has changed since the last reading, and what to plan for now."""

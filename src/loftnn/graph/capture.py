@@ -109,20 +109,20 @@ class CaptureCache:
         if key not in self._outlines:
             if len(self._outlines) >= _KEPT_CAPTURES:
                 del self._outlines[next(iter(self._outlines))]
-            stand_ins = StandIns(self.state, self.device)
-            trials = [run_trial(stand_ins, batch, rows) for rows in _trial_rows(batch)]
-            self._outlines[key] = ModelOutline.of(trials)
+            if capture := self._kept_for(batch):
+                self._outlines[key] = capture.outline
+            else:
+                stand_ins, counts = StandIns(self.state, self.device), _trial_rows(batch)
+                trials = [run_trial(stand_ins, batch, rows, brief=True) for rows in counts]
+                self._outlines[key] = ModelOutline.of(trials)
         return self._outlines[key]
 
     def for_batch(self, batch: Batch) -> Capture:
         """A capture that does what the model does on the whole of `batch`, cached if possible."""
+        if capture := self._kept_for(batch):
+            return capture
         context = self._context(batch)
         related = [capture for capture in self._kept if capture.context == context]
-        for capture in reversed(related):
-            if capture.accepts(batch) and not self._changed(capture):
-                self._kept.remove(capture)
-                self._kept.append(capture)
-                return capture
         for module in self._changed(related[-1]) if related else ():
             if not list(module.children()) and module is not self.state.model:
                 self._changing_modules[module] = "its attributes change between steps"
@@ -138,6 +138,15 @@ class CaptureCache:
                 stacklevel=2,
             )
         return capture
+
+    def _kept_for(self, batch: Batch) -> Capture | None:
+        context = self._context(batch)
+        for capture in reversed(self._kept):
+            if capture.context == context and capture.accepts(batch) and not self._changed(capture):
+                self._kept.remove(capture)
+                self._kept.append(capture)
+                return capture
+        return None
 
     def _context(self, batch: Batch) -> _Context:
         modes = tuple(self.state.train_modes())

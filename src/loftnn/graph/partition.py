@@ -70,11 +70,12 @@ class Partition:
     """A graph cut into stages that begin at the layers in `starts`.
 
     `code(stage)` gives a stage's `StageCode`, `crossings` the values that go between each pair of
-    stages, and `state_used` the names of each stage's parameters and buffers.
+    stages, and `state_used` the names of each stage's parameters and buffers. Code that is
+    `compiled` goes through the model's `torch.compile`, and swaps no operation.
     """
 
-    def __init__(self, graph: Graph, starts: Sequence[int]) -> None:
-        self.graph, self.starts = graph, list(starts)
+    def __init__(self, graph: Graph, starts: Sequence[int], compiled: bool = False) -> None:
+        self.graph, self.starts, self.compiled = graph, list(starts), compiled
         self._order = {node: place for place, node in enumerate(graph.nodes)}
         own: list[list[Node]] = [[] for _ in starts]
         for node in graph.nodes:
@@ -126,7 +127,10 @@ class Partition:
         leaving = (crossing for (source, _), crossing in self.crossings.items() if source == stage)
         sent = list(dict.fromkeys(itertools.chain.from_iterable(leaving)))
         outputs = self.graph.outputs if stage == len(self.starts) - 1 else []
-        function = generate([*received, *sources], body, [*sent, *outputs], DEFERRABLE_OPS)
+        compiler = self.graph.state.compile if self.compiled else None
+        swappable = set() if compiler else DEFERRABLE_OPS
+        function = generate([*received, *sources], body, [*sent, *outputs], swappable)
+        function = compiler(function) if compiler else function
         repeatable = all(map(self.graph.is_repeatable, [*sources, *body]))
         written = self.state_used[stage] & self.graph.written_state
         return StageCode(

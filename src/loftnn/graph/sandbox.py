@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from loftnn.graph import randomness
 from loftnn.graph.state import ModelState
 
+_PLAIN_CONTAINERS = frozenset((dict, OrderedDict, list, set))
+
 
 class StandIns:
     """Dummy parameters, which are the same on every rank, whichever real weights it still holds.
@@ -85,15 +87,18 @@ def _new_pool(dtype: torch.dtype, halvings: int, size: int) -> Tensor:
 def substituted(state: ModelState, tensors: Mapping[str, Tensor]) -> Iterator[None]:
     """Swaps `tensors` into the model by name, and restores every module afterwards.
 
-    The modules also get copies of their containers and generators. So hooks that are added, and
-    attributes that are set, are gone afterwards.
+    That covers their containers and generators too. So hooks that are added, and attributes that
+    are set, are gone afterwards.
     """
     others: dict[int, Any] = {id(state[name]): tensor for name, tensor in tensors.items()}
 
+    empty: list[Any] = []
+
     def stand_in(value: Any) -> Any:
-        if id(value) not in others and isinstance(value, (dict, list, set)):
-            quick = type(value) in (dict, OrderedDict, list, set)
-            copied = others[id(value)] = value.copy() if quick else copy.copy(value)
+        if type(value) in _PLAIN_CONTAINERS and not value:  # most are, and copying them is slow
+            empty.append(value)
+        elif id(value) not in others and isinstance(value, (dict, list, set)):
+            copied = others[id(value)] = copy.copy(value)
             if isinstance(copied, (dict, list)):
                 for key in list(copied) if isinstance(copied, dict) else range(len(copied)):
                     if isinstance(copied[key], Tensor):
@@ -111,4 +116,6 @@ def substituted(state: ModelState, tensors: Mapping[str, Tensor]) -> Iterator[No
         for module, attributes in originals.items():
             vars(module).clear()
             vars(module).update(attributes)
+        for container in empty:
+            container.clear()
         others.clear()  # `stand_in` refers to itself, and would keep the tensors until a collection

@@ -1,7 +1,9 @@
 """A model's tensors by name, with tied ones counted once."""
 
 import hashlib
-from collections.abc import Hashable, Iterable
+import inspect
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +29,13 @@ def settings_of(module: nn.Module) -> dict[str, Hashable]:
     return found
 
 
+def _compiler_of(model: nn.Module) -> Callable[[Any], Any] | None:
+    """What compiles a function with the options that the model was compiled with, if it was."""
+    if compiled_in_place := model._compiled_call_impl:  # by `model.compile()`
+        return inspect.getclosurevars(compiled_in_place).nonlocals.get("self", torch.compile)  # type: ignore[no-any-return]
+    return vars(model).get("dynamo_ctx")
+
+
 class ModelState:
     """Looks up a model's parameters and buffers, each by the first name that it has.
 
@@ -38,6 +47,7 @@ class ModelState:
             raise InputError(f"model must be a torch.nn.Module, not {type(given).__name__}.")
         self.given = given
         self.model = model = dict(given.named_children()).get("_orig_mod", given)
+        self.compile = _compiler_of(given)
         self.channels_last = False  # how parameters with four dimensions are to be stored
         self.slices: dict[str, nn.Parameter] = {}  # this rank's rows of sharded parameters
         self.modules: dict[str, nn.Module] = dict(model.named_modules())

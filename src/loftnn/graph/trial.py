@@ -1,5 +1,6 @@
 """One eager run on a few rows, to number the layers and to find what a graph would lose."""
 
+import contextlib
 import inspect
 import math
 import operator
@@ -108,19 +109,24 @@ def reached_by_backward(outputs: Sequence[Any], tensors: dict[str, Tensor]) -> s
     return reached
 
 
-def run_trial(stand_ins: StandIns, batch: Batch, rows: int) -> Trial:
-    """Runs the model once on stand-in weights, with `batch` resized to `rows`."""
-    state = stand_ins.state
+def run_trial(stand_ins: StandIns, batch: Batch, rows: int, brief: bool = False) -> Trial:
+    """Runs the model once on stand-in weights, with `batch` resized to `rows`.
+
+    A `brief` trial records only the calls of the model itself and of its BatchNorms.
+    """
+    state, names = stand_ins.state, stand_ins.state.module_names
+    if brief:
+        names = {m: n for m, n in names.items() if m is state.model or isinstance(m, BATCH_NORMS)}
     with stand_ins.installed() as tensors:
         before = {name: state[name].clone() for name in state.buffers}
         inputs = batch.resized(rows, stand_ins.device)  # the model may write to these
         log = StepLog([*tensors.values(), *inputs.tensors])
         trial = Trial(batch.resized(rows, stand_ins.device), tensors, log)
-        observer = _Observer(trial, state.module_names, tensors)
+        observer = _Observer(trial, names, tensors)
         with (
             watch_functions(observer.around_function, observer.on_new_function),
             without_saving(),
-            observer,
+            contextlib.nullcontext() if brief else observer,
         ):
             trial.output = inputs.call_model(state.model)
         observer.check_late_changes()

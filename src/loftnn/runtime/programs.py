@@ -128,7 +128,8 @@ class Programs:
         return self._programs[capture], lambda: capture.outline
 
     def _lay_out(self, graph: Graph, rows: int) -> Program:
-        partition = Partition(graph, translate_starts(graph, self._base, self._starts))
+        compiled = not any(self._sharded[stage] for stage in self.stages)  # shards need swaps
+        partition = Partition(graph, translate_starts(graph, self._base, self._starts), compiled)
         # One row is one piece, whatever the shares are.
         check_cuts(partition, [shares if rows > 1 else [1] for shares in self._shares])
         for layer in raw_layers(graph) if self._private else ():

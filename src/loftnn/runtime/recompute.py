@@ -26,7 +26,9 @@ class RecomputingCode:
         edges = {edge for segment in segments for edge in (segment.start, segment.stop)}
         inner = sorted(n for n in edges if first < n < end and n not in graph.blocked_cuts)
         finer = Partition(
-            graph, [*partition.starts[: stage + 1], *inner, *partition.starts[stage + 1 :]]
+            graph,
+            [*partition.starts[: stage + 1], *inner, *partition.starts[stage + 1 :]],
+            partition.compiled,
         )
         self._parts = []
         for number, start in enumerate([first, *inner]):

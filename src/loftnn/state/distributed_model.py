@@ -33,6 +33,11 @@ class DistributedModel:
         # A digest of state that the script loaded, until the replicas have compared theirs.
         self.loaded: str | None = None
         self._warning: Any = None
+        for module in state.modules.values():
+            # transformers picks kernels in `train` and `eval` for the device of the first
+            # parameter, which may be another rank's. This is how it is told of offloaded ones.
+            if hasattr(type(module), "kernels_mode"):
+                vars(module)["_kernels_device"] = job.device
         remedy = "Build the same model on every rank."
         with self.starting(), job.call("wrapping a model", state.describe(), remedy) as call:
             self.seed: int = call.exchange(randomness.callers_seed())[0]
