@@ -1,7 +1,6 @@
 """Splitting backward: the gradients of inputs now, and those of weights later."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -19,15 +18,18 @@ _Use = tuple[Any, Tensor, Tensor]  # of a weight: how, the output's gradient, an
 _CONVOLUTION_DEFAULTS: list[Any] = [[1], [0], [1], 1]  # stride, padding, dilation, groups
 
 
-@dataclass(frozen=True)
-class _Table:
-    """How a lookup uses its weight: the row of `padding` gets no gradient."""
-
-    padding: int = -1
+def swap_lookups(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    """The `swap` that defers nothing. It only spares an embedding the filling of a whole table."""
+    if operation is aten.embedding.default and not kwargs:
+        weight, indices, *options = args
+        # It must be neither scaled nor sparse, and on a GPU the sums would come in any order.
+        if not any(options[1:]) and weight.is_cpu and _can_defer(weight):
+            return _Lookup.apply(weight, indices, options[0] if options else -1)
+    return operation(*args, **kwargs)
 
 
 class DeferredGradients:
-    """Postpones the weight gradients of linear layers, convolutions and lookups until `run`.
+    """Postpones the weight gradients of linear layers and convolutions until `run`.
 
     Pass `swap` to a stage's forward pass. Its backward pass then leaves here what those gradients
     need.
@@ -39,10 +41,7 @@ class DeferredGradients:
     def swap(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
         """Runs one of `DEFERRABLE_OPS`, and defers its weight gradient where that is safe."""
         if operation is aten.embedding.default:
-            weight, indices, *options = args
-            if kwargs or any(options[1:]) or not _can_defer(weight):  # scaled, or sparse
-                return operation(*args, **kwargs)
-            return _Lookup.apply(weight, indices, _Table(*options[:1]), self._pending)
+            return swap_lookups(operation, *args, **kwargs)
         transposed = operation is aten.addmm.default
         padded: list[Any] = [*args, None]
         bias, x, weight = padded[:3] if transposed else [padded[2], *padded[:2]]
@@ -104,12 +103,9 @@ def _joined(uses: list[_Use], weight: Tensor) -> list[_Use]:
 
 
 def _add_gradient(weight: Tensor, config: Any, gradient: Tensor, x: Tensor) -> None:
-    if not isinstance(config, bool):
-        if isinstance(config, _Table):
-            result = aten.embedding_dense_backward(gradient, x, len(weight), config.padding, False)
-        else:
-            mask = [False, True, False]
-            result = aten.convolution_backward(gradient, x, weight, None, *config, mask)[1]
+    if isinstance(config, tuple):
+        mask = [False, True, False]
+        result = aten.convolution_backward(gradient, x, weight, None, *config, mask)[1]
         if weight.grad is not None:
             weight.grad += result
         elif result.stride() == weight.stride():
@@ -126,19 +122,23 @@ def _add_gradient(weight: Tensor, config: Any, gradient: Tensor, x: Tensor) -> N
 
 
 class _Lookup(torch.autograd.Function):
-    """An embedding whose backward only appends to `pending`, in place of filling a whole table."""
+    """An embedding whose backward adds its rows to the table's `.grad`, once there is one."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, indices: Tensor, table: _Table, pending: Any) -> Any:
+    def forward(ctx: Any, weight: Tensor, indices: Tensor, padding: int) -> Any:
         ctx.save_for_backward(indices)
-        ctx.table, ctx.pending, ctx.weight = table, pending, weight
+        ctx.weight, ctx.padding = weight, padding
         return aten.embedding(weight, indices).detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        use = (ctx.table, gradient.clone(), *ctx.saved_tensors)
-        ctx.pending.setdefault(ctx.weight, []).append(use)
-        return None, None, None, None
+        (indices,), weight, padding = ctx.saved_tensors, ctx.weight, ctx.padding
+        if weight.grad is None or weight.grad.is_sparse:
+            table = aten.embedding_dense_backward(gradient, indices, len(weight), padding, False)
+            return table, None, None
+        counted = indices != padding
+        weight.grad.index_add_(0, indices[counted], gradient[counted])
+        return None, None, None
 
 
 class _InputGrads(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """A model as a sequence of blocks that can run one at a time."""
 
+import bisect
 import functools
 import math
 from collections import defaultdict
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from loftnn.cluster import Array
 from loftnn.graph.flow import TransferMode
 from loftnn.graph.graph import Graph
 from loftnn.graph.inputs import Batch
@@ -64,6 +66,19 @@ class Blocks:
         """For each block, whether it may run a second time in backward."""
         partition = self._partition
         return [partition is not None and partition.code(n).repeatable for n in range(len(self))]
+
+    def weight_bytes(self) -> Array:
+        """Each block's bytes of parameters, and of those that train, less its lookups' tables."""
+        tables = [set[str]() for _ in self.starts]
+        for node in self.graph.nodes if self.graph else ():
+            if self.graph and node.target is torch.ops.aten.embedding.default:
+                block = bisect.bisect_right(self.starts, node.layer) - 1
+                tables[block] |= self.graph.state_of(node.args[0])
+        sizes, parameters = np.zeros((2, len(self))), set(self.state.parameters)
+        for block, used in enumerate(self.state_used):
+            for weight in map(self.state.__getitem__, parameters & used - tables[block]):
+                sizes[:, block] += weight.nbytes, weight.nbytes * weight.requires_grad
+        return sizes
 
     def received(self, block: int) -> list[Node]:
         """The values that a block takes from earlier blocks."""

@@ -15,7 +15,7 @@ from loftnn.measure.blocks import Blocks
 from loftnn.measure.devices import kind_of
 from loftnn.planning.costs import Timings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 def cache_file(blocks: Blocks, least_rows: int, most_rows: int) -> Path:

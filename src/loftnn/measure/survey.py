@@ -219,7 +219,8 @@ def _profile_within(target: MeasurementTarget, sizes: BlockMemory, limit_bytes: 
     if blocks.device.type == "cpu":
         # Stand-ins stay in the processor's cache. Real weights come from memory for each piece,
         # and their gradients go there and back.
-        fetched = np.stack([sizes.parameters, sizes.parameters, 2 * sizes.trainable])
+        read, trained = blocks.weight_bytes()
+        fetched = np.stack([read, read, 2 * trained])
         found = replace(found, seconds=found.seconds + _MEMORY_SECONDS_PER_BYTE * fetched)
     speed = measure_speed(blocks, found, sizes, available, work_clock) or 1
     return replace(found, seconds=found.seconds / speed)
