@@ -14,6 +14,7 @@ from reference import (
     assert_covered,
     assert_same_gradients,
     backward,
+    check_step,
     forward,
     owned,
     plan_of,
@@ -176,12 +177,49 @@ def test_a_planned_run_sends_no_raw_input(tmp_path):
                     trainer.follow()
                 else:
                     trainer.step(*own), trainer.evaluate(*own), trainer.predict(own[0])
-                assert [sorted(stage.ranks) for stage in trainer.plan.stages] == [[0, 1], [2]]
+                assert [sorted(s.ranks) for s in trainer.plan.stages[:2]] == [[0, 1], [2]]
             values = [value.numpy().tobytes() for value in task.inputs.flatten()]
             found.append(any(value in message for value in values for message in sent))
         return found
 
     assert leaks == [[False, True], [False, True], [False, False]]  # the second plan is the control
+
+
+def weak_rank_with_data(folder):
+    devices = '[[device]]\nname = "weak"\nspeed = 1e-4\n[[device]]\nname = "strong"\nspeed = 1e-2\n'
+    (folder / "cluster.toml").write_text(devices)
+    return loftnn.Cluster.load(folder / "cluster.toml")
+
+
+@pytest.mark.slow
+def test_a_hugging_face_model_is_cut_and_neither_its_text_nor_its_targets_travel(tmp_path):
+    options = loftnn.PlanOptions(cluster=weak_rank_with_data(tmp_path))
+
+    @on_ranks(2)
+    def _(rank):
+        task, sent, send = build(models.gpt2), [], Link.send
+        twin = copy.deepcopy(task.model)
+        Link.send = lambda link, stamp, data: (
+            sent.append(data.numpy().tobytes()),
+            send(link, stamp, data),
+        )
+        with local_trainer(task, None if rank else (task.inputs, task.targets), options) as trainer:
+            assert [stage.ranks for stage in trainer.plan.stages] == [(0,), (1,), (0,)]
+            if rank:
+                return trainer.follow()
+            check_step(task, trainer, twin)
+        rows = [row.numpy().tobytes() for row in (*task.inputs["input_ids"], *task.targets)]
+        assert sent and not any(row in message for row in rows for message in sent)
+
+
+def test_a_plan_that_has_to_move_the_targets_comes_with_a_warning(tmp_path):
+    options = loftnn.PlanOptions(cluster=weak_rank_with_data(tmp_path), parallelism="pipeline")
+
+    @on_ranks(2)
+    def _(rank):
+        task = build(models.mlp)
+        with pytest.warns(UserWarning, match="the targets travel to rank 1"):
+            local_trainer(task, None if rank else (task.inputs, task.targets), options).close()
 
 
 def test_a_planners_plan_that_would_move_inputs_is_refused():

@@ -1,13 +1,15 @@
 """Real processes are killed, and the run ends with an unbroken one's weights."""
 
+import copy
 import os
 import signal
 import time
 
+import models
 import pytest
 import torch
 from ranks import on_ranks, wait_for_file
-from reference import plan_of
+from reference import TOLERANCE, backward, plan_of, sgd, trainer_for
 from tiers import slow
 from unbroken import assert_unbroken, batch, by_hand, new_trainer, pipeline, train
 
@@ -51,6 +53,25 @@ def test_the_survivors_of_a_kill_end_with_the_same_weights(victim, moment):
             assert trainer.ranks == sorted({0, 1, 2} - {victim}) and trainer.optimizer is optimizer
             assert {r for stage in trainer.plan.stages for r in stage.ranks} <= set(trainer.ranks)
             assert_unbroken(trainer, losses, by_hand=by_hand)
+
+
+@pytest.mark.parametrize("victim", [0, slow(1)], ids=["with two stages", "with one"])
+def test_a_returning_plan_with_tied_weights_has_the_same_gradients_across_a_kill(victim):
+    @on_ranks(3, dying=[victim])
+    def _(rank):
+        task = models.build(models.tied, 13)
+        stages = [Stage(0, [0, 2], [3, 1]), Stage("blocks.1", [1]), Stage("norm", [0, 2], [1, 2])]
+        twin = copy.deepcopy(task.model)
+        with trainer_for(task, Plan(stages, 3), recovery=Recovery(2)) as trainer:
+            for step, rows in enumerate([13, 13, 5, 13, 13, 2]):
+                if (rank, step) == (victim, 3):
+                    die_after(Link, "_take")
+                twin.zero_grad()
+                expected = backward(task, twin, *(own := models.tokens(rows)))
+                sgd(twin.parameters()).step()
+                assert trainer.step(*own) == pytest.approx(expected, rel=1e-9)
+            assert victim not in trainer.ranks
+            torch.testing.assert_close(trainer.state_dict(), dict(twin.state_dict()), **TOLERANCE)
 
 
 @pytest.mark.parametrize(("first", "second"), [(1, 0), slow(0, 2), slow(2, 3)])

@@ -5,6 +5,7 @@ import models
 import pytest
 import reference
 import torch
+import transformers
 from ranks import on_ranks
 from reference import assert_covered, assert_same_gradients, backward, prepare, wrapper_for
 from tiers import quick_only
@@ -95,3 +96,19 @@ def test_training_evaluation_and_prediction_match_one_process(maker):
         torch.testing.assert_close(*(getattr(o, "logits", o) for o in (outputs, expected)))
         torch.testing.assert_close(trainer.state_dict(), twin.state_dict(), **reference.TOLERANCE)
         assert task.model.training and trainer.steps == 2
+
+
+@pytest.mark.slow
+def test_a_loaded_hugging_face_model_can_change_its_mode_after_it_is_cut(tmp_path):
+    models.build(models.llama).model.save_pretrained(tmp_path)
+
+    @on_ranks(2)
+    def _(rank):
+        task = models.build(models.llama)
+        task.model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).train()
+        expected = backward(task, copy.deepcopy(task.model))
+        with reference.trainer_for(task, reference.plan_of([9], [[1], [1]], 2)) as trainer:
+            task.model.eval()
+            assert trainer.evaluate(task.inputs, task.targets) == pytest.approx(expected)
+            task.model.train()
+            assert trainer.step(task.inputs, task.targets) == pytest.approx(expected)

@@ -93,7 +93,7 @@ def test_batches_of_other_sizes_use_each_row_once_and_are_not_captured_again_and
         twin, trainer = copy.deepcopy(task.model), trainer_for(task, plan_of([9], [[2, 1], [1]], 4))
         for rows, length in [(24, 8), (5, 8), (1, 8), (24, 11), (2, 5), (7, 16), (1, 8), (24, 3)]:
             check_step(task, trainer, twin, *models.tokens(rows, length))
-        assert len(exports) == 3  # the first, one for a single row, and one for any length
+        assert len(exports) == 2  # the first, and one for a single row
 
 
 def test_a_short_last_batch_leaves_batch_norm_pieces_that_it_can_use():

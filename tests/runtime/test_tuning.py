@@ -88,3 +88,23 @@ def test_ranks_that_share_a_host_share_its_cores():
         return torch.get_num_threads()
 
     assert threads == [max(1, len(usable_cores()) // 2)] * 2
+
+
+@pytest.mark.parametrize("deferred", [0, 3])
+def test_gradients_that_are_added_in_place_reach_replicas_and_leave_out_padding(deferred):
+    @on_ranks(3)
+    def results(rank):
+        torch.manual_seed(0)
+        table, wide = nn.Embedding(50, 400, padding_idx=3), nn.Linear(400, 400)
+        head = nn.Linear(400, 50, bias=False)
+        head.weight = nn.init.normal_(table.weight, std=0.05)
+        model = nn.Sequential(table, wide, nn.Tanh(), nn.Linear(400, 400), wide, nn.Tanh(), head)
+        task = models.Task(model.double(), *models.tokens(12), models.next_character_loss)
+        assert (task.inputs == 3).any()
+        stages = [
+            loftnn.Stage(start, ranks, deferred=deferred)
+            for start, ranks in [(0, [0, 1]), (3, [2]), (4, [0, 1])]
+        ]
+        return check_training(task, loftnn.Plan(stages, 3))
+
+    assert_covered(results)

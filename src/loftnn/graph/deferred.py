@@ -1,4 +1,4 @@
-"""Splitting backward: the gradients of inputs now, and those of weights later."""
+"""Computing the gradients of weights: later than those of inputs, or straight into `.grad`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,17 +15,44 @@ DEFERRABLE_OPS = {
 }
 
 _Use = tuple[Any, Tensor, Tensor]  # of a weight: how, the output's gradient, and the input
+_Pending = dict[Tensor, list[_Use]]
 _CONVOLUTION_DEFAULTS: list[Any] = [[1], [0], [1], 1]  # stride, padding, dilation, groups
+_LEAST_ADDED_IN_PLACE = 1 << 17  # numbers; for a smaller matrix, autograd's own way is quicker
 
 
-def swap_lookups(operation: Any, *args: Any, **kwargs: Any) -> Any:
-    """The `swap` that defers nothing. It only spares an embedding the filling of a whole table."""
-    if operation is aten.embedding.default and not kwargs:
+def add_in_place(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    """The `swap` that defers nothing. Large matrices and tables get their gradients added in place.
+
+    Autograd would make a new tensor for each microbatch, and add that in a pass of its own.
+    """
+    return _swap(None, operation, args, kwargs)
+
+
+def _swap(pending: _Pending | None, operation: Any, args: Any, kwargs: Any) -> Any:
+    if operation is aten.embedding.default:
         weight, indices, *options = args
         # It must be neither scaled nor sparse, and on a GPU the sums would come in any order.
-        if not any(options[1:]) and weight.is_cpu and _can_defer(weight):
-            return _Lookup.apply(weight, indices, options[0] if options else -1)
-    return operation(*args, **kwargs)
+        if kwargs or any(options[1:]) or not (weight.is_cpu and _is_ours(weight)):
+            return operation(*args, **kwargs)
+        return _Lookup.apply(weight, indices, options[0] if options else -1)
+    transposed = operation is aten.addmm.default
+    padded: list[Any] = [*args, None]
+    bias, x, weight = padded[:3] if transposed else [padded[2], *padded[:2]]
+    convolution = operation is aten.conv2d.default
+    if (
+        kwargs
+        or (pending is None and (convolution or weight.numel() < _LEAST_ADDED_IN_PLACE))
+        or not (_is_ours(weight) and x.requires_grad and x.layout == torch.strided)
+        or weight.dim() != (x.dim() if convolution else 2)
+        or (bias is not None and bias.dim() != 1)
+        or torch.is_autocast_enabled(x.device.type)
+    ):
+        return operation(*args, **kwargs)
+    config: Any = transposed
+    if convolution:
+        given: list[Any] = [*args[3:], *_CONVOLUTION_DEFAULTS[len(args[3:]) :]]
+        config = (*([*pair, *pair][:2] for pair in given[:3]), False, [0, 0], given[3])
+    return _InputGrads.apply(x, weight, bias, config, pending, lambda: operation(*args))
 
 
 class DeferredGradients:
@@ -36,29 +63,11 @@ class DeferredGradients:
     """
 
     def __init__(self) -> None:
-        self._pending: dict[Tensor, list[_Use]] = {}
+        self._pending: _Pending = {}
 
     def swap(self, operation: Any, *args: Any, **kwargs: Any) -> Any:
         """Runs one of `DEFERRABLE_OPS`, and defers its weight gradient where that is safe."""
-        if operation is aten.embedding.default:
-            return swap_lookups(operation, *args, **kwargs)
-        transposed = operation is aten.addmm.default
-        padded: list[Any] = [*args, None]
-        bias, x, weight = padded[:3] if transposed else [padded[2], *padded[:2]]
-        convolution = operation is aten.conv2d.default
-        if (
-            kwargs
-            or not (_can_defer(weight) and x.requires_grad and x.layout == torch.strided)
-            or weight.dim() != (x.dim() if convolution else 2)
-            or (bias is not None and bias.dim() != 1)
-            or torch.is_autocast_enabled(x.device.type)
-        ):
-            return operation(*args, **kwargs)
-        config: Any = transposed
-        if convolution:
-            *pairs, groups = [*args[3:], *_CONVOLUTION_DEFAULTS[len(args[3:]) :]]
-            config = (*([*pair, *pair][:2] for pair in pairs), False, [0, 0], groups)
-        return _InputGrads.apply(x, weight, bias, config, self._pending, lambda: operation(*args))
+        return _swap(self._pending, operation, args, kwargs)
 
     def weights(self) -> list[Tensor]:
         """The weights whose gradients are pending, once for each use."""
@@ -69,14 +78,13 @@ class DeferredGradients:
         """Adds the pending gradients to `.grad`, and calls `done` as it finishes each weight."""
         for weight in self.weights():
             uses = self._pending.pop(weight)
-            if weight.grad is not None and weight.grad.is_sparse:
-                weight.grad = weight.grad.to_dense()
             for use in _joined(uses, weight):
                 _add_gradient(weight, *use)
             done(weight)
 
 
-def _can_defer(weight: Tensor) -> bool:
+def _is_ours(weight: Tensor) -> bool:
+    """Whether the weight gets a gradient, and nothing waits to see it pass through autograd."""
     return (
         torch.is_grad_enabled()
         and isinstance(weight, nn.Parameter)  # else another stage may wait for its gradient
@@ -103,6 +111,8 @@ def _joined(uses: list[_Use], weight: Tensor) -> list[_Use]:
 
 
 def _add_gradient(weight: Tensor, config: Any, gradient: Tensor, x: Tensor) -> None:
+    if weight.grad is not None and weight.grad.is_sparse:
+        weight.grad = weight.grad.to_dense()
     if isinstance(config, tuple):
         mask = [False, True, False]
         result = aten.convolution_backward(gradient, x, weight, None, *config, mask)[1]
@@ -144,6 +154,7 @@ class _Lookup(torch.autograd.Function):
 class _InputGrads(torch.autograd.Function):
     """An operation whose backward skips the weight's gradient, and appends it to `pending`.
 
+    Without `pending`, it adds that gradient to `.grad` at once.
     `config` is a convolution's arguments, or else whether the matrix is stored as [in, out].
     """
 
@@ -158,8 +169,11 @@ class _InputGrads(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
         x, weight = ctx.saved_tensors
-        # A copy, since autograd may hand the same memory to a parameter as its .grad.
-        ctx.pending.setdefault(ctx.weight, []).append((ctx.config, gradient.clone(), x.detach()))
+        if ctx.pending is None:
+            _add_gradient(ctx.weight, ctx.config, gradient, x)
+        else:  # a copy, since autograd may hand the same memory to a parameter as its .grad
+            use = (ctx.config, gradient.clone(), x.detach())
+            ctx.pending.setdefault(ctx.weight, []).append(use)
         if isinstance(ctx.config, tuple):
             mask = [True, False, False]
             for_x = aten.convolution_backward(gradient, x, weight, None, *ctx.config, mask)[0]

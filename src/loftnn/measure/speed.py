@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from loftnn.graph.deferred import swap_lookups
+from loftnn.graph.deferred import add_in_place
 from loftnn.graph.sandbox import StandIns
 from loftnn.measure.blocks import Blocks, Values
 from loftnn.planning.costs import BlockMemory, Timings
@@ -59,7 +59,7 @@ def measure_speed(
 def _run(blocks: Blocks, count: int, rows: int) -> None:
     live: Values = {}
     for block in range(count):
-        produced, _, ends = blocks.forward(block, rows, live, swap_lookups)()
+        produced, _, ends = blocks.forward(block, rows, live, add_in_place)()
         live = {**blocks.still_needed(live, block), **produced}
     if roots := [x for x in (*ends, *live.values()) if isinstance(x, Tensor) and x.requires_grad]:
         with torch.autocast(blocks.device.type, enabled=False):

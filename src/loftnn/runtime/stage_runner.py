@@ -15,7 +15,7 @@ from loftnn.comm.codecs import MASK_MAGNITUDE, decode, encode
 from loftnn.comm.reducer import Replicas
 from loftnn.errors import InputError
 from loftnn.graph import randomness
-from loftnn.graph.deferred import swap_lookups
+from loftnn.graph.deferred import add_in_place
 from loftnn.plan import codec_between
 from loftnn.planning.pieces import Pieces
 from loftnn.planning.schedule import WAITS_FOR, Agenda, Instruction, Op
@@ -156,7 +156,7 @@ class StageRunner:
             else:
                 assert code is not None
                 defers = (stage, microbatch) in self._deferring
-                swap = self._gradients.deferred[stage].swap if defers else swap_lookups
+                swap = self._gradients.deferred[stage].swap if defers else add_in_place
                 piece.produced, computed = code(
                     inputs.tensors,
                     piece.assemble(partition.graph),

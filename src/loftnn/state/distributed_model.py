@@ -12,6 +12,7 @@ from loftnn.comm.job import Job
 from loftnn.errors import InputError
 from loftnn.graph import randomness
 from loftnn.graph.state import ModelState
+from loftnn.progress_bar import progress
 from loftnn.runtime.ownership import Holders, Rows, whole_on
 from loftnn.state.transfer import fetch
 from loftnn.state.weights import Weights, WeightsLike
@@ -70,7 +71,7 @@ class DistributedModel:
 
     def place(self, holders: Holders) -> None:
         """Every rank calls this. Each tensor moves to its new holders, and is freed elsewhere."""
-        with self.job.call("placing the weights") as call:
+        with self.job.call("placing the weights") as call, progress("Placing the weights"):
             if self._weights:
                 self._supply(self._weights, holders)
             arrived = fetch(call, self.state, self.holders, holders)
