@@ -103,12 +103,14 @@ def test_the_tied_weight_never_travels_and_a_trace_names_each_stage(tmp_path):
     assert passes == {(0, 0), (1, 1), (0, 2)}
 
 
-def test_a_frozen_tied_weight_is_sent_once_and_again_only_when_it_is_loaded_anew():
+@pytest.mark.parametrize("same_start", [True, False])
+def test_a_frozen_tied_weight_is_sent_only_if_it_differs_or_is_loaded_anew(same_start):
     @on_ranks(2)
     def _(rank):
         task = build(models.tied)
         task.model.tokens.weight.requires_grad_(False)
         twin, size = copy.deepcopy(task.model), task.model.tokens.weight.nbytes
+        task.model.tokens.weight[7, 3] += rank and not same_start
         trainer = trainer_for(task, Plan([Stage(0, [0]), Stage("blocks.1", [1])], 2))
 
         def sendings():
@@ -117,7 +119,7 @@ def test_a_frozen_tied_weight_is_sent_once_and_again_only_when_it_is_loaded_anew
                     check_step(task, trainer, twin)
             return sum("tied" in t.tag and t.size_bytes >= size for t in trace.transfers)
 
-        assert sendings() == 1
+        assert sendings() == (not same_start)
         for write in (torch.Tensor.detach, lambda weight: weight.data):
             for model in (twin, task.model):
                 write(model.tokens.weight).mul_(0.5)

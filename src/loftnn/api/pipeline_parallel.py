@@ -74,7 +74,7 @@ class _Pipelined(Wrapper):
 
     def _apply_plan(self, plan: Plan) -> None:
         checked = check_plan(plan, self._planner)
-        self._model.place(checked.programs.holders)
+        self._model.place(checked.programs.holders, checked.programs.borrowed)
         self._executor = build_executor(checked, self._planner, self._objective)
 
 

@@ -86,6 +86,10 @@ def build_executor(checked: CheckedPlan, planner: Planner, objective: Objective)
         backend = job.backend_group(
             [groups[n] for n in sorted(set(homes_of(plan))) if groups[n][1:]]
         )
+    tied = TiedWeights(state)
+    if programs.tied:
+        with job.call("comparing tied weights") as call:
+            tied.compare(call, programs.tied)
     if programs.stages:
         codec = next(
             filter(None, (codec_between(plan, *link) for link in compressible_links(route))), None
@@ -97,7 +101,7 @@ def build_executor(checked: CheckedPlan, planner: Planner, objective: Objective)
             channels_last=plan.channels_last,
             group=backend,
         )
-        stages = LocalStages(programs.stages, objective, replicas, TiedWeights(state))
+        stages = LocalStages(programs.stages, objective, replicas, tied)
     limit: float | None = process_memory.stated_limit()
     if planner.cost_model and plan.predicted_peak_bytes:
         limit = planner.cost_model.capacities[job.rank].limit_bytes

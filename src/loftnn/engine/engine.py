@@ -146,7 +146,7 @@ class Engine:
                 plan = verdict.plan
             self.planner.log(plan)
         checked = check_plan(plan, self.planner)
-        self.model.place(checked.programs.holders)
+        self.model.place(checked.programs.holders, checked.programs.borrowed)
         self.apply_plan(checked)
         self.optimizer.build()
         self.holds_version = True

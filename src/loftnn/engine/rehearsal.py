@@ -82,7 +82,6 @@ def _rehearse(plans: Sequence[Plan], planner: Planner, problem: Problem) -> list
     workload, state = planner.workload, planner.workload.state
     objective = Objective(_stand_in_loss, lambda _: 1)
     checked = [check_plan(plan, planner) for plan in plans]
-    executors = [build_executor(one, planner, objective) for one in checked]
     inputs = workload.example.resized(workload.rows, workload.example.tensors[0].device)
     work = Work(Purpose.TRAINING, GlobalBatch(inputs, Batch.of_targets(None, inputs.rows)), seed=0)
     updates = [_update_seconds(plan, problem) for plan in plans]
@@ -98,6 +97,7 @@ def _rehearse(plans: Sequence[Plan], planner: Planner, problem: Problem) -> list
     with StandIns(state, workload.device).installed(keep_frozen=True):
         for name in {name for one in checked for name in one.programs.owned}:
             state[name].data = state[name].data.clone()  # they share their memory
+        executors = [build_executor(one, planner, objective) for one in checked]
         spent, rounds = sum(map(step_seconds, executors)), list[list[float]]()  # to warm up
         while True:
             rounds.append([step_seconds(e) + n for e, n in zip(executors, updates, strict=True)])

@@ -97,10 +97,11 @@ class MemoryFitter:
     def _deferring_more(self, plan: Plan) -> Plan:
         """Tries deferring on several stages at once, with more in flight: often only that pays.
 
-        It leaves out the first stage, since no stage waits for its gradients.
+        No stage waits for the first one's gradients, so that gains only from larger products.
         """
         count, most = len(plan.stages), self._microbatches
-        for deferred, first in itertools.product((most // 4, most // 2, most), {1, count - 1}):
+        firsts = sorted({0, 1, count - 1}, reverse=True)
+        for deferred, first in itertools.product((most // 4, most // 2, most), firsts):
             held = [(most, deferred * (number >= first)) for number in range(count - 1)]
             plan = self._better(plan, [*held, (1, deferred)])
         return plan

@@ -37,14 +37,18 @@ class Timings:
     def at(self, rows: int) -> Array:
         """The seconds for a piece of that many rows, indexed [pass, block].
 
-        It interpolates between the measured sizes. Above them, a row costs as much as in the
-        largest, and below them, a piece costs as much as the smallest.
+        It interpolates between the measured sizes. Below them, a piece costs as much as the
+        smallest. Above them, the last slope goes on, held between all and half of a row's mean.
         """
         above = bisect.bisect_left(self.rows, rows)
         if above == 0:
             return np.asarray(self.seconds[0])
         if above == len(self.rows):
-            return np.asarray(self.seconds[-1] * rows / self.rows[-1])
+            slope = mean = self.seconds[-1] / self.rows[-1]
+            if above > 1:
+                slope = (self.seconds[-1] - self.seconds[-2]) / (self.rows[-1] - self.rows[-2])
+            slope = slope.clip(mean / 2, mean)
+            return np.asarray(self.seconds[-1] + slope * (rows - self.rows[-1]))
         part = (rows - self.rows[above - 1]) / (self.rows[above] - self.rows[above - 1])
         return np.asarray((1 - part) * self.seconds[above - 1] + part * self.seconds[above])
 

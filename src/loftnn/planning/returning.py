@@ -1,10 +1,11 @@
-"""Plans whose last stage returns to the ranks of the first.
+"""Plans that return to the ranks of their first stage.
 
-Tied weights then never travel, and neither do local targets. To find such plans, the model's last
-blocks, its tail, are folded into its first block. Any planner can cut the shorter model that
-results, and the tail is then unfolded as one more stage.
+Tied weights then never travel, and neither do local targets. To find such plans, the later blocks
+that belong on those ranks are folded into the model's first block. Any planner can cut the shorter
+model that results, and each run of folded blocks is then unfolded as one more stage.
 """
 
+import bisect
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -19,26 +20,29 @@ from loftnn.planning.costs import BlockCosts, Crossing
 from loftnn.planning.pieces import stages_with_data
 from loftnn.planning.simulator import first_blocks
 
-_HANDOVERS = 6  # the places that are tried for handing on the end of a tail
+Fold = frozenset[int]  # the later blocks that run on the ranks of the first
 
 
-def tails(problem: Problem, memory_is_tight: bool) -> list[int]:
-    """The first block of each tail that is worth a search. Each begins at a thin cut."""
+def folds(problem: Problem, memory_is_tight: bool) -> list[Fold]:
+    """The folds that are worth a search.
+
+    One has only the runs between thin cuts that must return, and one all from the first such run.
+    """
     cost_model, sizes = problem.cost_model, problem.cost_model.costs.sizes
-    if len(problem.ranks) == 1 or cost_model.blocks < 3 or problem.own_loop:
+    if len(problem.ranks) == 1 or (count := cost_model.blocks) < 3 or problem.own_loop:
         return []
-    needed = set()
+    needed = set[int]()
     if costly := [tie for tie in sizes.ties if tie.has_gradient or memory_is_tight]:
-        users = max(costly, key=lambda tie: tie.fixed_bytes).users
-        needed |= {min(users), max(users)}
+        needed |= set(max(costly, key=lambda tie: tie.fixed_bytes).users)
     if problem.local_rows:
-        resumed = (
-            n for n in range(1, cost_model.blocks) if sizes.private[n] > sizes.private[n - 1]
-        )
-        needed |= {cost_model.blocks - 1, *itertools.islice(resumed, 1)}
-    thin = _thin_cuts(cost_model)
-    found = {max((cut for cut in thin if 1 < cut <= block), default=block) for block in needed}
-    return sorted(found - {1}, reverse=True)
+        private = itertools.dropwhile(sizes.private.__getitem__, range(1, count))
+        needed |= {count - 1, *filter(sizes.private.__getitem__, private)}
+    thin, blocks = _thin_cuts(cost_model), set[int]()
+    for block in needed - {1}:
+        first = max((cut for cut in thin if 1 < cut <= block), default=block)
+        blocks |= set(range(first, min((cut for cut in thin if cut > block), default=count)))
+    found = [frozenset(blocks), frozenset(range(min(blocks, default=count), count))]
+    return list(filter(None, dict.fromkeys(found)))
 
 
 def _thin_cuts(cost_model: CostModel) -> list[int]:
@@ -49,59 +53,66 @@ def _thin_cuts(cost_model: CostModel) -> list[int]:
     return [cut for cut in cuts if sizes[cut] <= usual]
 
 
-def folded(problem: Problem, tail: int) -> Problem:
-    """The problem for the blocks before `tail`, of which the first also has the tail's costs."""
+def folded(problem: Problem, fold: Fold) -> Problem:
+    """The problem for the other blocks, of which the first also has the costs of the fold."""
     model = problem.cost_model
     return replace(
         problem,
-        cost_model=CostModel(_folded_costs(model.costs, tail), model.cluster, model.capacities),
+        cost_model=CostModel(_folded_costs(model.costs, fold), model.cluster, model.capacities),
     )
 
 
-def _folded_costs(costs: BlockCosts, tail: int) -> BlockCosts:
-    def fold(values: Array, combine: Any = np.add) -> Array:
-        kept = values[..., :tail].copy()
-        kept[..., 0] = combine(kept[..., 0], combine.reduce(values[..., tail:], -1))
-        return kept
+def _folded_costs(costs: BlockCosts, fold: Fold) -> BlockCosts:
+    kept, gone = [n for n in range(len(costs.starts)) if n not in fold], sorted(fold)
 
-    def moved(crossings: Sequence[Crossing], to: int) -> Iterator[Crossing]:
+    def joined(values: Array, combine: Any = np.add) -> Array:
+        found = values[..., kept]
+        found[..., 0] = combine(found[..., 0], combine.reduce(values[..., gone], -1))
+        return found
+
+    def moved(crossings: Sequence[Crossing], to_first: bool) -> Iterator[Crossing]:
+        """An end in the fold moves to the first block, or else to the last kept one before it."""
         for crossing in crossings:
-            source, *users = sorted(
-                {n if n < tail else to for n in (crossing.source, *crossing.users)}
-            )
+            ends = (0 if to_first and n in fold else n for n in (crossing.source, *crossing.users))
+            source, *users = sorted({bisect.bisect_right(kept, n) - 1 for n in ends})
             if users:
                 yield crossing._replace(source=source, users=users)
 
     sizes = costs.sizes
-    working = fold(sizes.working, np.maximum)
-    working[:, 0] += sizes.saved[:, tail:].sum(1)  # a last stage holds one microbatch at a time
+    working = joined(sizes.working, np.maximum)
+    working[:, 0] += sizes.saved[:, gone].sum(1)  # a last stage holds one microbatch at a time
     sizes = replace(
         sizes,
-        parameters=fold(sizes.parameters),
-        trainable=fold(sizes.trainable),
-        largest_trainable=fold(sizes.largest_trainable, np.maximum),
-        saved=sizes.saved[:, :tail],
+        parameters=joined(sizes.parameters),
+        trainable=joined(sizes.trainable),
+        largest_trainable=joined(sizes.largest_trainable, np.maximum),
+        saved=sizes.saved[:, kept],
         working=working,
-        values=list(moved(sizes.values, tail - 1)),
-        ties=list(moved(sizes.ties, 0)),
-        recomputable=sizes.recomputable[:tail],
-        shardable=sizes.shardable[:tail],
-        linear_values=sizes.linear_values[:, :tail],
-        private=sizes.private[:tail],
+        values=list(moved(sizes.values, False)),
+        ties=list(moved(sizes.ties, True)),
+        recomputable=[sizes.recomputable[n] for n in kept],
+        shardable=sizes.shardable[kept],
+        linear_values=sizes.linear_values[:, kept],
+        private=[sizes.private[n] for n in kept],
     )
-    timings = {kind: replace(t, seconds=fold(t.seconds)) for kind, t in costs.timings.items()}
-    return replace(
-        costs, starts=costs.starts[:tail], rigid=costs.rigid[:tail], sizes=sizes, timings=timings
-    )
+    timings = {kind: replace(t, seconds=joined(t.seconds)) for kind, t in costs.timings.items()}
+    starts, rigid = [costs.starts[n] for n in kept], [costs.rigid[n] for n in kept]
+    return replace(costs, starts=starts, rigid=rigid, sizes=sizes, timings=timings)
 
 
-def unfolded(plan: Plan, problem: Problem, tail: int) -> Plan | None:
+def unfolded(plan: Plan, problem: Problem, fold: Fold) -> Plan | None:
     """A plan for the folded problem as one for `problem`, or None if that is not allowed."""
-    first, start = plan.stages[0], problem.cost_model.costs.starts[tail]
-    if len(plan.stages) == 1 or first.shard:
-        return None if plan.stages[1:] else plan
-    plan = replace(plan, stages=[*plan.stages, replace(first, start=start)])
-    return plan if is_allowed(plan, problem) else None
+    firsts, starts = first_blocks(plan, problem.cost_model), problem.cost_model.costs.starts
+    stages = list[Stage]()
+    runs = itertools.groupby(
+        range(len(starts)), lambda n: 0 if n in fold else bisect.bisect_right(firsts, n) - 1
+    )
+    for number, blocks in runs:
+        if (stage := plan.stages[number]).shard and any(s.ranks == stage.ranks for s in stages):
+            return None
+        stages.append(replace(stage, start=starts[next(blocks)]))
+    plan = replace(plan, stages=stages)
+    return plan if _is_allowed(plan, problem) else None
 
 
 def returns(plan: Plan) -> bool:
@@ -109,7 +120,7 @@ def returns(plan: Plan) -> bool:
     return len(set(homes_of(plan))) < len(plan.stages)
 
 
-def is_allowed(plan: Plan, problem: Problem) -> bool:
+def _is_allowed(plan: Plan, problem: Problem) -> bool:
     """Whether the cuts suit the shares, and all that reads local data stays on its ranks."""
     costs, firsts = problem.cost_model.costs, first_blocks(plan, problem.cost_model)
     with_data = stages_with_data(plan, problem.local_rows)
@@ -123,22 +134,6 @@ def is_allowed(plan: Plan, problem: Problem) -> bool:
         if private and problem.local_rows and number not in with_data:
             return False
     return True
-
-
-def handovers(plan: Plan, problem: Problem) -> Iterator[Plan]:
-    """Yields a returning plan with the end of its tail handed on to the stage before it again.
-
-    That evens out a tail which is too long, as a decoder is that shares the encoder's embedding.
-    """
-    *_, before, last = stages = [
-        Stage(s.start, s.ranks, s.shares, shard=s.shard) for s in plan.stages
-    ]
-    if problem.local_rows or before.shard or set(last.ranks) != set(stages[0].ranks):
-        return
-    starts = problem.cost_model.costs.starts
-    later = [starts[cut] for cut in _thin_cuts(problem.cost_model) if starts[cut] > int(last.start)]
-    for start in later[:: -max(1, len(later) // _HANDOVERS)]:
-        yield Plan([*stages, replace(before, start=start)], plan.num_microbatches)
 
 
 def moves_targets(plan: Plan, problem: Problem) -> bool:

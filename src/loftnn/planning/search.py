@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -12,13 +11,14 @@ from loftnn.planning.ambp import SLACKS, MemoryFitter
 from loftnn.planning.cost_model import Problem
 from loftnn.planning.ecs import Layout, plan_ecs, plan_layouts
 from loftnn.planning.estimate import Cuts, Estimator
-from loftnn.planning.pieces import cut_into_pieces, rows_for_norm
+from loftnn.planning.pieces import rows_for_norm
 from loftnn.planning.simulator import first_blocks
 
 _MICROBATCH_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 # BatchNorm runs on two values for each channel, but learns little from so few.
 _GOOD_NORM_VALUES = 16
 _AUTO_EXACT_DEVICES = 6
+_PROMISING = 1.08  # a finalist that is slower by less may yet win after small changes
 _LOCAL_SEARCH_DEVICES = 32
 _SIMULATED_PIECES = 60_000  # bounds the time that the simulator gets
 
@@ -64,14 +64,14 @@ def find_plan(problem: Problem, quick: bool = False, layouts: Sequence[Layout] =
     """The fastest plan that the search finds, or None if none fits.
 
     `quick` skips all refinement, and `layouts` limits the search to those ranks for the stages,
-    after which a last one may return to the first's.
+    between and after which the plan may return to the first's.
     """
-    tails = []
+    folds = []
     if problem.options.parallelism == "hybrid":
         tight = any(estimator.memory_is_tight for estimator in next(estimators_for(problem)))
-        tails = returning.tails(problem, tight)
+        folds = returning.folds(problem, tight)
     layouts = layouts or _fixed_layouts(problem)
-    found = (_search(problem, tail, quick, layouts) for tail in (None, *tails))
+    found = (_search(problem, fold, quick, layouts) for fold in (None, *folds))
     return min(filter(None, found), key=preference(problem), default=None)
 
 
@@ -81,17 +81,13 @@ def preference(problem: Problem) -> Callable[[Plan], tuple[bool, float]]:
 
 
 def _search(
-    problem: Problem, tail: int | None, quick: bool, layouts: Sequence[Layout]
+    problem: Problem, fold: returning.Fold | None, quick: bool, layouts: Sequence[Layout]
 ) -> Plan | None:
-    """The best plan whose last stage returns from block `tail` on, or that never returns."""
-    posed = returning.folded(problem, tail) if tail else problem
+    """The best plan that returns to its first ranks for `fold`, or that never returns."""
+    posed = returning.folded(problem, fold) if fold else problem
     for estimators in estimators_for(posed):
         finalists = _propose(posed, estimators, quick, layouts)
-        if tail:
-            finalists = list(
-                filter(None, (returning.unfolded(p, problem, tail) for p in finalists))
-            )
-        if plan := _decide(problem, [] if tail else estimators, finalists, not quick):
+        if plan := _Referee(problem, fold, not quick).decide(estimators, finalists):
             return plan
     return None
 
@@ -124,51 +120,69 @@ def _propose(
     return finalists
 
 
-def _decide(
-    problem: Problem, estimators: list[Estimator], finalists: list[Plan], thorough: bool
-) -> Plan | None:
-    """Simulates the finalists, and then small changes to the best, as far as the budget goes.
+class _Referee:
+    """Simulates the finalists, and then small changes to the best, as far as its budget goes.
 
-    `estimators` screen those changes. There are none for plans that return.
+    With a `fold`, it is given plans for the folded problem, and gives one for `problem`.
     """
-    budget = _SIMULATED_PIECES if thorough else 0
 
-    def fitted(plan: Plan, like: Plan | None = None) -> Plan | None:
-        nonlocal budget
+    def __init__(self, problem: Problem, fold: returning.Fold | None, thorough: bool) -> None:
+        self._problem, self._fold, self._thorough = problem, fold, thorough
+        self._budget = _SIMULATED_PIECES if thorough else 0
+        self._fitted: dict[Plan, Plan | None] = {}
+
+    def decide(self, estimators: list[Estimator], finalists: list[Plan]) -> Plan | None:
+        for plan in finalists:
+            if not any(self._fitted.values()) or self._budget > 15 * _pieces(plan):
+                self._fit(plan)
+        best = min(self._fitted.values(), key=seconds_of, default=None)
+        if best is None or not self._thorough or len(self._problem.ranks) > _LOCAL_SEARCH_DEVICES:
+            return best
+        leaders: dict[int, Plan] = {}  # by number of microbatches
+        for plan in sorted(self._fitted, key=self._seconds):
+            if self._seconds(plan) < _PROMISING * seconds_of(best):
+                leaders.setdefault(plan.num_microbatches, plan)
+        self._budget = max(self._budget, _SIMULATED_PIECES // 3)
+        for count, plan in list(leaders.items())[:2]:
+            self._descend(plan, next(e for e in estimators if e.microbatches == count))
+        best = min(filter(None, self._fitted.values()), key=seconds_of)
+        affordable = 80 * _pieces(best) < _SIMULATED_PIECES
+        return MemoryFitter(best, self._problem).tuned(best) if affordable else best
+
+    def _descend(self, best: Plan, estimator: Estimator) -> None:
+        """Takes one small change after another while that gains. `estimator` screens them."""
+        tried = set[Plan]()
+        while self._budget > 0:
+            limit = 1.3 * estimator.estimate_seconds(best)
+            for plan in (p for p in _small_changes(best, estimator.problem) if p not in tried):
+                tried.add(plan)
+                self._budget -= 20
+                if self._budget > 0 and estimator.estimate_seconds(plan) < limit:
+                    self._fit(plan, self._fitted[best])
+                    if self._seconds(plan) < 0.998 * self._seconds(best):
+                        best = plan
+                        break
+            else:
+                return
+
+    def _seconds(self, plan: Plan) -> float:
+        return seconds_of(self._fitted.get(plan))
+
+    def _fit(self, proposed: Plan, like: Plan | None = None) -> None:
+        problem, fold = self._problem, self._fold
+        if proposed in self._fitted:
+            return
+        if not (plan := returning.unfolded(proposed, problem, fold) if fold else proposed):
+            return
         fitter, pieces = MemoryFitter(plan, problem), _pieces(plan)
-        found = like and fitter.fit_like(like)
+        found = fitter.fit_like(like) if like and len(like.stages) == len(plan.stages) else None
         if not found:
             several = len(plan.stages) > 1 and 100 * pieces < _SIMULATED_PIECES
             found = fitter.best(SLACKS if several else SLACKS[:1])
-            if found and 20 * len(plan.stages) * pieces < budget / 4:
+            if found and 20 * len(plan.stages) * pieces < self._budget / 4:
                 found = fitter.tuned(found)
-        budget -= fitter.simulated_pieces
-        return found
-
-    best = None
-    for plan in finalists:
-        if best is None or budget > 15 * _pieces(plan):
-            best = min(best, fitted(plan), key=seconds_of)
-    if best is None or not thorough or len(problem.ranks) > _LOCAL_SEARCH_DEVICES:
-        return best
-    if not (estimators or returning.returns(best)):
-        return best
-    estimator = next((e for e in estimators if e.microbatches == best.num_microbatches), None)
-    estimate = estimator.estimate_seconds if estimator else lambda p: _busiest_seconds(p, problem)
-    budget, tried = max(budget, _SIMULATED_PIECES // 3), set[Plan]()
-    while budget > 0:
-        limit = (1.3 if estimator else 1.05) * estimate(best)
-        for plan in (plan for plan in _small_changes(best, problem) if plan not in tried):
-            tried.add(plan)
-            if (budget := budget - 20) > 0 and estimate(plan) < limit:
-                found = fitted(plan, best if len(plan.stages) == len(best.stages) else None)
-                if found and seconds_of(found) < 0.998 * seconds_of(best):
-                    best = found
-                    break
-        else:
-            break
-    affordable = 80 * _pieces(best) < _SIMULATED_PIECES
-    return MemoryFitter(best, problem).tuned(best) if affordable else best
+        self._budget -= fitter.simulated_pieces
+        self._fitted[proposed] = found
 
 
 def seconds_of(plan: Plan | None) -> float:
@@ -180,25 +194,8 @@ def _pieces(plan: Plan) -> int:
     return plan.num_microbatches * sum(len(stage.ranks) for stage in plan.stages)
 
 
-def _busiest_seconds(plan: Plan, problem: Problem) -> float:
-    """The most that a rank computes for a microbatch, or infinity if the plan is not allowed."""
-    if not returning.is_allowed(plan, problem):
-        return math.inf
-    busy, cost_model = defaultdict[int, float](float), problem.cost_model
-    spans = itertools.pairwise(first_blocks(plan, cost_model))
-    pieces = cut_into_pieces(plan, problem.rows)[0]
-    for (first, end), by_rank in zip(spans, pieces, strict=True):
-        for rank, rows in by_rank.items():
-            totals = cost_model.seconds(rank, len(rows))
-            busy[rank] += float((totals[:, end] - totals[:, first]).sum())
-    return max(busy.values())
-
-
 def _small_changes(plan: Plan, problem: Problem) -> Iterator[Plan]:
-    """Yields the plan with one cut moved by a few blocks, or one row moved to another rank.
-
-    A plan that returns keeps its shares, and may get one more stage instead.
-    """
+    """Yields the plan with one cut moved by a few blocks, or one row moved to another rank."""
     starts, blocks = problem.cost_model.costs.starts, first_blocks(plan, problem.cost_model)
 
     def changed(number: int, **fields: object) -> Plan:
@@ -210,9 +207,6 @@ def _small_changes(plan: Plan, problem: Problem) -> Iterator[Plan]:
         for number in range(1, len(plan.stages)):
             if blocks[number - 1] < blocks[number] + step < blocks[number + 1]:
                 yield changed(number, start=starts[blocks[number] + step])
-    if returning.returns(plan):
-        yield from returning.handovers(plan, problem)
-        return
     for number, stage in enumerate(plan.stages):
         for giver, taker in itertools.permutations(range(len(stage.ranks)), 2):
             counts = list(shares_of(stage))

@@ -66,6 +66,7 @@ class Programs:
     """Gives this rank's `Program` for each batch. Making one checks the plan against the model.
 
     `recomputed` has the runs of layers that each of this rank's stages computes again in backward.
+    `tied` has the tensors that travel between stages, and `borrowed` those that come to this rank.
     """
 
     def __init__(
@@ -101,7 +102,11 @@ class Programs:
             for weight, (bias, parts) in sharded.items():
                 self.holders.update(dict.fromkeys(filter(None, (weight, bias)), parts))
         self.owned = [name for name, ranks in self.holders.items() if rank in ranks]
-        self.for_batch(workload.example)
+        ties = self.for_batch(workload.example)[0].ties
+        self.tied = {name for names in ties.values() for name in names}
+        self.borrowed = {
+            n for (_, user), names in ties.items() if user in self.stages for n in names
+        }
 
     def _find_sharded(self, number: int, used: Sequence[set[str]]) -> Sharded:
         stage, others = self.plan.stages[number], set().union(*used[:number], *used[number + 1 :])

@@ -1,5 +1,6 @@
 """Tensors that stages on several ranks use. The owner sends each value, and gets the gradients."""
 
+import itertools
 from collections.abc import Collection, Hashable, Mapping, Sequence
 
 import torch
@@ -36,6 +37,15 @@ class TiedWeights:
     def forget(self) -> None:
         self._sent.clear()
 
+    def compare(self, call: Call, names: Collection[str]) -> None:
+        """Every rank calls this. A frozen parameter that a rank has already need never travel."""
+        tensors = {name: self._state[name] for name in names}
+        frozen = {n: t for n, t in tensors.items() if _is_frozen(t) and not t.is_meta}
+        digests = call.exchange({name: digest(tensor) for name, tensor in frozen.items()})
+        for (peer, theirs), name in itertools.product(enumerate(digests), frozen):
+            if theirs.get(name) == digests[call.rank][name]:
+                self._sent[peer, name] = _signature(frozen[name])
+
     def run(self, call: Call, instruction: Instruction, ties: Ties, training: bool) -> None:
         """Carries out an instruction with one of the `TIED_OPS`."""
         op, _, _, peer, stage, other = instruction
@@ -63,14 +73,8 @@ class TiedWeights:
         """Whether the tensor trains, and its value unless the peer has that already."""
         tensor = self._state[name]
         now: Hashable = None  # it keeps changing
-        if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
-            # Reading it all would take too long. The sample shows most writes through `.data`.
-            values = tensor.detach().flatten()
-            now = (
-                tensor.data_ptr(),
-                tensor._version,
-                digest(values[:: 1 + len(values) // _SAMPLED]),
-            )
+        if _is_frozen(tensor):
+            now = _signature(tensor)
         elif not (training and tensor.requires_grad):
             now = digest(tensor)
         before, self._sent[peer, name] = self._sent.get((peer, name)), now
@@ -79,3 +83,13 @@ class TiedWeights:
     def _take_gradient(self, name: str) -> Tensor | None:
         gradient, self._state[name].grad = self._state[name].grad, None
         return None if gradient is None else gradient.to_dense()
+
+
+def _is_frozen(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad
+
+
+def _signature(tensor: Tensor) -> Hashable:
+    """Changes with the tensor, but reads little. The sample shows most writes through `.data`."""
+    values = tensor.detach().flatten()
+    return tensor.data_ptr(), tensor._version, digest(values[:: 1 + len(values) // _SAMPLED])

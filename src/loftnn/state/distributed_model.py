@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -69,17 +69,22 @@ class DistributedModel:
         """The parameters, or slices of them, that this rank holds."""
         return self.state.local_parameters(self.owned)
 
-    def place(self, holders: Holders) -> None:
-        """Every rank calls this. Each tensor moves to its new holders, and is freed elsewhere."""
+    def place(self, holders: Holders, keep: Collection[str] = ()) -> None:
+        """Every rank calls this. Each tensor moves to its new holders, and is freed elsewhere.
+
+        This rank's own copies of `keep` stay as they are.
+        """
         with self.job.call("placing the weights") as call, progress("Placing the weights"):
             if self._weights:
                 self._supply(self._weights, holders)
             arrived = fetch(call, self.state, self.holders, holders)
             call.exchange()
-            self.hold(holders, arrived)
+            self.hold(holders, arrived, keep)
 
     @torch.no_grad()
-    def hold(self, holders: Holders, arrived: Mapping[str, Tensor]) -> None:
+    def hold(
+        self, holders: Holders, arrived: Mapping[str, Tensor], keep: Collection[str] = ()
+    ) -> None:
         """Puts this rank's new part on its device, with the values that arrived. Frees the rest."""
         state, device = self.state, self.job.device
         self._weights, self.holders, self.owned = None, holders, self._own_part(holders)
@@ -91,7 +96,8 @@ class DistributedModel:
                 slices[name] = nn.Parameter(data.to(device), state[name].requires_grad)
         state.slices = slices
         for name in state.parameters:
-            if (name not in self.owned or name in slices) and not state[name].is_meta:
+            needed = name in keep or (name in self.owned and name not in slices)
+            if not (needed or state[name].is_meta):
                 state.replace(name, torch.empty_like(state[name], device="meta"))
         for name in (name for name in (*self.owned, *state.buffers) if name not in slices):
             state.materialise(name, device)
