@@ -83,6 +83,7 @@ class Chain(torch.nn.ModuleList):
     def forward(self, *values):
         for unit in self:
             values = as_tuple(unit(*values))
+        values = tuple(x.contiguous() for x in values)  # the schedules send nothing else
         return values if values[1:] else values[0]
 
 
