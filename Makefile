@@ -30,10 +30,9 @@ lint: venv/.installed
 	venv/bin/mypy
 	venv/bin/lint-imports
 
-# For one cell: make bench CELLS=edge/gpt
+# For one cell: make bench CELLS=edge/lora
 bench: venv/.installed
-	venv/bin/pip install --quiet --editable '.[bench]'
-	venv/bin/python benchmarks/slow_links.py $(CELLS)
+	venv/bin/python benchmarks/pretrained.py $(CELLS)
 
 venv/.installed: pyproject.toml
 	./setup.sh

@@ -85,15 +85,21 @@ def _vit_units(model):
 
 
 def _t5_units(model):
-    """The decoder's tokens are looked up at the start, so that the shared table has one stage."""
+    """The decoder's tokens are looked up at the start, so that the shared table has one stage.
+
+    torch's split backward pass fails on a position bias that several blocks share. So the bias is
+    not trained here, and each block makes its own, which spares the link too.
+    """
     encoder, decoder = model.encoder, model.decoder
 
     def block(layer, decodes):
-        def run(x, other, bias=None):
-            rows = len(x)  # the schedules pass only tensors that have the batch's rows
+        attention = (decoder if decodes else encoder).block[0].layer[0].SelfAttention
+
+        def run(x, other):
+            with torch.no_grad():
+                bias = attention.compute_bias(x.shape[1], x.shape[1])
             given = {"position_bias": bias, "encoder_hidden_states": other if decodes else None}
-            x, bias, _ = layer(x, **given, is_causal=decodes)
-            return x, other + 0, bias.expand(rows, -1, -1, -1) + 0
+            return layer(x, **given, is_causal=decodes)[0], other + 0
 
         return Unit(run, layer)
 
@@ -104,12 +110,10 @@ def _t5_units(model):
         return first_decoding(y, encoder.dropout(encoder.final_layer_norm(x)))
 
     first_decoding, *decoding = (block(layer, True) for layer in decoder.block)
-    *encoding, last_encoding = (block(layer, False) for layer in encoder.block)
     head = nn.Sequential(decoder.final_layer_norm, decoder.dropout, model.lm_head)
     return [
         Unit(embed, model.shared),
-        *encoding,
-        Unit(lambda *values: last_encoding(*values)[:2], last_encoding),
+        *(block(layer, False) for layer in encoder.block),
         Unit(turn, encoder.final_layer_norm, first_decoding),
         *decoding[:-1],
         Unit(lambda *values: decoding[-1](*values)[0], decoding[-1]),

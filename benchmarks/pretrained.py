@@ -83,7 +83,6 @@ class Chain(torch.nn.ModuleList):
     def forward(self, *values):
         for unit in self:
             values = as_tuple(unit(*values))
-        values = tuple(x.contiguous() for x in values)  # the schedules send nothing else
         return values if values[1:] else values[0]
 
 
@@ -156,8 +155,8 @@ def measure(cell, names, rounds):
     ours = new_system()
     plan = ours.build(systems.with_loftnn)
     say(plan.explanation)
-    ours.seconds(1)  # the heap still grows in the second step
-    result["predicted"] = plan.predicted_step_seconds / ours.seconds(2)
+    ours.seconds(2)  # the heap still grows
+    result["predicted"] = plan.predicted_step_seconds
     for name in names:
         if name == "DDP" and result["ddp_bound"] > HOPELESS_SECONDS / 2:
             continue
@@ -183,12 +182,13 @@ def report(cells):
             name: statistics.median(a / b for a, b in pairs)
             for name, pairs in result["pairs"].items()
         }
-        ours = statistics.median(b for _, b in result["pairs"]["One device"])
+        alone, together = zip(*result["pairs"]["One device"], strict=True)
+        ours = statistics.median(together)
         times = {name: f"{ratio * ours:.2f}" for name, ratio in ratios.items()}
         times.setdefault("DDP", f"over {result['ddp_bound']:.0f}")
-        speeds = [member.speed for member in members]
+        limit = sum(m.speed for m in members) / max(m.speed for m in members)
         peers = [ratios[name] for name in ("DDP", "Pipelining") if name in ratios]
-        errors.append(result["predicted"] - 1)
+        errors.append(result["predicted"] / ours - 1)
         rows.append(
             [
                 cell,
@@ -197,11 +197,13 @@ def report(cells):
                 f"{ours:.2f}",
                 f"{ratios['One device']:.2f}",
                 f"{min(peers):.2f}" if peers else "",
-                f"{ratios['One device'] * max(speeds) / sum(speeds):.0%}",
+                f"{ratios['One device'] / limit:.0%}",
+                f"{min(alone) / min(together) / limit:.0%}",
                 f"{errors[-1]:+.0%}",
             ]
         )
-    headings = ["Schedule", "LoftNN", "Over one device", "Over peers", "Of the limit", "Prediction"]
+    headings = ["Schedule", "LoftNN", "Over one device", "Over peers", "Of the limit"]
+    headings += ["By best steps", "Prediction"]
     print(format_table(["Seconds a step", *SYSTEMS, *headings], rows))
     print(f"The median error of the prediction is {statistics.median(map(abs, errors)):.0%}.")
 

@@ -1,6 +1,7 @@
 """Measuring a model and a cluster: on the ranks of a job, or here for a cluster file."""
 
 import gc
+import itertools
 import math
 import socket
 import statistics
@@ -34,6 +35,7 @@ from loftnn.worker_utils import free_memory
 _MEMORY_SECONDS_PER_BYTE = 1e-10
 _SPEED_SECONDS = 0.4
 _SAME_SPEED = 1.2  # a short measurement cannot tell closer speeds apart
+_OTHER_SPEED, _MOST_READINGS = 1.6, 4
 # Kernels' code and scratch space, and the links' buffers, which the first steps still bring in.
 _RUNTIME_BYTES = 48 << 20
 _FRESH_PROCESS_BYTES = 720 << 20  # a rank would not hold more, even if this process does
@@ -157,12 +159,21 @@ def _speed_and_links(
     speeds = [measure_speed(blocks, times, sizes, available, wall_clock, call.exchange)]
     links = probe_links(call)
     speeds.append(measure_speed(blocks, times, sizes, available, wall_clock, call.exchange))
+    while len(speeds) < _MOST_READINGS and _in_doubt(call.exchange(max(s or 0 for s in speeds))):
+        speeds.append(measure_speed(blocks, times, sizes, available, wall_clock, call.exchange))
     found = list(filter(None, speeds)) or [
         gflops(blocks.device, wall_clock, _SPEED_SECONDS) / times.gflops
     ]
     # Training meets such loads too, so they lower all speeds alike.
     usual = statistics.mean(call.exchange(statistics.harmonic_mean(found) / max(found)))
     return usual * max(found), links
+
+
+def _in_doubt(speeds: Sequence[float]) -> bool:
+    """Whether two speeds differ by what a passing load could explain."""
+    return any(
+        _SAME_SPEED * a < b < _OTHER_SPEED * a for a, b in itertools.pairwise(sorted(speeds))
+    )
 
 
 def remeasure(call: Call, blocks: Blocks, cost_model: CostModel) -> CostModel:
