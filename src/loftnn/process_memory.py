@@ -4,9 +4,12 @@ import ctypes
 import os
 import platform
 import sys
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import psutil
 import torch
+from torch import Tensor
 
 from loftnn.accelerator import allocated_bytes, is_gpu
 from loftnn.host import peak_resident_bytes
@@ -38,6 +41,35 @@ def peak_bytes(device: torch.device) -> int:
     if sys.platform != "linux":
         return held_bytes(device)
     return peak_resident_bytes()
+
+
+def resident_bytes(tensors: Sequence[Tensor]) -> int:
+    """The part of `held_bytes` that these tensors make up."""
+    mappings = mappings_of(tensors)
+    unmapped = sum(t.nbytes for t, mapping in zip(tensors, mappings, strict=True) if not mapping)
+    return unmapped + sum(mapping.resident_bytes for mapping in set(mappings) if mapping)
+
+
+class FileMapping(NamedTuple):
+    """A file in memory, as `from_pretrained` leaves it. Only pages that were read are resident."""
+
+    addresses: range
+    resident_bytes: int
+
+
+def mappings_of(tensors: Sequence[Tensor]) -> list[FileMapping | None]:
+    """For each tensor, the private mapping of a file that it lies in, if there is one."""
+    addresses = [
+        t.data_ptr() if t.is_cpu and not t.is_sparse and not t.untyped_storage().resizable() else 0
+        for t in tensors
+    ]
+    files = []
+    if sys.platform == "linux" and any(addresses):
+        for found in psutil.Process().memory_maps(grouped=False):
+            if found.path.startswith("/") and "p" in found.perms:
+                span = range(*(int(end, 16) for end in found.addr.split("-")))
+                files.append(FileMapping(span, found.rss))
+    return [next((f for f in files if address in f.addresses), None) for address in addresses]
 
 
 def return_freed_memory_at_once() -> None:

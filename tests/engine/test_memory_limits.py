@@ -1,8 +1,10 @@
 """Training under a memory limit."""
 
 import copy
+import gc
 
 import models
+import psutil
 import pytest
 import torch
 from models import build
@@ -11,7 +13,7 @@ from reference import check_step, plan_of, trainer_for
 from torch import nn
 
 import loftnn
-from loftnn.process_memory import held_bytes
+from loftnn.process_memory import held_bytes, resident_bytes
 
 
 @pytest.mark.slow
@@ -33,3 +35,30 @@ def test_a_rank_that_is_over_its_limit_under_a_hand_written_plan_says_so():
     def _(rank):
         with pytest.warns(UserWarning, match="over its limit of 10 MiB"):
             trainer_for(build(models.mlp), plan_of([], [[1]], 1))
+
+
+def mapped_task(path):
+    """Its weights lie unread in a file, as those of `from_pretrained` do."""
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(1500, 1500) for _ in range(8)))
+    model.load_state_dict(torch.load(path, mmap=True), assign=True)
+    return models.Task(model, torch.ones(4, 1500), torch.arange(4))
+
+
+@pytest.mark.slow
+def test_weights_in_a_mapped_file_count_only_once_read_and_a_stage_lets_the_file_go(tmp_path):
+    path = tmp_path / "weights.pt"
+    torch.save(nn.Sequential(*(nn.Linear(1500, 1500) for _ in range(8))).state_dict(), path)
+
+    @on_ranks(2)
+    def _(rank):
+        task = mapped_task(path)
+        size = sum(weight.nbytes for weight in task.model.parameters())
+        assert resident_bytes(list(task.model.parameters())) < size / 4
+        twin = copy.deepcopy(task.model)
+        assert resident_bytes(list(twin.parameters())) == size
+        assert resident_bytes(list(task.model.parameters())) == pytest.approx(size, rel=0.01)
+        trainer = trainer_for(task, plan_of([4], [[1], [1]], 2))
+        gc.collect()
+        assert str(path) not in [found.path for found in psutil.Process().memory_maps()]
+        check_step(task, trainer, twin, rtol=1e-4, atol=1e-6)

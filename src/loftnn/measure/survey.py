@@ -244,7 +244,7 @@ def _available_bytes(blocks: Blocks, limit_bytes: float) -> float:
 def _base_bytes(blocks: Blocks) -> float:
     """The memory that the process holds without the parameters, with all buffers on the device."""
     state, device = blocks.state, blocks.device
-    here = sum(weight.nbytes for weight in state.weights() if weight.device == device)
+    here = process_memory.resident_bytes([w for w in state.weights() if w.device == device])
     coming = sum(state[name].nbytes for name in state.buffers if state[name].device != device)
     copies = sum(state[name].nbytes for name in state.buffers)  # kept aside during a step
     return max(0, process_memory.held_bytes(device) - here) + coming + copies + _RUNTIME_BYTES

@@ -2,12 +2,14 @@
 
 import contextlib
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from loftnn import process_memory
 from loftnn.comm.job import Job
 from loftnn.errors import InputError
 from loftnn.graph import randomness
@@ -103,6 +105,8 @@ class DistributedModel:
             state.materialise(name, device)
             if name in arrived:
                 state[name].copy_(arrived[name])
+        if len(self.owned) < len(holders):
+            _leave_files(state)
         self.job.transport.generation += 1
         if (len(self.owned) < len(holders) or slices) and self._warning is None:
             self._warning = state.model.register_state_dict_post_hook(_warn_of_gaps)
@@ -133,6 +137,17 @@ class DistributedModel:
         for name in self._supplied:  # a whole tensor counts as its first holder has it
             first, rows = next(iter(holders[name].items()))
             self.holders[name] = {first: None} if rows is None else holders[name]
+
+
+def _leave_files(state: ModelState) -> None:
+    """Copies tensors out of mapped files, since one would keep all that was read of its file."""
+    tensors = [state[name] for name in state.names]
+    mappings = process_memory.mappings_of(tensors)
+    mapped = [tensor for tensor, mapping in zip(tensors, mappings, strict=True) if mapping]
+    starts = Counter(tensor.data_ptr() for tensor in mapped)
+    for tensor in mapped:
+        if starts[tensor.data_ptr()] == 1:  # a copy would untie the others
+            tensor.data = tensor.data.clone()
 
 
 def _warn_of_gaps(_model: nn.Module, entries: dict[str, Any], *_: Any) -> None:
