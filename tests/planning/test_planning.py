@@ -278,6 +278,16 @@ def test_a_plan_returns_to_its_first_ranks_so_that_a_tied_weight_stays(planner):
     assert "so that tied weights need not travel" in plan.explanation
 
 
+@pytest.mark.parametrize("planner", ["exact", "ecs"])
+def test_a_decoder_s_embedding_returns_alone_where_the_decoder_cannot(planner):
+    seconds, weights = [0.001, *[0.01] * 10, 0.0001, 0.02, 0.02], [1e8, *[1e7] * 10, 0, 6e7, 6e7]
+    costs = chain(seconds, [1e3] * 13, weights, ties=[Crossing(0, [11], 0, 1e8, True)])
+    cost_model = cost_model_of(costs, [1, 1, 1], 1.25e7, memory=9e8)
+    first, *_, lookup, decoder = find_plan(Problem(cost_model, 24, PlanOptions(planner))).stages
+    assert (lookup.start, decoder.start) == (11, 12)
+    assert lookup.ranks == first.ranks != decoder.ranks
+
+
 def test_a_frozen_tied_weight_is_no_reason_to_return():
     plan = find_plan(Problem(cost_model_of(language_model(False), [1, 1], 1.25e7), 12))
     assert len(plan.stages) == 2

@@ -7,6 +7,7 @@ import random
 import models
 import pytest
 import torch
+import transformers
 from models import build
 from ranks import on_ranks
 from reference import TOLERANCE, assert_covered, check_step, trainer_for
@@ -187,3 +188,33 @@ def test_a_compiled_model_runs_compiled_in_every_stage(in_place):
         return found
 
     assert_covered(results)
+
+
+def translation(rows, source=9, target=5):
+    ids, (decoder_ids, targets) = models.tokens(rows, source)[0], models.tokens(rows, target)
+    mask = (torch.arange(source) < torch.randint(1, source + 1, (rows, 1))).long()
+    return {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": decoder_ids}, targets
+
+
+def t5(rows):
+    config = transformers.T5Config(
+        vocab_size=50, d_model=16, d_kv=8, d_ff=32, num_layers=3, num_heads=2, dropout_rate=0.0
+    )
+    model = transformers.T5ForConditionalGeneration(config)
+    return models.Task(model, *translation(rows), models.logits_loss)
+
+
+@pytest.mark.slow
+def test_an_encoder_decoder_that_returns_twice_is_exact_at_every_pair_of_lengths():
+    @on_ranks(2)
+    def _(rank):
+        task = build(t5, 6)
+        twin = copy.deepcopy(task.model)
+        names = [layer.name for layer in loftnn.layers(twin, task.inputs)]
+        lookup = names.index("decoder.embed_tokens")
+        starts = [0, "encoder.block.2", lookup, "decoder.block.0", "lm_head"]
+        plan = Plan([Stage(start, [n % 2]) for n, start in enumerate(starts)], 3)
+        with trainer_for(task, plan) as trainer:
+            for shape in ((6, 9, 5), (6, 7, 5), (5, 4, 4), (6, 3, 8), (1, 7, 3), (6, 7, 1)):
+                # Its norms round to float32.
+                check_step(task, trainer, twin, *translation(*shape), rtol=1e-5, atol=1e-6)
