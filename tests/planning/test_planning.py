@@ -282,7 +282,7 @@ def test_a_plan_returns_to_its_first_ranks_so_that_a_tied_weight_stays(planner):
 def test_a_decoder_s_embedding_returns_alone_where_the_decoder_cannot(planner):
     seconds, weights = [0.001, *[0.01] * 10, 0.0001, 0.02, 0.02], [1e8, *[1e7] * 10, 0, 6e7, 6e7]
     costs = chain(seconds, [1e3] * 13, weights, ties=[Crossing(0, [11], 0, 1e8, True)])
-    cost_model = cost_model_of(costs, [1, 1, 1], 1.25e7, memory=9e8)
+    cost_model = cost_model_of(costs, [1, 1, 1], 1.25e7, memory=1e9)
     first, *_, lookup, decoder = find_plan(Problem(cost_model, 24, PlanOptions(planner))).stages
     assert (lookup.start, decoder.start) == (11, 12)
     assert lookup.ranks == first.ranks != decoder.ranks
