@@ -12,7 +12,7 @@ import torch.distributed as dist
 from loftnn.comm.all_reduce import all_reduce
 from loftnn.comm.connections import Endpoint
 from loftnn.comm.transport import Transport
-from loftnn.errors import PeerLostError, RankFailedError
+from loftnn.errors import InputError, PeerLostError, RankFailedError
 from loftnn.net.identity import PeerId
 from loftnn.net.link import FRAME_BYTES, WINDOW_BYTES, Link, gloo_pair
 from loftnn.net.rendezvous import StoreRendezvous
@@ -239,3 +239,25 @@ def test_a_wait_for_a_rank_that_answers_but_does_nothing_has_a_deadline_too():
         timed_out.set()
 
     on_threads(2, run, timeout_seconds=0.2)
+
+
+def test_a_rank_does_not_get_the_message_of_one_that_disagrees_before_the_lowest_tells_why():
+    received = []
+
+    def talk(transport):
+        if transport.rank == 0:
+            time.sleep(1)  # the message is there long before the comparison
+        shape = {"the shape": "[4]" if transport.rank == 1 else "[8]"}
+        with (
+            pytest.raises(InputError, match="Ranks 0 and 1 differ in the shape"),
+            transport.call("a step", shape) as call,
+        ):
+            if call.rank == 1:
+                call.send(2, "rows", [torch.ones(4)])
+            if call.rank == 2:
+                received.append(call.receive(1, "rows"))
+            call.exchange()
+        transport.barrier("going on")
+
+    on_threads(3, talk)
+    assert not received

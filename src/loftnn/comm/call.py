@@ -22,15 +22,21 @@ class Call:
     """One rank's side of a call. A tag names one message from one rank to another in it.
 
     `arrivals` has the notes that tell other ranks that this one has made the call. Each travels
-    with the first message to its rank, or else as soon as this rank waits for anything.
+    with the first message to its rank, or else as soon as this rank waits for anything. `digest`
+    stands for the call's invariants, and travels with every message.
     """
 
     def __init__(
-        self, connections: Connections, stamp: Stamp, piggyback: Any, arrivals: dict[int, Note]
+        self,
+        connections: Connections,
+        stamp: Stamp,
+        digest: int,
+        piggyback: Any,
+        arrivals: dict[int, Note],
     ) -> None:
         self.connections, self._stamp, self._mailbox = connections, stamp, connections.mailbox
         self.rank, self.ranks, self.device = connections.rank, connections.ranks, connections.device
-        self._piggyback, self._arrivals = piggyback, arrivals
+        self._digest, self._piggyback, self._arrivals = digest, piggyback, arrivals
         self._exchanges = 0
 
     def send_arrivals(self) -> None:
@@ -52,10 +58,10 @@ class Call:
         if peer == self.rank:
             body = torch.empty(layout.size_bytes, dtype=torch.uint8, device=self.device)
             layout.fill(body, values)
-            return self._mailbox.put(self._stamp.call, peer, tag, (layout, body, 0.0))
+            return self._mailbox.put(self._stamp.call, peer, tag, (layout, body, self._digest, 0.0))
         link = self.connections.link(peer)
         channel = self.connections.channel(peer) if layout.size_bytes and not paced else None
-        head: dict[str, Any] = {"tag": tag, "layout": layout.entries}
+        head: dict[str, Any] = {"tag": tag, "layout": layout.entries, "digest": self._digest}
         if paced:
             head["paced"] = True
             self.connections.await_receipts(self._stamp.call, peer, WINDOW_BYTES)
@@ -78,7 +84,9 @@ class Call:
     def receive(self, peer: int, tag: str) -> list[Any]:
         """The values that `peer` sent under `tag`, with the tensors on this rank's device."""
         self.send_arrivals()
-        layout, body, arrived_at = self._mailbox.take(self._stamp.call, peer, tag)
+        layout, body, digest, arrived_at = self._mailbox.take(self._stamp.call, peer, tag)
+        if digest != self._digest:  # to use it would raise an error that hides the cause
+            self.wait_until(lambda: False, "the comparison of their arguments")
         if recorder := self.connections.recorder:
             recorder.received.append((peer, self._stamp.call, tag, arrived_at))
         if isinstance(body, Future):

@@ -280,7 +280,7 @@ class Connections:
             arriving = channel.receive(layout.size_bytes)
             arriving.add_done_callback(self.on_body_moved)
         if stamp.generation >= self.generation:
-            item = (layout, arriving, time.perf_counter())
+            item = (layout, arriving, head["digest"], time.perf_counter())
             self.mailbox.put(stamp.call, peer, head["tag"], item, until_taken=paced)
         if paced:
             self._links[peer].acknowledge()

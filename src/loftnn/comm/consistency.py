@@ -2,6 +2,7 @@
 
 import math
 import threading
+import zlib
 from collections import defaultdict
 from typing import Any
 
@@ -50,6 +51,12 @@ class ConsistencyCheck:
                 kind = PeerLostError if topic == "the call" and CLOSING in values else InputError
                 return kind(f"Ranks {low} and {high} differ in {topic}{detail}. {remedy}")
         return None
+
+
+def digest_of(invariants: Invariants) -> int:
+    """A number that differs between ranks only if they disagree. It covers the texts alone."""
+    texts = sorted(item for item in invariants.items() if isinstance(item[1], str))
+    return zlib.crc32(ascii(texts).encode())
 
 
 def alike(first: Any, second: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from loftnn.comm.call import DIRECT_EXCHANGE_RANKS, Call
 from loftnn.comm.connections import Connections
-from loftnn.comm.consistency import SAME_EVERYWHERE, Invariants
+from loftnn.comm.consistency import SAME_EVERYWHERE, Invariants, digest_of
 from loftnn.errors import LoftError, PeerLostError
 from loftnn.net.link import Stamp
 
@@ -38,7 +38,8 @@ class Transport(Connections):
             checkers = self.ranks if direct else self.ranks[:1]
             note = {"kind": "arrival", "call": number, "invariants": invariants, "item": piggyback}
             arrivals = {peer: note for peer in checkers if peer != self.rank}
-            call = Call(self, Stamp(self.generation, number), piggyback, arrivals)
+            stamp = Stamp(self.generation, number)
+            call = Call(self, stamp, digest_of(invariants), piggyback, arrivals)
             if piggyback is None:
                 call.send_arrivals()
             if self.rank in checkers and (
