@@ -170,6 +170,11 @@ def device(folder, faults, seed):
             raise
 
     torch.export.export(nn.Linear(2, 2), (torch.ones(2, 2),))  # for its imports
+    # Beside other work, the devices may finish those further apart than the timeout.
+    (folder / f"{os.environ['RANK']}.ready").touch()
+    deadline = time.monotonic() + LONGEST_FAULT_SECONDS
+    while len(list(folder.glob("*.ready"))) < len(PLAN.stages) and time.monotonic() < deadline:
+        time.sleep(0.05)
     for number in range(10**6):
         process = multiprocessing.get_context("fork").Process(target=quiet_life, args=(folder,))
         process.start()

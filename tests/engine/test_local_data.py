@@ -1,6 +1,7 @@
 """Ranks with samples of their own, and ranks without any."""
 
 import copy
+import itertools
 from dataclasses import replace
 
 import models
@@ -143,7 +144,8 @@ class LateSkip(nn.Module):
     def __init__(self):
         super().__init__()
         self.flat, self.first, self.second = nn.Flatten(), nn.Linear(6, 6), nn.Linear(6, 64)
-        self.rest = nn.Sequential(*(nn.Linear(64, 64) for _ in range(6)), nn.Linear(64, 10))
+        widths = (64, *[768] * 5, 64, 10)  # enough work that a plan gains by sending it away
+        self.rest = nn.Sequential(*itertools.starmap(nn.Linear, itertools.pairwise(widths)))
 
     def forward(self, x):
         x = self.flat(x)
