@@ -183,3 +183,27 @@ def _starts(graph: Graph, sample: Batch) -> list[int]:
             break
     stride = math.ceil(len(kept) / (MOST_BLOCKS - 1))
     return [0, *map(int, kept[::-stride][::-1])]
+
+
+def detached(value: Any) -> Any:
+    """A block's result without its history. It still needs a gradient if it did."""
+    return (
+        value.detach().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
+    )
+
+
+class _WritableInput(torch.autograd.Function):
+    """Copies a tensor into one that needs a gradient and may be written to. Backward is free."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor) -> Tensor:
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> None:
+        return None
+
+
+def writable(value: Any) -> Any:
+    """A copy of a value for a block to run on."""
+    return _WritableInput.apply(value) if isinstance(value, Tensor) else value

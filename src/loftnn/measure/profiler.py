@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from loftnn.cluster import Array
 from loftnn.graph.deferred import DeferredGradients
 from loftnn.graph.sandbox import StandIns
-from loftnn.measure.blocks import Blocks, Values
+from loftnn.measure.blocks import Blocks, Values, detached, writable
 from loftnn.measure.devices import gflops, work_clock
 from loftnn.planning.costs import Timings
 
@@ -74,7 +73,7 @@ def _time_blocks(blocks: Blocks, sizes: Sequence[int]) -> Array:
 
 def _run_block(blocks: Blocks, block: int, rows: int, live: Values) -> tuple[list[float], Values]:
     deferred, device = DeferredGradients(), blocks.device
-    received = {node: _writable(live[node]) for node in blocks.received(block)}
+    received = {node: writable(live[node]) for node in blocks.received(block)}
     forward = blocks.forward(block, rows, received, deferred.swap)
     start = work_clock(device)
     produced, _, ends = forward()
@@ -88,26 +87,4 @@ def _run_block(blocks: Blocks, block: int, rows: int, live: Values) -> tuple[lis
         inputs_end = work_clock(device)
         deferred.run()
     times = [forward_end - start, inputs_end - backward_start, work_clock(device) - inputs_end]
-    return times, {node: _detached(value) for node, value in produced.items()}
-
-
-def _detached(value: Any) -> Any:
-    return (
-        value.detach().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else value
-    )
-
-
-class _WritableInput(torch.autograd.Function):
-    """Copies a tensor into one that needs a gradient and may be written to. Backward is free."""
-
-    @staticmethod
-    def forward(ctx: Any, value: Tensor) -> Tensor:
-        return value.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> None:
-        return None
-
-
-def _writable(value: Any) -> Any:
-    return _WritableInput.apply(value) if isinstance(value, Tensor) else value
+    return times, {node: detached(value) for node, value in produced.items()}
