@@ -43,7 +43,7 @@ def measure(name):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    name = sys.argv[1] if sys.argv[1:] else "t5"
+    name = sys.argv[1] if sys.argv[1:] else "gpt"
     if loftnn.is_available():
         sys.exit(measure(name))
     workload(name, False)  # downloads it

@@ -36,10 +36,9 @@ def stall(function, *arguments):
 def lora():
     work, built = hub_models.workload("lora"), []
     plain = systems.one_device(hub_models.workload("lora"), 0)
-    plain()
-    before = timed(plain)
+    before = min(timed(plain) for _ in range(4))  # the first ones grow the heap
     start = timed(lambda: built.append(systems.with_loftnn(work)) or built[0]())
-    step, trainer = (before + timed(plain)) / 2, built[0].trainer
+    step, trainer = (before + min(timed(plain) for _ in range(3))) / 2, built[0].trainer
     say(f"The start takes {start:.1f} s, {start / step:.1f} times {step:.1f} s")
     trainer.step(*work.batch)
     say(f"A new length adds {stall(trainer.step, *tokens(12, 40)):.1f} s")
