@@ -3,16 +3,14 @@
 venv/bin/python benchmarks/compiled.py [MODEL]
 """
 
-import os
 import statistics
-import subprocess
 import sys
 import time
 
 import hub_models
 import systems
 import torch
-from slow_links import cluster_file, say
+from slow_links import emulate, say
 from turns import System
 
 import loftnn
@@ -47,6 +45,4 @@ if __name__ == "__main__":
     if loftnn.is_available():
         sys.exit(measure(name))
     workload(name, False)  # downloads it
-    emulate = [sys.executable, "-m", "loftnn", "emulate", cluster_file("edge"), "--"]
-    given = {**os.environ, **systems.ENVIRONMENT, "HF_HUB_OFFLINE": "1"}
-    sys.exit(subprocess.call([*emulate, sys.executable, __file__, name], env=given))
+    emulate("edge", __file__, name)

@@ -3,8 +3,6 @@
 venv/bin/python benchmarks/first_steps.py [lora] [t5]
 """
 
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,7 +13,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from hub_models import tokens
-from slow_links import cluster_file, say
+from slow_links import emulate, say
 
 import loftnn
 
@@ -71,12 +69,9 @@ if __name__ == "__main__":
     if loftnn.is_available():
         dist.init_process_group("gloo")
         sys.exit({"lora": lora, "t5": t5}[sys.argv[1]]())
-    emulate = [sys.executable, "-m", "loftnn", "emulate", cluster_file("edge"), "--"]
     for case in sys.argv[1:] or ("lora", "t5"):
         hub_models.workload("lora") if case == "lora" else t5_model()  # downloads it
         with tempfile.TemporaryDirectory() as cache:
-            given = {**systems.ENVIRONMENT, "HF_HUB_OFFLINE": "1", "LOFTNN_CACHE_DIR": cache}
             for state in ("An empty", "A warm")[: 1 + (case == "lora")]:
                 print(f"\n{state} cache", flush=True)
-                command = [*emulate, sys.executable, __file__, case]
-                subprocess.run(command, check=True, env={**os.environ, **given})
+                emulate("edge", __file__, case, LOFTNN_CACHE_DIR=cache)

@@ -9,9 +9,7 @@ import argparse
 import functools
 import itertools
 import json
-import os
 import statistics
-import subprocess
 import sys
 import time
 
@@ -20,7 +18,7 @@ import numpy as np
 import systems
 import torch
 import torch.distributed as dist
-from slow_links import RESULTS, cluster_file, keep, result_file, say
+from slow_links import RESULTS, cluster_file, emulate, keep, result_file, say
 from torch.distributed import pipelining
 from turns import System
 
@@ -228,17 +226,7 @@ if __name__ == "__main__":
             *arguments.systems,
             *({"One device"} - json.loads(result_file(cell).read_text())["pairs"].keys()),
         }
-        emulate = [sys.executable, "-m", "loftnn", "emulate", cluster_file(cell), "--"]
-        command = [
-            sys.executable,
-            __file__,
-            cell,
-            f"--rounds={arguments.rounds}",
-            "--systems",
-            *sorted(names, key=SYSTEMS.index),
-        ]
         print(f"\n{cell}", flush=True)
-        # An emulated device cannot reach the hub.
-        environment = {**os.environ, **systems.ENVIRONMENT, "HF_HUB_OFFLINE": "1"}
-        subprocess.run([*emulate, *command], check=True, env=environment)
+        chosen = sorted(names, key=SYSTEMS.index)
+        emulate(cell, __file__, cell, f"--rounds={arguments.rounds}", "--systems", *chosen)
     report(arguments.cells or CELLS)

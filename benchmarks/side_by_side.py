@@ -3,9 +3,7 @@
 venv/bin/python benchmarks/side_by_side.py [MODEL]
 """
 
-import os
 import statistics
-import subprocess
 import sys
 
 import hub_models
@@ -13,7 +11,7 @@ import systems
 import torch
 import torch.distributed as dist
 from first_steps import timed
-from slow_links import cluster_file, say
+from slow_links import emulate, say
 
 import loftnn
 
@@ -24,9 +22,7 @@ if __name__ == "__main__":
     work = hub_models.workload(name := sys.argv[1] if sys.argv[1:] else "smol")
     if not loftnn.is_available():
         del work  # it has been downloaded
-        emulate = [sys.executable, "-m", "loftnn", "emulate", cluster_file("edge"), "--"]
-        given = {**os.environ, **systems.ENVIRONMENT, "HF_HUB_OFFLINE": "1"}
-        sys.exit(subprocess.call([*emulate, sys.executable, __file__, name], env=given))
+        sys.exit(emulate("edge", __file__, name))
     dist.init_process_group("gloo")
     step = systems.plain_step(work.model, work.batch, work.loss_fn)
     step(), step()

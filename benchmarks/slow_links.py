@@ -129,6 +129,14 @@ def cluster_file(cell):
     return HERE / "clusters" / f"{cell.partition('/')[0]}.toml"
 
 
+def emulate(cell, *arguments, **variables):
+    """Runs Python with `arguments` on each device of the cell's cluster, which has no hub."""
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for DeepSpeed's ninja
+    given = {**os.environ, **systems.ENVIRONMENT, "PATH": path, "HF_HUB_OFFLINE": "1", **variables}
+    launcher = [sys.executable, "-m", "loftnn", "emulate", cluster_file(cell), "--"]
+    subprocess.run([*launcher, sys.executable, *arguments], check=True, env=given)
+
+
 def keep(cell, result):
     if os.environ["RANK"] == "0":
         result_file(cell).write_text(json.dumps(result))
@@ -222,27 +230,13 @@ if __name__ == "__main__":
     if loftnn.is_available():
         sys.exit(measure(arguments.cells[0], arguments.systems, arguments.rounds))
     RESULTS.mkdir(parents=True, exist_ok=True)
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # for DeepSpeed's ninja
     for cell in (arguments.cells or CELLS) if arguments.rounds else ():
         if not result_file(cell).exists():
             cuts = promising_cuts(cell.partition("/")[2], loftnn.Cluster.load(cluster_file(cell)))
             result_file(cell).write_text(json.dumps({"cuts": cuts, "settings": {}}))
         names = arguments.systems or (["One device", "LoftNN"] if "thin" in cell else SYSTEMS)
-        emulate = [sys.executable, "-m", "loftnn", "emulate", cluster_file(cell), "--"]
-        command = [
-            sys.executable,
-            __file__,
-            cell,
-            f"--rounds={arguments.rounds}",
-            "--systems",
-            *names,
-        ]
         print(f"\n{cell}", flush=True)
-        subprocess.run(
-            [*emulate, *command],
-            check=True,
-            env={**os.environ, **systems.ENVIRONMENT, "PATH": path},
-        )
+        emulate(cell, __file__, cell, f"--rounds={arguments.rounds}", "--systems", *names)
     charted = report(arguments.cells or CELLS)
     if not (arguments.cells or arguments.systems):
         draw({cell: medians for cell, medians in charted.items() if "thin" not in cell})
