@@ -1,4 +1,4 @@
-.PHONY: demo test test-slow test-system test-system-faults test-system-rest test-engines lint bench
+.PHONY: demo test test-slow test-system test-system-faults test-system-rest test-hub test-engines lint bench
 
 demo: venv/.installed
 	venv/bin/loftnn train gpt --nproc 3
@@ -6,7 +6,7 @@ demo: venv/.installed
 TWO_AT_ONCE = venv/bin/pytest -n 2 --dist worksteal
 
 test: venv/.installed
-	$(TWO_AT_ONCE) -m "not slow and not system and not engines"
+	$(TWO_AT_ONCE) -m "not slow and not system and not hub and not engines"
 
 test-slow: venv/.installed
 	$(TWO_AT_ONCE) -m slow
@@ -19,6 +19,9 @@ test-system-faults: venv/.installed
 
 test-system-rest: venv/.installed
 	venv/bin/pytest -m "system and not faults"
+
+test-hub: venv/.installed
+	venv/bin/pytest -m hub
 
 test-engines: venv/.installed
 	scripts/test-engines.sh

@@ -49,6 +49,12 @@ def positive_norm(value: Any, name: str) -> float:
     return float(value)
 
 
+def checked_plan(plan: Any) -> "Plan | PlanOptions":
+    if not (plan is None or isinstance(plan, (Plan, PlanOptions))):
+        raise PlanError(f"plan must be a loftnn.Plan, a loftnn.PlanOptions or None, not {plan!r}.")
+    return plan or PlanOptions()
+
+
 def checked_compression(value: Any) -> str | None:
     return None if value is None else one_of(value, "compression, if any,", get_args(Compression))
 

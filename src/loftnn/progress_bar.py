@@ -1,14 +1,15 @@
 """Showing that slow work is under way: a bar on a terminal, and a log record elsewhere."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 
 log = logging.getLogger("loftnn")
 
@@ -16,11 +17,13 @@ QUIET_SECONDS = 1.5
 
 
 @contextlib.contextmanager
-def progress(label: str) -> Iterator[None]:
-    """Shows `label` if the block takes long."""
+def progress(
+    label: str, total: float | None = None, logged: bool = True
+) -> Iterator[Callable[[float], None]]:
+    """Shows `label` if the block takes long. Yields a function that adds to what is done."""
     # An export silences the logger and stderr, so both are looked up beforehand.
-    console, logged = Console(file=sys.stderr), log.isEnabledFor(logging.INFO)
-    columns = (label, BarColumn(), TimeElapsedColumn())
+    console, logged = Console(file=sys.stderr), logged and log.isEnabledFor(logging.INFO)
+    columns = (label, BarColumn(), TimeRemainingColumn() if total else TimeElapsedColumn())
     bar = Progress(
         *columns,
         console=console,
@@ -29,9 +32,11 @@ def progress(label: str) -> Iterator[None]:
         redirect_stdout=False,
         redirect_stderr=False,
     )
-    bar.add_task("", total=None)
+    task = bar.add_task("", total=total)
 
     def show() -> None:
+        if total == 0:
+            return
         if console.is_terminal and os.environ.get("LOCAL_RANK", "0") == "0":  # ranks may share it
             bar.start()
         elif logged:
@@ -40,7 +45,7 @@ def progress(label: str) -> Iterator[None]:
     timer = threading.Timer(QUIET_SECONDS, show)
     timer.start()
     try:
-        yield
+        yield functools.partial(bar.advance, task)
     finally:
         timer.cancel()
         timer.join()

@@ -8,6 +8,7 @@ from loftnn.cluster import Cluster
 from loftnn.engine.planner import with_global_ranks
 from loftnn.engine.problems import problem_for, solve
 from loftnn.errors import PlanError
+from loftnn.graph.quantized import exposed
 from loftnn.graph.state import ModelState
 from loftnn.measure.optimizers import OptimizerFactory
 from loftnn.plan import Plan, PlanOptions
@@ -33,7 +34,19 @@ def make_plan(
         raise PlanError("make_plan takes (model, (X, Y), loftnn.Cluster, loftnn.PlanOptions).")
     if options.cluster not in (None, cluster):
         raise PlanError("The options name another cluster than make_plan was given. Drop theirs.")
-    state, sites, plans = ModelState(model), cluster.sites(), []
+    with exposed(model):
+        return _best_plan(ModelState(model), sample, cluster, options, loss_fn, optimizer)
+
+
+def _best_plan(
+    state: ModelState,
+    sample: tuple[Any, Any],
+    cluster: Cluster,
+    options: PlanOptions,
+    loss_fn: Loss | None,
+    optimizer: OptimizerFactory | None,
+) -> Plan:
+    sites, plans = cluster.sites(), []
     with_data = [site for site in sites if any(cluster.members[rank].data for rank in site)]
     for ranks in (sites := with_data or sites):
         try:

@@ -6,22 +6,26 @@ import multiprocessing.util
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from loftnn.accelerator import DeviceLike, resolve_device
+from loftnn.api.generation import generate
 from loftnn.comm.job import Job, uncaught_error
 from loftnn.configuration import ProcessConfiguration, Recovery, Sites, checked_process
 from loftnn.engine import commands
 from loftnn.engine.engine import Engine, Settings
 from loftnn.engine.optimizer import LocalOptimizer, SchedulerFactory
 from loftnn.engine.replanner import Replanner
-from loftnn.errors import InputError, LoftError, PlanError
+from loftnn.errors import InputError, LoftError
 from loftnn.files import PathLike
+from loftnn.graph import quantized
 from loftnn.graph.state import ModelState
 from loftnn.measure.optimizers import OptimizerFactory
-from loftnn.plan import Plan, PlanOptions, checked_compression, one_of
-from loftnn.recovery.job import RecoverableJob
+from loftnn.plan import Plan, PlanOptions, checked_compression, checked_plan, one_of
+from loftnn.recovery.job import RecoverableJob, join
 from loftnn.recovery.supervisor import Supervisor
 from loftnn.runtime.loss import Loss, Objective
 from loftnn.runtime.trace import Trace
@@ -32,6 +36,7 @@ from loftnn.state.checkpoint import checked_path
 from loftnn.state.distributed_model import DistributedModel
 from loftnn.state.store import MemoryBudget
 from loftnn.state.weights import WeightsLike
+from loftnn.trees import map_tensors
 
 
 class Trainer:
@@ -40,11 +45,14 @@ class Trainer:
     Every rank makes the same calls with the same batch. With `data="local"` each passes its own
     samples instead, and one without any calls `follow`. `optimizer` gets this rank's
     (name, parameter) pairs. Without a launcher it trains in one process. A model on meta needs
-    `weights`: a safetensors path, or a function that initialises one module.
+    `weights`: a hub name, a folder or a safetensors file, or a function that initialises one
+    module.
 
     With `recovery` it outlives lost ranks. With `sites`, each site trains on its own, and all
     that is said here of the job holds for each site.
     """
+
+    _private = True  # a command of LoftNN's may let local samples travel
 
     def __init__(
         self,
@@ -64,30 +72,44 @@ class Trainer:
         process_config: ProcessConfiguration | None = None,
         recovery: Recovery | None = None,
         sites: Sites | None = None,
+        scheduler_interval: str = "step",
     ) -> None:
         _check(recovery, sites)
+        quantized.expose(model)
         process, state, budget = checked_process(process_config), ModelState(model), MemoryBudget()
-        device = resolve_device(device, process.local_rank)
-        if sites:
-            job: Job = SiteJob(process, device, sites, budget)
-        else:
-            job = (RecoverableJob if recovery and process.world_size > 1 else Job)(process, device)
+        job = self._join(
+            process, resolve_device(device, process.local_rank), recovery, sites, budget
+        )
         distributed = DistributedModel(job, state, weights)
         with distributed.starting():  # from here on, the other ranks hear of a bad argument
             settings = Settings(
                 Objective(loss_fn, loss_weight),
                 sample,
                 one_of(data, "data", ["shared", "local"]),
-                _checked_plan(plan),
+                checked_plan(plan),
                 checked_compression(compression),
+                self._private,
             )
-            local_optimizer = LocalOptimizer(distributed, optimizer, scheduler, max_grad_norm)
+            local_optimizer = LocalOptimizer(
+                distributed, optimizer, scheduler, max_grad_norm, scheduler_interval
+            )
             self._engine = Engine(distributed, local_optimizer, settings, budget)
             self._runner = _start(self._engine, recovery)
+        self._accumulated: list[tuple[Any, Any]] = []
         # With recovery or sites, the other ranks count on this one's last command.
         self._at_exit = None
         if job.recovers or sites:
             self._at_exit = multiprocessing.util.Finalize(None, self._exit, exitpriority=1)
+
+    def _join(
+        self,
+        process: ProcessConfiguration,
+        device: torch.device,
+        recovery: Recovery | None,
+        sites: Sites | None,
+        budget: MemoryBudget,
+    ) -> Job:
+        return SiteJob(process, device, sites, budget) if sites else join(process, device, recovery)
 
     @property
     def plan(self) -> Plan:
@@ -96,6 +118,15 @@ class Trainer:
     @property
     def optimizer(self) -> Optimizer:
         return self._engine.optimizer.optimizer
+
+    @property
+    def scheduler(self) -> LRScheduler | None:
+        return self._engine.optimizer.scheduler
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The norm of the last step's gradients, over all stages and before clipping."""
+        return self._engine.progress.grad_norm
 
     @property
     def steps(self) -> int:
@@ -115,17 +146,38 @@ class Trainer:
         """Makes `should_stop` true after the next step. One rank may call it, in a handler too."""
         self._engine.stop.wanted = True
 
+    def accumulate(self, inputs: Any, targets: Any = None) -> None:
+        """Adds a batch of any shape to the next step, as if the two were one batch.
+
+        It keeps a copy, which runs in that step.
+        """
+        self._accumulated.append(map_tensors(Tensor.clone, (inputs, targets)))
+
     def step(self, inputs: Any, targets: Any = None) -> float:
         """One optimizer step on the batch. Every rank gets the whole batch's loss."""
-        return float(self._runner.run(commands.Step(inputs, targets)))
+        samples, self._accumulated = (*self._accumulated, (inputs, targets)), []
+        return float(self._runner.run(commands.Step(samples)))
+
+    def step_scheduler(self, metric: float | None = None) -> None:
+        """Steps a scheduler whose interval is "manual". All ranks call this."""
+        self._runner.run(commands.StepScheduler(None if metric is None else float(metric)))
 
     def evaluate(self, inputs: Any, targets: Any = None) -> float:
         """The batch's loss in eval mode, on every rank."""
-        return float(self._runner.run(commands.Evaluate(inputs, targets)))
+        return float(self._runner.run(commands.Evaluate(((inputs, targets),))))
 
     def predict(self, inputs: Any) -> Any:
         """The model's outputs in eval mode, for this rank's inputs."""
-        return self._runner.run(commands.Predict(inputs))
+        return self._runner.run(commands.Predict(((inputs, None),)))
+
+    def generate(self, input_ids: Any, max_new_tokens: int | None = None, **options: Any) -> Any:
+        """What the model's own `generate` gives, on every rank with data. All of those call this.
+
+        Each token costs a forward pass over the whole text.
+        """
+        if max_new_tokens is not None:
+            options["max_new_tokens"] = max_new_tokens
+        return generate(self._engine, self._runner.run, input_ids, options)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole model's state on the CPU, on every rank. All ranks call this.
@@ -151,6 +203,13 @@ class Trainer:
         `extra` is the script's own, such as its epoch: numbers and strings in lists and dicts.
         """
         self._runner.run(commands.Save(str(checked_path(path)), to_json(extra, "extra")))
+
+    def save_pretrained(self, path: PathLike) -> None:
+        """Writes a folder for `from_pretrained`, on the lowest rank. All ranks call this.
+
+        For a peft model it writes the adapter.
+        """
+        self._runner.run(commands.SavePretrained(str(checked_path(path))))
 
     def load(self, path: PathLike) -> Any:
         """Goes on from a checkpoint of any plan, and gives its `extra`. All ranks call this."""
@@ -229,9 +288,3 @@ def _check(recovery: Any, sites: Any) -> None:
             "recovery= and sites= cannot be combined. The other sites outlive a lost one anyway: "
             "save checkpoints, and restart that site from its last."
         )
-
-
-def _checked_plan(plan: Any) -> Plan | PlanOptions:
-    if not (plan is None or isinstance(plan, (Plan, PlanOptions))):
-        raise PlanError(f"plan must be a loftnn.Plan, a loftnn.PlanOptions or None, not {plan!r}.")
-    return plan or PlanOptions()

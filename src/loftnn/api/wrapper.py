@@ -1,6 +1,5 @@
 """What the three wrappers have in common."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from loftnn.configuration import ProcessConfiguration, checked_process
 from loftnn.errors import InputError
 from loftnn.graph.state import ModelState
 from loftnn.plan import positive_norm
-from loftnn.runtime.clipping import clip, squared_norm
+from loftnn.runtime.clipping import clip
 from loftnn.state import state_dicts
 from loftnn.state.distributed_model import DistributedModel
 
@@ -76,9 +75,6 @@ class Wrapper(nn.Module):
         self._model.close()
 
     def _gradient_norm(self, max_norm: float) -> float:
-        model = self._model
-        with model.job.call("clipping", {"max_norm": str(max_norm)}) as call:
+        with self._model.job.sharing_input_errors("clipping"):
             positive_norm(max_norm, "max_norm")
-            named = model.named_parameters().items()
-            counted = [p for name, p in named if min(model.holders[name]) == call.rank]
-            return math.sqrt(sum(call.exchange(squared_norm(counted))))
+        return self._model.gradient_norm({"max_norm": str(max_norm)})

@@ -1,4 +1,4 @@
-"""The checkpoint of `loftnn train`: resuming, and saving at intervals and on SIGTERM."""
+"""A command's checkpoint: resuming, and saving at intervals and on SIGTERM."""
 
 import signal
 import sys
@@ -7,7 +7,7 @@ from loftnn.api.trainer import Trainer
 from loftnn.cli.display import Display
 from loftnn.cli.settings import TrainSettings
 from loftnn.errors import CheckpointError, InputError, NoCheckpointError
-from loftnn.recipes.recipe import Recipe
+from loftnn.recipes.recipe import Batches
 
 _SAVE_EVERY = 100
 
@@ -16,7 +16,7 @@ class Checkpoints:
     """Resumes a run and saves it as it goes. Every rank makes one; without `--out` it is idle."""
 
     def __init__(
-        self, trainer: Trainer, settings: TrainSettings, recipe: Recipe, display: Display
+        self, trainer: Trainer, settings: TrainSettings, recipe: Batches, display: Display
     ) -> None:
         self._trainer, self._settings, self._display = trainer, settings, display
         self._folder = settings.out and settings.out / "checkpoint"

@@ -68,7 +68,8 @@ class Display:
                 bar.update(task, completed=done, description=figures)
             elif due or now - last_line > _LONGEST_SILENCE_SECONDS:
                 last_line = now
-                self.say(f"step {done}/{steps}  {figures}")
+                left = format_seconds((now - start) / (done - first) * (steps - done))
+                self.say(f"step {done}/{steps}  {figures}" + f"  {left} left" * (done < steps))
 
         with bar if live else contextlib.nullcontext():
             yield advance

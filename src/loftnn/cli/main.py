@@ -1,6 +1,7 @@
 """The commands and their options. This file imports no torch, so that help comes at once."""
 
 import gc
+import importlib.util
 import os
 import sys
 import warnings
@@ -10,7 +11,14 @@ from typing import Annotated, Literal
 from typer import Argument, Exit, Option, Typer
 
 import loftnn
-from loftnn.cli.settings import MODELS, TrainSettings, fields_of, sites_for
+from loftnn.cli.settings import (
+    MODELS,
+    FinetuneSettings,
+    TrainSettings,
+    fields_of,
+    plan_for,
+    sites_for,
+)
 from loftnn.cli.slurm import slurm
 from loftnn.cluster import Cluster
 from loftnn.configuration import ProcessConfiguration, Recovery
@@ -18,7 +26,7 @@ from loftnn.errors import InputError, LoftError
 from loftnn.launch import emulation
 from loftnn.launch.faults import parse_timed
 from loftnn.launch.local import MOST_LOCAL_RANKS, run_ranks
-from loftnn.plan import Compression, Parallelism, Plan, Planner, PlanOptions, one_of
+from loftnn.plan import Compression, Parallelism, Planner, PlanOptions, one_of
 from loftnn.planning import exact
 from loftnn.tools.figures import check_format
 from loftnn.units import printable
@@ -28,6 +36,7 @@ app = Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable
 
 # Importing torch and capturing a model make millions, and the default of 700 costs seconds.
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_FOR_FINETUNING = ("transformers", "peft", "datasets", "torchvision")
 _MODEL_HELP = " ".join(f"{recipe}: {', '.join(names)}." for recipe, names in MODELS.items())
 
 
@@ -73,6 +82,108 @@ DeviceName = Annotated[
 Nproc = Annotated[
     int | None, Option(min=1, max=MOST_LOCAL_RANKS, help="Start this many ranks here.")
 ]
+ClusterFile = Annotated[Path | None, Option(help="A cluster file, in the place of measuring.")]
+PlanFile = Annotated[Path | None, Option(help="A saved plan, in the place of planning.")]
+LearningRate = Annotated[float | None, Option(help="Peak learning rate. By default the model's.")]
+Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="For weights and batches.")]
+Backend = Annotated[Literal["gloo", "nccl"], Option(help="nccl joins GPUs directly.")]
+SaveEvery = Annotated[int | None, Option(min=1, help="Steps between checkpoints. By default 100.")]
+Resume = Annotated[
+    bool, Option("--resume", help="Go on from the checkpoint in --out, if there is one.")
+]
+Recover = Annotated[
+    bool, Option("--recover", help="Outlive lost ranks, and let restarted ones rejoin.")
+]
+TraceFolder = Annotated[
+    Path | None, Option(help="A folder for a trace of the last steps, and its picture.")
+]
+TensorboardFolder = Annotated[Path | None, Option(help="A folder for TensorBoard's log.")]
+
+
+@app.command()
+def finetune(
+    model: Annotated[str, Argument(help="A name on the Hugging Face hub, or a folder.")],
+    data: Annotated[
+        Path,
+        Option(
+            help="Text files, a table (CSV, JSON Lines, JSON, Parquet), or a folder of images for "
+            "each class. Only the first rank needs it."
+        ),
+    ],
+    task: Annotated[
+        Literal["text", "classify", "images"] | None,
+        Option(help="By default it follows from the model and the data."),
+    ] = None,
+    lora: Annotated[
+        int | None,
+        Option(min=1, max=4096, metavar="RANK", help="Train adapters, and not all weights."),
+    ] = None,
+    bits: Annotated[int | None, Option(help="With --lora, keep frozen layers in 8 or 4.")] = None,
+    out: Annotated[Path, Option(help="A folder for the result and the checkpoint.")] = Path(
+        "finetuned"
+    ),
+    validation: Annotated[
+        Path | None, Option(help="Data to validate with. By default a tenth, up to 500 examples.")
+    ] = None,
+    share_data: Annotated[
+        bool, Option("--share-data", help="Let samples leave the first rank. --nproc implies it.")
+    ] = False,
+    steps: Annotated[int | None, Option(min=1, help="Optimizer steps.")] = None,
+    epochs: Annotated[float | None, Option(help="Passes over the data. By default 3.")] = None,
+    batch_size: Annotated[int, Option(min=1, help="Examples of a step, over all ranks.")] = 8,
+    max_length: Annotated[
+        int | None, Option(min=4, help="Tokens of an example. By default the model's, up to 512.")
+    ] = None,
+    lr: Annotated[
+        float | None, Option(help="Peak learning rate. By default 5e-5, or 3e-4 with --lora.")
+    ] = None,
+    seed: Seed = 0,
+    parallelism: ParallelismFlag = "hybrid",
+    planner: PlannerFlag = "auto",
+    no_ambp: NoAmbp = False,
+    microbatches: Microbatches = None,
+    memory_limit: MemoryLimit = None,
+    compression: CompressionFlag = None,
+    cluster: ClusterFile = None,
+    plan: PlanFile = None,
+    device: DeviceName = None,
+    backend: Backend = "gloo",
+    nproc: Nproc = None,
+    save_every: SaveEvery = None,
+    resume: Resume = False,
+    recover: Recover = False,
+    trace: TraceFolder = None,
+    tensorboard: TensorboardFolder = None,
+) -> None:
+    """Fine-tune a pretrained model on your data. Under a launcher, join the job."""
+    if steps and epochs is not None:
+        raise InputError("--steps and --epochs both say how long to train. Drop one.")
+    passes = 3 if epochs is None else epochs
+    own = FinetuneSettings(
+        task, validation, lora, bits, max_length, steps, passes, share_data or bool(nproc)
+    )
+    described = Cluster.load(cluster) if cluster else None
+    options = PlanOptions(
+        planner, microbatches, memory_limit, described, not no_ambp, parallelism=parallelism
+    )
+    given = fields_of(
+        TrainSettings,
+        locals(),
+        recipe="finetune",
+        plan=plan_for(plan, options),
+        learning_rate=lr,
+        image_size=None,
+        recovery=Recovery(rescue=out / "checkpoint") if recover else None,
+        sites=None,
+        wait_seconds=0,
+    )
+    settings = TrainSettings.checked(**given)
+    if missing := [name for name in _FOR_FINETUNING if not importlib.util.find_spec(name)]:
+        raise InputError(f"finetune needs {', '.join(missing)}: pip install 'loftnn[hf]'")
+    _launch_or_join(nproc, recover, recover)
+    from loftnn.cli.finetune import run
+
+    run(settings, own)
 
 
 @app.command()
@@ -86,30 +197,22 @@ def train(
     microbatches: Microbatches = None,
     memory_limit: MemoryLimit = None,
     compression: CompressionFlag = None,
-    cluster: Annotated[
-        Path | None, Option(help="A cluster file, in the place of measuring.")
-    ] = None,
-    plan: Annotated[Path | None, Option(help="A saved plan, in the place of planning.")] = None,
+    cluster: ClusterFile = None,
+    plan: PlanFile = None,
     steps: Annotated[int, Option(min=1, help="Optimizer steps.")] = 400,
     batch_size: BatchSize = None,
-    lr: Annotated[float | None, Option(help="Peak learning rate. By default the model's.")] = None,
+    lr: LearningRate = None,
     image_size: ImageSize = None,
-    seed: Annotated[int, Option(min=0, max=2**63 - 1, help="For weights and batches.")] = 0,
+    seed: Seed = 0,
     device: DeviceName = None,
-    backend: Annotated[Literal["gloo", "nccl"], Option(help="nccl joins GPUs directly.")] = "gloo",
+    backend: Backend = "gloo",
     nproc: Nproc = None,
     out: Annotated[
         Path | None, Option(help="A folder for model.safetensors and the checkpoint.")
     ] = None,
-    save_every: Annotated[
-        int | None, Option(min=1, help="Steps between checkpoints. By default 100.")
-    ] = None,
-    resume: Annotated[
-        bool, Option("--resume", help="Go on from the checkpoint in --out, if there is one.")
-    ] = False,
-    recover: Annotated[
-        bool, Option("--recover", help="Outlive lost ranks, and let restarted ones rejoin.")
-    ] = False,
+    save_every: SaveEvery = None,
+    resume: Resume = False,
+    recover: Recover = False,
     sites: Annotated[
         str | None,
         Option(help="Train by sites, such as 0,1/2. By default as --cluster's contacts need."),
@@ -123,22 +226,18 @@ def train(
     wait: Annotated[
         float, Option(min=0, max=1e7, help="Seconds that a site waits for a last contact.")
     ] = 0,
-    trace: Annotated[
-        Path | None, Option(help="A folder for a trace of the last steps, and its picture.")
-    ] = None,
-    tensorboard: Annotated[Path | None, Option(help="A folder for TensorBoard's log.")] = None,
+    trace: TraceFolder = None,
+    tensorboard: TensorboardFolder = None,
 ) -> None:
     """Train a ready-made model. Under a launcher, such as torchrun or srun, join the job."""
     described = Cluster.load(cluster) if cluster else None
     options = PlanOptions(
         planner, microbatches, memory_limit, described, not no_ambp, parallelism=parallelism
     )
-    if plan and options != PlanOptions():
-        raise InputError("--plan leaves nothing to plan. Drop it, or the options for planning.")
     given = fields_of(
         TrainSettings,
         locals(),
-        plan=Plan.load(plan) if plan else options,
+        plan=plan_for(plan, options),
         learning_rate=lr,
         recovery=Recovery(rescue=out and out / "checkpoint") if recover else None,
         sites=sites_for(sites, described, sync_every, sync_compression),

@@ -1,4 +1,4 @@
-"""The options of `loftnn train`, checked before any rank starts."""
+"""The options of `loftnn train` and `finetune`, checked before any rank starts."""
 
 import math
 import re
@@ -13,12 +13,12 @@ from loftnn.errors import InputError
 from loftnn.plan import Plan, PlanOptions, one_of
 
 MODELS = {"gpt": ("tiny", "small", "medium", "large"), "vision": ("resnet18", "resnet50", "swin")}
-BATCH_SIZES = {"gpt": 32, "vision": 96}
+BATCH_SIZES = {"gpt": 32, "vision": 96, "finetune": 8}
 
 
 @dataclass(frozen=True)
 class TrainSettings:
-    """The options of one `loftnn train` run."""
+    """The options of one run. For `finetune`, the model is a hub name or a folder."""
 
     recipe: str
     data: Path | None
@@ -46,7 +46,9 @@ class TrainSettings:
         cls, recipe: str, model: str | None, batch_size: int | None, **rest: Any
     ) -> "TrainSettings":
         """Fills in the recipe's defaults, and raises if the options contradict each other."""
-        name = one_of((model or MODELS[recipe][0]).lower(), f"--model for {recipe}", MODELS[recipe])
+        name = model or MODELS[recipe][0]
+        if recipe in MODELS:
+            name = one_of(name.lower(), f"--model for {recipe}", MODELS[recipe])
         settings = cls(recipe, model=name, batch_size=batch_size or BATCH_SIZES[recipe], **rest)
         if settings.image_size and recipe != "vision":
             raise InputError("--image-size is for the vision recipe. Drop it.")
@@ -61,6 +63,34 @@ class TrainSettings:
         if settings.sites and settings.recovery:
             raise InputError("--recover is not for sites. Restart a lost site with --resume.")
         return settings
+
+
+@dataclass(frozen=True)
+class FinetuneSettings:
+    """The options that only `loftnn finetune` has."""
+
+    task: str | None
+    validation: Path | None
+    lora_rank: int | None
+    bits: int | None
+    max_length: int | None
+    steps: int | None
+    epochs: float
+    share_data: bool
+
+    def __post_init__(self) -> None:
+        if self.bits not in (None, 4, 8):
+            raise InputError(f"--bits is {self.bits}. Give 8 or 4.")
+        if self.bits and not self.lora_rank:
+            raise InputError("--bits is for weights that stay frozen. Add --lora, or drop it.")
+        if not 0 < self.epochs < math.inf:
+            raise InputError(f"--epochs is {self.epochs}. Give a number above 0.")
+
+
+def plan_for(file: Path | None, options: PlanOptions) -> Plan | PlanOptions:
+    if file and options != PlanOptions():
+        raise InputError("--plan leaves nothing to plan. Drop it, or the options for planning.")
+    return Plan.load(file) if file else options
 
 
 def sites_for(

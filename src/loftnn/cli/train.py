@@ -7,6 +7,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,7 +23,7 @@ from loftnn.errors import InputError, LoftError
 from loftnn.measure.optimizers import OptimizerFactory
 from loftnn.plan import Plan
 from loftnn.recipes.language import LanguageRecipe
-from loftnn.recipes.recipe import Recipe
+from loftnn.recipes.recipe import Batches, Recipe
 from loftnn.recipes.weights import prepare_folder, write_weights
 from loftnn.tools.figures import new_figure
 from loftnn.units import format_ranks, printable
@@ -67,27 +68,11 @@ def _train(
     if len(sites[site]) > 1 and not isinstance(settings.plan, Plan):
         display.say(f"Measuring and planning for {len(sites[site])} ranks")
 
-    def rate(step: int) -> float:
-        warm = min(1.0, (step + 1) / (0.05 * settings.steps))
-        return warm * (0.55 + 0.45 * math.cos(math.pi * step / settings.steps))
-
-    with Trainer(
-        recipe.model,
-        recipe.loss_fn,
-        recipe_optimizer(settings.learning_rate or recipe.learning_rate),
-        sample=next(recipe.batches()),
-        plan=settings.plan,
-        scheduler=lambda built: torch.optim.lr_scheduler.LambdaLR(built, rate),
-        max_grad_norm=1.0,
-        compression=settings.compression,
-        device=settings.device,
-        process_config=process,
-        recovery=settings.recovery,
-        sites=settings.sites,
-    ) as trainer:
+    options = trainer_options(settings, process, settings.learning_rate or recipe.learning_rate)
+    with Trainer(recipe.model, recipe.loss_fn, sample=next(recipe.batches()), **options) as trainer:
         display.say(f"\n{trainer.plan.explanation or describe(trainer.plan)}\n")
         checkpoints = Checkpoints(trainer, settings, recipe, display)
-        _run_steps(trainer, settings, recipe, site, checkpoints, display, log)
+        run_steps(trainer, settings, recipe, site, checkpoints, display, log)
         everyone = not settings.sites or trainer.merge(settings.wait_seconds)
         if settings.sites:
             display.say("All sites have one model." if everyone else _SITES_DIFFER)
@@ -102,10 +87,32 @@ def _train(
             display.say(line)
 
 
-def _run_steps(
+def trainer_options(
+    settings: TrainSettings, process: ProcessConfiguration, learning_rate: float
+) -> dict[str, Any]:
+    """The keywords for `Trainer`: AdamW with a warm-up, a cosine decay and clipping at 1."""
+
+    def rate(step: int) -> float:
+        warm = min(1.0, (step + 1) / (0.05 * settings.steps))
+        return warm * (0.55 + 0.45 * math.cos(math.pi * step / settings.steps))
+
+    return {
+        "optimizer": recipe_optimizer(learning_rate),
+        "plan": settings.plan,
+        "scheduler": lambda built: torch.optim.lr_scheduler.LambdaLR(built, rate),
+        "max_grad_norm": 1.0,
+        "compression": settings.compression,
+        "device": settings.device,
+        "process_config": process,
+        "recovery": settings.recovery,
+        "sites": settings.sites,
+    }
+
+
+def run_steps(
     trainer: Trainer,
     settings: TrainSettings,
-    recipe: Recipe,
+    recipe: Batches,
     site: int,
     checkpoints: Checkpoints,
     display: Display,
@@ -122,8 +129,8 @@ def _run_steps(
             learning_rate = trainer.optimizer.param_groups[0]["lr"]
             loss = trainer.step(inputs, targets)
             display.set_quiet(rank != trainer.ranks[0])
-            advance(loss, len(inputs))
-            log(trainer.steps, loss, learning_rate, len(inputs))
+            advance(loss, len(targets))
+            log(trainer.steps, loss, learning_rate, len(targets))
             if not math.isfinite(loss):
                 raise LoftError(f"The loss is {loss} at step {trainer.steps}. Lower --lr.")
             checkpoints.after_step()

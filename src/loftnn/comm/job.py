@@ -40,6 +40,7 @@ class Job:
     """
 
     recovers: ClassVar[bool] = False  # whether the ranks go on when one of them is lost
+    rejoining = False  # whether this rank has found the job under way
 
     def __init__(
         self,

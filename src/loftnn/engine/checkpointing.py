@@ -1,20 +1,23 @@
 """Saving a training to a checkpoint on the lowest rank, and loading one under any plan."""
 
-from collections.abc import Iterator, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from loftnn.comm.call import Call
 from loftnn.engine.engine import Engine
 from loftnn.engine.progress import Progress
-from loftnn.engine.training_state import Header, checked_groups, overwrite
+from loftnn.engine.training_state import Header, checked_groups, is_frozen, overwrite, own_parts
 from loftnn.errors import CheckpointError
+from loftnn.graph.quantized import SCALES
 from loftnn.graph.state import ModelState
+from loftnn.net.packing import digest
 from loftnn.serialization import from_json
 from loftnn.state.checkpoint import Reader, Writer
 from loftnn.state.gathering import gather, scatter
 from loftnn.state.state_dicts import saved_names
-from loftnn.state.transfer import Entry, parts_of
+from loftnn.state.transfer import Entry, Read, parts_of
 
 _STORED_PROGRESS = ("seed", "steps", "other_calls")
 
@@ -30,20 +33,82 @@ def save(engine: Engine, path: Path, extra: Any) -> None:
             facts |= hook.checkpoint_facts()
         read = engine.optimizer.reader(with_changes=True)
         header = Header(engine.progress, engine.optimizer.records(with_changes=True))
-        entries = gather(call, parts_of(engine.model.holders), engine.state, read, engine.budget)
-        write(call, path, entries, manifest_for(engine.state, header, facts))
+        manifest, frozen = manifest_for(engine.state, header, facts), _frozen(call, engine, read)
+        earlier = _earlier(path, engine.last_checkpoint) if frozen and not call.rank else None
+        here = call.exchange(call.rank or _at_hand(engine, frozen, earlier))[0]
+        parts = parts_of({n: ranks for n, ranks in engine.model.holders.items() if n not in here})
+        entries = gather(call, parts, engine.state, read, engine.budget)
+
+        def fill(writer: Writer) -> None:
+            for name, (found, *tensors) in entries:
+                writer.add(name, [frozen.get(name, found), *tensors])
+            for name, is_earlier in here.items():
+                if earlier and is_earlier:
+                    writer.keep(name, frozen[name], earlier)
+                else:
+                    writer.add(name, [frozen[name], engine.model.pretrained_value(name)])
+
+        write(call, path, entries, manifest, fill)
+    engine.last_checkpoint = path
 
 
-def write(call: Call, path: Path, entries: Iterator[tuple[str, Entry]], manifest: Any) -> None:
+def write(
+    call: Call,
+    path: Path,
+    entries: Iterator[tuple[str, Entry]],
+    manifest: Any,
+    fill: Callable[[Writer], None] | None = None,
+) -> None:
     """Every rank calls this, and it ends the call. The lowest writes each entry as it arrives."""
     if call.rank:
         list(entries)  # it only sends
     else:
         with Writer(path) as writer:
+            if fill:
+                fill(writer)
             for name, entry in entries:
                 writer.add(name, entry)
             writer.commit(manifest)
     call.exchange()
+
+
+def _frozen(call: Call, engine: Engine, read: Read) -> dict[str, dict[str, Any]]:
+    """Every rank calls this, and gets the facts of each frozen entry, with its `digest`."""
+    own = {}
+    for name, rows in own_parts(engine).items():
+        if is_frozen(engine, name):
+            facts, tensor = read(name, rows)
+            own[name] = {**facts, "digest": digest(tensor)}
+    by_rank, found = call.exchange(own), {}
+    for name, ranks in engine.model.holders.items():
+        parts = {
+            rows: by_rank[rank].get(name) for rank, rows in ranks.items() if rows is None or rows
+        }
+        if all(parts.values()):
+            first, digests = next(iter(parts.values())), (p["digest"] for p in parts.values())
+            found[name] = {**first, "digest": " ".join(digests)}
+    return found
+
+
+def _earlier(*folders: Path | None) -> Reader | None:
+    """The first of those checkpoints that is whole."""
+    for folder in filter(None, folders):
+        with contextlib.suppress(CheckpointError):
+            return Reader(folder)
+    return None
+
+
+def _at_hand(engine: Engine, frozen: Mapping[str, Any], earlier: Reader | None) -> dict[str, bool]:
+    """The frozen entries that need not travel: true for those in `earlier`, else pretrained."""
+    stored, found = earlier.frozen() if earlier else {}, {}
+    for name, facts in frozen.items():
+        if stored.get(name) == facts["digest"]:
+            found[name] = True
+        elif 0 not in engine.model.holders[name]:
+            value = engine.model.pretrained_value(name)
+            if value is not None and digest(value) == facts["digest"]:
+                found[name] = False
+    return found
 
 
 def manifest_for(state: ModelState, header: Header, facts: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,14 +130,33 @@ def load(engine: Engine, path: Path) -> None:
             for hook in engine.hooks:
                 hook.before_load(reader.facts)
         facts = call.exchange(reader and reader.facts_without_index())[0]
-        store.put_all(scatter(call, engine.model.holders, engine.state, reader and reader.entry))
+        frozen = _frozen(call, engine, engine.optimizer.reader(with_changes=False))
+        unchanged = call.exchange(reader and _unchanged(reader, frozen))[0]
+        for name in unchanged.keys() & own_parts(engine).keys():
+            store.put(name, engine.model.owned[name], unchanged[name])
+        wanted = {n: ranks for n, ranks in engine.model.holders.items() if n not in unchanged}
+        store.put_all(scatter(call, wanted, engine.state, reader and reader.entry))
         stored = {key: facts["progress"][key] for key in _STORED_PROGRESS}
         progress = Progress(**stored, version=engine.progress.version)
         groups = checked_groups(engine, store, Header(progress, facts["progress"]["groups"]))
         call.exchange()
         overwrite(engine, store, groups, progress.after_change(from_json(facts["extra"])))
+    engine.last_checkpoint = path
     for hook in engine.hooks:
         hook.after_load(facts)
+        hook.after_change()
+
+
+def _unchanged(reader: Reader, frozen: Mapping[str, Any]) -> dict[str, Entry]:
+    """The entries, without their tensors, whose values the ranks have already."""
+    same = (
+        n for n, found in reader.frozen().items() if n in frozen and found == frozen[n]["digest"]
+    )
+    # A checkpoint of an early release has a quantized weight without its scales.
+    lacking = {
+        name: [facts] for name, facts in frozen.items() if name not in reader.facts["entries"]
+    }
+    return {name: reader.entry(name, 0) for name in same} | lacking
 
 
 def _outline(state: ModelState) -> dict[str, str]:
@@ -83,7 +167,7 @@ def _outline(state: ModelState) -> dict[str, str]:
 
 def _compare(stored: Mapping[str, str], own: Mapping[str, str], path: Path) -> None:
     for topic in {**own, **stored}:
-        if own.get(topic) != stored.get(topic):
+        if own.get(topic) != stored.get(topic) and (topic in stored or SCALES not in topic):
             raise CheckpointError(
                 f"{path} is another model's checkpoint: {topic} is {stored.get(topic, 'missing')} "
                 f"there, and {own.get(topic, 'missing')} here. Build that model, or pick from "

@@ -4,49 +4,71 @@ import contextlib
 import math
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
+from torch import Tensor
+
 from loftnn.comm.consistency import CLOSING
+from loftnn.comm.job import Job
 from loftnn.engine import checkpointing
 from loftnn.engine.engine import Command, Engine
 from loftnn.engine.local_data import LocalData
 from loftnn.engine.modes import Modes, evaluating
 from loftnn.errors import CheckpointError, InputError, PeerLostError, RankFailedError
+from loftnn.graph.randomness import seed_from
 from loftnn.planning.schedule import Instruction, Op
 from loftnn.runtime.summary import Result
 from loftnn.runtime.trace import Trace, Tracer, recorded
+from loftnn.runtime.transaction import BufferWatch
 from loftnn.runtime.work import GlobalBatch, Purpose, Work
+from loftnn.serialization import from_json, to_json
+from loftnn.state.exporting import save_pretrained
 from loftnn.state.state_dicts import full_state_dict
+from loftnn.trees import flatten
 
 CLOSED = object()  # what `Follow` gives once there is nothing left to follow
 
 
 @dataclass(frozen=True)
 class BatchCommand(Command):
-    """A command that runs a batch. Its samples never travel with its announcement."""
+    """A command that runs batches, as if they were one. Their samples are never announced."""
 
     purpose: ClassVar[Purpose]
-    inputs: Any = None
-    targets: Any = None
-    announced: GlobalBatch | None = None  # with local data, the samples of all ranks
+    samples: tuple[tuple[Any, Any], ...] = ()  # the inputs and the targets of each batch
+    announced: tuple[GlobalBatch, ...] = ()  # with local data, the samples of all ranks
 
     def announce(self, local_data: LocalData) -> Command:
-        samples, with_loss = (self.inputs, self.targets), self.purpose is not Purpose.PREDICTION
-        batch = local_data.announce_batch(self.name, type(self)().to_json(), samples, with_loss)
-        return replace(self, announced=batch)
+        empty, with_loss = type(self)().to_json(), self.purpose is not Purpose.PREDICTION
+        batches = local_data.announce_batches(self.name, empty, self.samples, with_loss)
+        return replace(self, announced=batches)
 
-    def run_batch(self, engine: Engine, **options: Any) -> tuple[Result, int]:
-        """Gives the batch to the executor, with more fields for its `Work`. Also gives its rows."""
+    def run_batches(self, engine: Engine, **options: Any) -> tuple[Result, int]:
+        """Gives the batches to the executor, with more fields for the last one's `Work`.
+
+        Also gives their rows.
+        """
         purpose, training = self.purpose, self.purpose is Purpose.TRAINING
-        batch = self.announced or engine.executor.shared_batch(
-            purpose, self.inputs, self.targets, purpose is not Purpose.PREDICTION
+        *earlier, last = batches = self.announced or tuple(
+            engine.executor.shared_batch(purpose, *pair, purpose is not Purpose.PREDICTION)
+            for pair in self.samples
         )
-        seed = engine.progress.next_seed(training)
-        result = engine.executor.run(Work(purpose, batch, seed, **options))
+        work = Work(purpose, last, engine.progress.next_seed(training), step_batches=batches)
+        buffers = BufferWatch(engine.state, engine.state.buffers if earlier else ())
+        try:
+            for place, batch in enumerate(earlier):
+                seed = engine.progress.next_seed(training, place)
+                result = engine.executor.run(replace(work, batch=batch, seed=seed))
+                work = replace(work, earlier_losses=result.losses)
+            result = engine.executor.run(replace(work, **options))
+        except BaseException:
+            buffers.restore()
+            raise
         engine.progress = engine.progress.after_batch(training)
-        return result, batch.inputs.rows
+        return result, work.rows
 
 
 class Step(BatchCommand):
@@ -70,7 +92,7 @@ class Step(BatchCommand):
         optimizer.zero_grad()
         with engine.tracer.step() if engine.tracer else contextlib.nullcontext():
             sources = [engine.stop, *engine.hooks]
-            result, rows = self.run_batch(engine, with_norm=optimizer.clips, status_sources=sources)
+            result, rows = self.run_batches(engine, with_norm=True, status_sources=sources)
             with recorded(engine.job.transport.recorder, Instruction(Op.UPDATE)):
                 update(engine, result.loss, result.gradient_norm)
         stop_wanted, *statuses = result.statuses
@@ -80,13 +102,35 @@ class Step(BatchCommand):
         return statuses
 
 
-def update(engine: Engine, loss: float | None, gradient_norm: float) -> None:
+def update(engine: Engine, loss: float | None, gradient_norm: float | None) -> None:
     """Steps the optimizer, which makes a new version. Without a loss, only the schedule moves."""
     engine.holds_version = False
     with engine.job.errors_end_job():  # the other ranks have stepped
-        engine.optimizer.step(loss, gradient_norm)
-    engine.progress = engine.progress.after_change(math.nan if loss is None else loss)
+        engine.optimizer.step(loss, gradient_norm or 0.0)
+    progress = replace(engine.progress, grad_norm=gradient_norm)
+    engine.progress = progress.after_change(math.nan if loss is None else loss)
     engine.holds_version = True
+
+
+@dataclass(frozen=True)
+class StepScheduler(Command):
+    """Steps a scheduler that the script drives, with a metric if it takes one."""
+
+    name = "step_scheduler"
+    metric: float | None
+
+    def run(self, engine: Engine) -> None:
+        with engine.job.call("stepping the scheduler") as call:
+            if engine.local_data:
+                engine.local_data.repeat_changes()
+            engine.optimizer.check_metric(self.metric)
+            metric = from_json(call.exchange(to_json(self.metric))[0])
+        engine.holds_version = False
+        with engine.job.errors_end_job():
+            engine.optimizer.step_scheduler(metric)
+        engine.progress, engine.holds_version = engine.progress.after_change(None), True
+        for hook in engine.hooks:
+            hook.after_change()
 
 
 class Evaluate(BatchCommand):
@@ -96,7 +140,7 @@ class Evaluate(BatchCommand):
 
     def run(self, engine: Engine) -> Any:
         with evaluating(engine.state):
-            return self.run_batch(engine)[0].loss
+            return self.run_batches(engine)[0].loss
 
 
 class Predict(BatchCommand):
@@ -106,7 +150,59 @@ class Predict(BatchCommand):
 
     def run(self, engine: Engine) -> Any:
         with evaluating(engine.state):
-            return self.run_batch(engine)[0].outputs
+            return self.run_batches(engine)[0].outputs
+
+
+class PredictLast(Predict):
+    """Like `Predict`, but of a language model's outputs only the last position's logits travel."""
+
+    name = "generate"
+
+    def run(self, engine: Engine) -> Any:
+        def select(outputs: Any) -> Any:
+            leaves, structure = flatten(outputs)
+            logits = outputs["logits"]
+            return structure.build(x[:, -1:].clone() if x is logits else None for x in leaves)
+
+        with evaluating(engine.state):
+            return self.run_batches(engine, select=select)[0].outputs
+
+
+class ShareGenerator(Command):
+    """Gives the state of the lowest rank's random generator for the CPU."""
+
+    name, read_only = "generate", True
+
+    def run(self, engine: Engine) -> Tensor:
+        return lowest_generator(engine.job)
+
+
+def lowest_generator(job: Job) -> Tensor:
+    with job.call("sharing the random generator") as call:
+        text = call.exchange(call.rank or torch.get_rng_state().numpy().tobytes().hex())[0]
+    return torch.frombuffer(bytearray.fromhex(text), dtype=torch.uint8)
+
+
+@dataclass(frozen=True)
+class RunBatch(Command):
+    """Runs a batch for a trainer that has its own optimizer, in the modes that the script has set.
+
+    With `backward` it adds the gradients to `.grad`, and does no more. `place` is where that
+    trainer is in its run, and decides the random streams. It is never announced or run again.
+    """
+
+    name = "run a batch"
+    inputs: Any
+    targets: Any
+    backward: bool
+    place: Any
+    select: Callable[[Any], Any]
+
+    def run(self, engine: Engine) -> Result:
+        purpose = Purpose.TRAINING if self.backward else Purpose.EVALUATION
+        batch = engine.executor.shared_batch(purpose, self.inputs, self.targets, True)
+        seed = seed_from(engine.progress.seed, self.backward, self.place)
+        return engine.executor.run(Work(purpose, batch, seed, select=self.select))
 
 
 class GatherState(Command):
@@ -143,6 +239,19 @@ class Load(Command):
     def run(self, engine: Engine) -> Any:
         checkpointing.load(engine, Path(self.folder))
         return engine.progress.result
+
+
+@dataclass(frozen=True)
+class SavePretrained(Command):
+    """Writes the model, or its adapter, as a folder that its own library loads."""
+
+    name, read_only = "save_pretrained", True
+    folder: str
+
+    def run(self, engine: Engine) -> None:
+        for hook in engine.hooks:
+            hook.finalise_model()
+        save_pretrained(engine.model, Path(self.folder), engine.budget)
 
 
 class StartTrace(Command):

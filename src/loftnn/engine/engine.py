@@ -2,6 +2,7 @@
 
 import abc
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from loftnn import process_memory, serialization
@@ -68,6 +69,7 @@ class Settings:
     data: str
     requested_plan: Plan | PlanOptions
     compression: str | None
+    private: bool = True  # whether plans keep local samples on their ranks
 
 
 class Engine:
@@ -95,6 +97,7 @@ class Engine:
         self.stop = StopRequest()
         self.local_data: LocalData | None = None
         self.tracer: Tracer | None = None
+        self.last_checkpoint: Path | None = None  # that this job has saved or loaded
         self._captures = CaptureCache(self.state, self.job.device)
 
     def run(self, command: Command) -> Any:
@@ -122,7 +125,7 @@ class Engine:
             self.local_data = LocalData(self.model, self.optimizer, sample)
             example = self.local_data.example
             assert example.local is not None
-            rows = dict(example.local.counts)
+            rows = dict(example.local.counts) if self.settings.private else None
             self.planner.workload = Workload(self._captures, example.inputs, local_rows=rows)
         self.statuses = None
         self.tracer = self.tracer and Tracer(self.job.transport)
@@ -145,6 +148,10 @@ class Engine:
             if verdict := against_one_device(plan, self.planner, requested):
                 plan = verdict.plan
             self.planner.log(plan)
+        self.take_up(plan)
+
+    def take_up(self, plan: Plan) -> None:
+        """Every rank calls this. It moves the weights to where that plan has them."""
         checked = check_plan(plan, self.planner)
         self.model.place(checked.programs.holders, checked.programs.borrowed)
         self.apply_plan(checked)

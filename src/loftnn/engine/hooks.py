@@ -24,6 +24,9 @@ class StepHook:
     def after_step(self, rows: int, seconds: float) -> None:
         """Hears of each step, replayed ones too, once the weights have changed."""
 
+    def after_change(self) -> None:
+        """Runs on all ranks after a command other than a step has changed the state."""
+
     def finalise_model(self) -> None:
         """Runs on all ranks before the script gets the whole model, and before the job closes."""
 

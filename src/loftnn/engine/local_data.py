@@ -16,9 +16,19 @@ from loftnn.serialization import from_json
 from loftnn.state.distributed_model import DistributedModel
 from loftnn.trees import tensors_in
 
+_EMPTY = "The batch is empty on every rank. Pass at least one sample."
+
 
 class NoSamples(InputError):
     """No rank has a sample for this command. Every rank finds that out by itself."""
+
+
+class Description(NamedTuple):
+    """A rank's samples in one batch, without their values."""
+
+    rows: int = 0
+    inputs: Any = None
+    targets: Any = None
 
 
 class Announcement(NamedTuple):
@@ -28,9 +38,7 @@ class Announcement(NamedTuple):
     command: Any = None  # without its samples
     modes: Sequence[Any] = ()
     changes: Sequence[Change] = ()  # that the script has made to the optimizer's options
-    rows: int = 0
-    inputs: Any = None  # this and the next are descriptions, without values
-    targets: Any = None
+    batches: Sequence[Sequence[Any]] = ()  # each a `Description`
     error: str | None = None  # why this rank cannot use its samples
 
 
@@ -50,28 +58,38 @@ class LocalData:
             own = None
             if sample is not None:
                 self._like = split_sample(sample)[0]
-                own = _described(Announcement(), *self._read(sample[0], None, False))
+                own = _described(*self._read(sample[0], None, False))
             entries = call.exchange(own)
             self.data_ranks = [rank for rank, entry in enumerate(entries) if entry]
             if not self.data_ranks:
                 raise InputError("No rank has data. Pass sample=(X, Y) on those that do.")
-            self.example = self._join([Announcement(*entries[rank]) for rank in self.data_ranks])
+            self.example = self._join([Description(*entries[rank]) for rank in self.data_ranks])
         self._exchange(Announcement("the start"))  # so a follower hears when a rank leaves
 
     def announce(self, name: str, command: Any) -> None:
         """Every rank calls this before a command; a follower with the one that it has heard of."""
         self._exchange(self._announcement(name, command))
 
-    def announce_batch(
-        self, name: str, command: Any, samples: tuple[Any, Any], with_loss: bool
-    ) -> GlobalBatch:
-        """Like `announce`, for a command with this rank's inputs and targets."""
-        own, batches = self._announcement(name, command), (None, None)
+    def announce_batches(
+        self, name: str, command: Any, samples: Sequence[tuple[Any, Any]], with_loss: bool
+    ) -> tuple[GlobalBatch, ...]:
+        """Like `announce`, for a command with this rank's inputs and targets in each batch."""
+        own, read = self._announcement(name, command), []
         try:
-            own = _described(own, *(batches := self._read(*samples, with_loss)))
+            if not self._follows:
+                read = [self._read(*pair, with_loss) for pair in samples]
+                own = own._replace(batches=[_described(*pair) for pair in read])
         except InputError as error:
             own = own._replace(error=f"Rank {self._transport.rank}: {error}")
-        return self._join(self._exchange(own), *batches)
+        by_rank = (entry.batches for entry in self._exchange(own))
+        batches = []
+        for place, found in enumerate(itertools.zip_longest(*by_rank, fillvalue=())):
+            entries = [Description(*entry) for entry in found]
+            if any(entry.rows for entry in entries):
+                batches.append(self._join(entries, *(read[place] if read[place:] else ())))
+        if not batches:
+            raise NoSamples(_EMPTY)
+        return tuple(batches)
 
     def listen(self, may_leave: bool) -> Announcement | None:
         """On a follower, waits for the next command. None if the ranks with data have left."""
@@ -123,11 +141,11 @@ class LocalData:
         return batch, Batch.of_targets(targets, batch.rows) if with_loss else None
 
     def _join(
-        self, entries: list[Announcement], inputs: Batch | None = None, targets: Batch | None = None
+        self, entries: list[Description], inputs: Batch | None = None, targets: Batch | None = None
     ) -> GlobalBatch:
         by_rank = dict(zip(self.data_ranks, entries, strict=True))
         if not (given := [(rank, entry) for rank, entry in by_rank.items() if entry.rows]):
-            raise NoSamples("The batch is empty on every rank. Pass at least one sample.")
+            raise NoSamples(_EMPTY)
         (first, like), rows = given[0], sum(entry.rows for entry in entries)
         for (rank, entry), part in itertools.product(given, ("inputs", "targets")):
             if (theirs := getattr(entry, part)) != (expected := getattr(like, part)):
@@ -144,9 +162,7 @@ class LocalData:
         )
 
 
-def _described(own: Announcement, inputs: Batch | None, targets: Batch | None) -> Announcement:
+def _described(inputs: Batch | None, targets: Batch | None) -> Description:
     if inputs is None:
-        return own
-    return own._replace(
-        rows=inputs.rows, inputs=describe(inputs), targets=targets and describe(targets)
-    )
+        return Description()
+    return Description(inputs.rows, describe(inputs), targets and describe(targets))

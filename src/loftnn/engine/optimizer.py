@@ -12,7 +12,7 @@ from loftnn.engine import param_groups as groups
 from loftnn.engine.param_groups import Change, Record
 from loftnn.errors import CheckpointError, InputError
 from loftnn.measure.optimizers import OptimizerFactory, enable_fused_adam
-from loftnn.plan import positive_norm
+from loftnn.plan import one_of, positive_norm
 from loftnn.runtime.clipping import clip
 from loftnn.runtime.ownership import Rows
 from loftnn.serialization import from_json, to_json
@@ -31,6 +31,7 @@ class LocalOptimizer:
         optimizer: OptimizerFactory,
         scheduler: SchedulerFactory | None,
         max_grad_norm: float | None,
+        scheduler_interval: str = "step",
     ) -> None:
         if not callable(optimizer) or not (scheduler is None or callable(scheduler)):
             raise InputError(
@@ -39,8 +40,13 @@ class LocalOptimizer:
                 "lambda named: torch.optim.AdamW(named, lr=3e-4)."
             )
         self._model, self.factory, self._scheduler_factory = model, optimizer, scheduler
-        self.clips = max_grad_norm is not None
-        self._max_norm = positive_norm(max_grad_norm, "max_grad_norm") if self.clips else 0.0
+        self._max_norm = (
+            None if max_grad_norm is None else positive_norm(max_grad_norm, "max_grad_norm")
+        )
+        interval = one_of(scheduler_interval, "scheduler_interval", ["step", "manual"])
+        self._is_manual = interval == "manual"
+        if self._is_manual and scheduler is None:
+            raise InputError("scheduler_interval='manual' needs scheduler=. Add that, or drop it.")
         self._optimizer: Optimizer | None = None
         self._scheduler: LRScheduler | None = None
         self._placeholder = nn.Parameter(torch.empty(0, 0, device=model.job.device))
@@ -50,6 +56,10 @@ class LocalOptimizer:
     def optimizer(self) -> Optimizer:
         assert self._optimizer is not None
         return self._optimizer
+
+    @property
+    def scheduler(self) -> LRScheduler | None:
+        return self._scheduler
 
     def forget_state(self) -> None:
         if self._optimizer is not None:
@@ -66,7 +76,9 @@ class LocalOptimizer:
             self._optimizer.__class__ = type(fresh)
             vars(self._optimizer).update(own)
         if self._scheduler_factory:
-            self._scheduler = self._scheduler_factory(self._optimizer)
+            scheduler = self._scheduler_factory(self._optimizer)
+            self._scheduler = self._scheduler or scheduler  # a script may have kept the first
+            self._scheduler.__class__, self._scheduler.__dict__ = type(scheduler), vars(scheduler)
         self._built_groups = len(self._optimizer.param_groups)
         self._stepped_options = self._options()
 
@@ -102,13 +114,31 @@ class LocalOptimizer:
     def step(self, loss: float | None, gradient_norm: float) -> None:
         """Clips and steps. Without a loss the step had no samples, and only the schedule moves."""
         if loss is not None:
-            if self.clips:
+            if self._max_norm is not None:
                 clip(self._model.named_parameters().values(), gradient_norm, self._max_norm)
             self.optimizer.step()
             torch.clear_autocast_cache()  # it would hold the old weights until autocast ends
+        if not self._is_manual:
+            self.step_scheduler(loss)
+        self._stepped_options = self._options()
+
+    def check_metric(self, metric: Any) -> None:
+        """Raises unless the script may step the scheduler with that metric."""
+        if not self._is_manual:
+            raise InputError(
+                "step_scheduler() is for a Trainer with scheduler_interval='manual'. "
+                "Otherwise each step moves the scheduler."
+            )
+        if isinstance(self._scheduler, ReduceLROnPlateau) == (metric is None):
+            raise InputError(
+                f"step_scheduler() got the metric {metric!r} for {type(self._scheduler).__name__}. "
+                "Give ReduceLROnPlateau one, such as the validation loss, and others none."
+            )
+
+    def step_scheduler(self, metric: float | None) -> None:
         if isinstance(self._scheduler, ReduceLROnPlateau):
-            if loss is not None:
-                self._scheduler.step(loss)
+            if metric is not None:
+                self._scheduler.step(metric)
         elif self._scheduler is not None:
             self._scheduler.step()
         self._stepped_options = self._options()

@@ -16,8 +16,9 @@ class Progress:
     seed: int
     steps: int = 0
     other_calls: int = 0  # evaluations and predictions, which draw from streams of their own
-    version: int = 0  # rises with each step and each load
-    result: Any = None  # of the step or the load that made this version
+    version: int = 0  # rises with each command that changes the state
+    result: Any = None  # of the command that made this version
+    grad_norm: float | None = None  # of the last step
 
     def next_seed(self, training: bool, *more: object) -> int:
         """The seed of the random streams for the next step, or for the next other batch."""

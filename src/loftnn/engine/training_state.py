@@ -1,6 +1,6 @@
 """Copying a training's whole state into a store, and going on from one under any plan."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,9 @@ from loftnn.engine.progress import Progress
 from loftnn.plan import Plan
 from loftnn.runtime.ownership import Rows
 from loftnn.state.store import StateStore
-from loftnn.state.transfer import Parts, moves_for, transfer
+from loftnn.state.transfer import Entry, Parts, moves_for, transfer
+
+Put = Callable[[str, Rows, Entry], None]
 
 
 class Header(NamedTuple):
@@ -32,13 +34,16 @@ class Snapshot:
     header: Header | None = None
 
 
-def copy_into(snapshot: Snapshot, engine: Engine) -> None:
-    """Adds this rank's own parts to the snapshot, as the last step left them."""
+def copy_into(snapshot: Snapshot, engine: Engine, put: Put | None = None) -> None:
+    """Adds this rank's own parts to the snapshot, as the last step left them.
+
+    `put` takes the place of the store's own.
+    """
     engine.optimizer.check_rebuildable()
     read = engine.optimizer.reader(with_changes=False)
-    for name, rows in _own_parts(engine).items():
+    for name, rows in own_parts(engine).items():
         if rows not in snapshot.store.parts(name):
-            snapshot.store.put(name, rows, read(name, rows))
+            (put or snapshot.store.put)(name, rows, read(name, rows))
     snapshot.header = snapshot.header or Header(engine.progress, engine.optimizer.records(False))
 
 
@@ -64,7 +69,7 @@ def restore(engine: Engine, plan: Plan, store: StateStore, parts: Parts, header:
 
 def checked_groups(engine: Engine, store: StateStore, header: Header) -> list[Record]:
     """The stored record for each group of this rank's optimizer. Raises if they do not fit it."""
-    found = {name: store.get(name, rows)[0]["group"] for name, rows in _own_parts(engine).items()}
+    found = {name: store.get(name, rows)[0]["group"] for name, rows in own_parts(engine).items()}
     return engine.optimizer.checked(found, header.groups)
 
 
@@ -72,9 +77,10 @@ def overwrite(engine: Engine, store: StateStore, groups: list[Record], progress:
     """Sets this rank's tensors, its optimizer and its progress to the stored ones."""
     engine.holds_version = False
     engine.optimizer.forget_state()
-    for name, rows in _own_parts(engine).items():
+    for name, rows in own_parts(engine).items():
         entry = store.get(name, rows)
-        engine.state.write(name, entry[1])
+        if entry[1:]:  # else it has the value already
+            engine.state.write(name, entry[1])
         if isinstance(parameter := engine.state.local(name), nn.Parameter):
             engine.optimizer.restore_state(parameter, entry)
     engine.optimizer.restore_groups(groups)
@@ -82,6 +88,13 @@ def overwrite(engine: Engine, store: StateStore, groups: list[Record], progress:
     engine.progress, engine.holds_version = progress, True
 
 
-def _own_parts(engine: Engine) -> Mapping[str, Rows]:
+def is_frozen(engine: Engine, name: str) -> bool:
+    """Whether it is a parameter that does not train, and has no state in this rank's optimizer."""
+    tensor = engine.state.local(name)
+    has_state = bool(engine.optimizer.optimizer.state.get(tensor))
+    return isinstance(tensor, nn.Parameter) and not (tensor.requires_grad or has_state)
+
+
+def own_parts(engine: Engine) -> Mapping[str, Rows]:
     """What this rank holds, less the shards that have no rows."""
     return {name: rows for name, rows in engine.model.owned.items() if rows is None or rows}

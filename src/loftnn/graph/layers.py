@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from loftnn.graph.inputs import Batch
+from loftnn.graph.quantized import exposed
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.state import ModelState
 from loftnn.graph.trial import TensorInfo, run_trial
@@ -28,7 +29,11 @@ class Layer:
 
 def layers(model: nn.Module, inputs: Any) -> list[Layer]:
     """The model's layers in the order in which they run. The model stays as it was."""
-    state, batch = ModelState(model), Batch.of_inputs(inputs)
+    with exposed(model):
+        return _layers(ModelState(model), Batch.of_inputs(inputs))
+
+
+def _layers(state: ModelState, batch: Batch) -> list[Layer]:
     found = []
     trial = run_trial(StandIns(state, batch.tensors[0].device), batch, batch.rows)
     for number, record in enumerate(trial.layers):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from loftnn.errors import InputError
 from loftnn.graph.inputs import is_plain
+from loftnn.graph.quantized import SCALES
 from loftnn.units import dtype_name
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -52,13 +53,27 @@ class ModelState:
         self.slices: dict[str, nn.Parameter] = {}  # this rank's rows of sharded parameters
         self.modules: dict[str, nn.Module] = dict(model.named_modules())
         self.module_names = {module: name for name, module in self.modules.items()}
+        self.has_norm = any(isinstance(module, BATCH_NORMS) for module in self.modules.values())
+        self._find_tensors()
+
+    def untie(self, names: Iterable[str]) -> None:
+        """Gives those names one new parameter on meta, in the place of the one that they share."""
+        new = None
+        for name in names:
+            if new is None:
+                new = nn.Parameter(self[name].to("meta").clone(), self[name].requires_grad)
+            path, _, attribute = name.rpartition(".")
+            setattr(self.model.get_submodule(path), attribute, new)
+        self._find_tensors()
+
+    def _find_tensors(self) -> None:
+        model = self.model
         self.first_name: dict[str, str] = {}
         self._slots: dict[str, list[tuple[nn.Module, str]]] = {}
         self._registered: dict[nn.Module, list[str]] = {}
         self.parameters = self._register(dict(model.named_parameters(remove_duplicate=False)))
         self.buffers = self._register(dict(model.named_buffers(remove_duplicate=False)))
         self.names = [*self.parameters, *self.buffers]
-        self.has_norm = any(isinstance(module, BATCH_NORMS) for module in self.modules.values())
 
     def weights(self) -> list[Tensor]:
         """The parameters themselves, in the order of `parameters`."""
@@ -166,10 +181,10 @@ class ModelState:
 
     def fingerprint(self) -> str:
         """A short text that names the modules and the shapes, which a plan is made for."""
-        shapes = [(name, list(self[first].shape)) for name, first in self.first_name.items()]
+        shapes = [(name, list(self[name].shape)) for name in self.first_name if SCALES not in name]
         classes = [(name, type(module).__name__) for name, module in self.modules.items()]
         digest = hashlib.sha256(repr((shapes, classes)).encode()).hexdigest()[:12]
-        size = sum(map(torch.numel, self.weights()))
+        size = sum(self[name].numel() for name in self.parameters if SCALES not in name)
         return f"{type(self.model).__name__} with {size:,} parameters ({digest})"
 
     def describe(self) -> dict[str, str]:

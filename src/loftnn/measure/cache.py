@@ -18,6 +18,11 @@ from loftnn.planning.costs import Timings
 FORMAT_VERSION = 2
 
 
+def cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "loftnn"  # noqa: PTH111
+    return Path(os.environ.get("LOFTNN_CACHE_DIR") or home)
+
+
 def cache_file(blocks: Blocks, least_rows: int, most_rows: int) -> Path:
     """The path for a profile. Its name is a hash of the device, the model and the batch's form."""
     state = blocks.state
@@ -34,9 +39,7 @@ def cache_file(blocks: Blocks, least_rows: int, most_rows: int) -> Path:
         getattr(loss_fn, "__qualname__", type(loss_fn).__name__),
         (operations, state.channels_last, blocks.starts, least_rows, most_rows),
     )
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "loftnn"  # noqa: PTH111
-    folder = Path(os.environ.get("LOFTNN_CACHE_DIR") or home)
-    return folder / f"profile-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
+    return cache_folder() / f"profile-{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.json"
 
 
 def load(file: Path, blocks: int) -> Timings | None:

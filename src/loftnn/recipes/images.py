@@ -81,7 +81,10 @@ def _from_idx(folder: Path, side: int | None) -> tuple[list[Images], list[str]] 
     return sets, [str(n) for n in range(1 + max(int(found.labels.max()) for found in sets))]
 
 
-def _from_folders(folder: Path, side: int | None) -> tuple[list[Images], list[str]]:
+def list_images(folder: Path) -> list[dict[str, list[Path]]]:
+    """The files of each class for training and, if the folder has them, for validation."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is no folder. Give one with a subfolder for each class.")
     inside = {child.name.lower(): child for child in folder.iterdir() if child.is_dir()}
     roots = [folder]
     if "train" in inside and any(child.is_dir() for child in inside["train"].iterdir()):
@@ -89,15 +92,20 @@ def _from_folders(folder: Path, side: int | None) -> tuple[list[Images], list[st
     listings = [listing for listing in map(_by_class, roots) if listing][:2]
     if not listings:
         raise InputError(
-            f"{folder} holds neither idx files nor images in subfolders. Put the images of each "
+            f"{folder} holds no images in subfolders. Put the images of each "
             "class into a subfolder of their own."
         )
-    classes = list(listings[0])
-    if unknown := sorted(set(listings[-1]) - set(classes)):
+    if unknown := sorted(set(listings[-1]) - set(listings[0])):
         raise InputError(
             f"The validation images have the class {unknown[0]!r}, and the training images do "
             "not. Name the class folders alike in both."
         )
+    return listings
+
+
+def _from_folders(folder: Path, side: int | None) -> tuple[list[Images], list[str]]:
+    listings = list_images(folder)
+    classes = list(listings[0])
     side = side or min(_LARGEST_SIDE, *_size(listings[0][classes[0]][0]))
     sets = []
     for listing in listings:
@@ -122,8 +130,8 @@ def _reader(files: Sequence[Path], side: int) -> Callable[[Tensor], Tensor]:
 
     if len(files) * 3 * side * side <= _KEPT_IN_MEMORY_BYTES:
         return decode(torch.arange(len(files))).__getitem__
-    for file in files:  # most broken files show in their header, so tell of those before training
-        _size(file)
+    for file in files:
+        check_image(file)
     return decode
 
 
@@ -141,10 +149,21 @@ def _size(file: Path) -> tuple[int, int]:
         return image.size
 
 
-def _decode(file: Path, side: int) -> Tensor:
+def check_image(file: Path) -> Path:
+    """Raises if its header is broken. Most broken files show there, and so before training."""
+    _size(file)
+    return file
+
+
+def read_image(file: Path) -> Image.Image:
+    """The image in RGB, the right way up."""
     with _opened(file) as opened:
         image = ImageOps.exif_transpose(opened)
         if image.mode.startswith("I"):  # 16 bits, which convert() would clip
             image = Image.fromarray((np.array(image) >> 8).astype(np.uint8))
-        square = ImageOps.fit(image.convert("RGBA").convert("RGB"), (side, side))
+        return image.convert("RGBA").convert("RGB")
+
+
+def _decode(file: Path, side: int) -> Tensor:
+    square = ImageOps.fit(read_image(file), (side, side))
     return torch.from_numpy(np.array(square)).permute(2, 0, 1)

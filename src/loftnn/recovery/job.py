@@ -1,8 +1,10 @@
 """A job whose ranks can be lost, and can join it again while it runs."""
 
+import torch
 import torch.distributed as dist
 
 from loftnn.comm.job import Job, Subgroup
+from loftnn.configuration import ProcessConfiguration, Recovery
 from loftnn.net.rendezvous import StoreRendezvous
 from loftnn.recovery.membership import Invited, Membership
 
@@ -11,7 +13,6 @@ class RecoverableJob(Job):
     """A job with a membership. A rank that finds it under way is `rejoining`, and starts alone."""
 
     recovers = True
-    rejoining = False
 
     def abort(self, error: BaseException) -> None:
         """Ctrl-C on one rank ends the job. After any other error the rest go on without it."""
@@ -39,3 +40,8 @@ class RecoverableJob(Job):
 
     def _check_wait(self) -> None:
         self.membership.check_invitation()
+
+
+def join(process: ProcessConfiguration, device: torch.device, recovery: Recovery | None) -> Job:
+    """Joins the launcher's job, as one that outlives losses if `recovery` asks for that."""
+    return (RecoverableJob if recovery and process.world_size > 1 else Job)(process, device)

@@ -35,7 +35,7 @@ class _Skip(Command):
         assert engine.local_data is not None
         engine.progress = engine.progress.after_batch(training=True)
         engine.local_data.repeat_changes()
-        update(engine, None, 0.0)
+        update(engine, None, None)
         for hook in engine.hooks:
             hook.after_step(0, 0.0)
 
@@ -56,7 +56,7 @@ class Journal:
         self._records: dict[int, _Record] = {}
 
     def keep(self, version: int, step: Step, modes: Modes) -> None:
-        leaves, structure = flatten(Replay(step.inputs, step.targets))
+        leaves, structure = flatten(Replay(step.samples))
         stored = [x if isinstance(x, Tensor) and x.layout == strided else None for x in leaves]
         others = {place: leaf for place, leaf in enumerate(leaves) if stored[place] is None}
         self._store.put(str(version), None, stored)

@@ -1,7 +1,7 @@
 """Copies of each rank's state on other ranks, sent while training goes on."""
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,13 +9,15 @@ from torch import Tensor
 
 from loftnn.cluster import Cluster
 from loftnn.comm.transport import Transport
-from loftnn.engine.training_state import Snapshot
+from loftnn.engine.engine import Engine
+from loftnn.engine.training_state import Snapshot, copy_into, is_frozen
 from loftnn.errors import LoftError
 from loftnn.net.background import Reassembler, send_in_background
-from loftnn.runtime.ownership import Holders
+from loftnn.net.packing import digest, pack
+from loftnn.runtime.ownership import Holders, Rows
 from loftnn.serialization import from_json, to_json
-from loftnn.state.store import MemoryBudget
-from loftnn.state.transfer import Move
+from loftnn.state.store import Frozen, MemoryBudget, StateStore
+from loftnn.state.transfer import Entry, Move
 
 
 def copies_for(holders: Holders, count: int, copies: int) -> list[Move]:
@@ -37,7 +39,10 @@ def copies_for(holders: Holders, count: int, copies: int) -> list[Move]:
 
 
 class Snapshots:
-    """This rank's snapshots by version. The copies of the `pending` one may still be under way."""
+    """This rank's snapshots by version. The copies of the `pending` one may still be under way.
+
+    Snapshots share a frozen tensor while it stays the same, and it travels only once.
+    """
 
     def __init__(self, budget: MemoryBudget) -> None:
         self._budget, self._lock = budget, threading.Lock()
@@ -53,6 +58,25 @@ class Snapshots:
                 self.kept[version] = Snapshot(self._budget.store())
             return self.kept[version]
 
+    def copy(self, engine: Engine) -> None:
+        """Adds this rank's own parts to the snapshot of the present version."""
+        snapshot, values = self.at(engine.progress.version), self._budget.store()
+
+        def put(name: str, rows: Rows, entry: Entry) -> None:
+            if not is_frozen(engine, name):
+                return snapshot.store.put(name, rows, entry)
+            if not (frozen := self._find(name, rows, found := digest(entry[1]))):
+                values.put(name, rows, entry[1:])
+                frozen = Frozen(found, values)
+            snapshot.store.put_frozen(name, rows, pack(entry[:1]), frozen)
+
+        copy_into(snapshot, engine, put)
+
+    def _find(self, name: str, rows: Rows, wanted: str) -> Frozen | None:
+        with self._lock:
+            found = [snapshot.store.frozen.get((name, rows)) for snapshot in self.kept.values()]
+        return next((frozen for frozen in found if frozen and frozen.digest == wanted), None)
+
     def keep_only(self, versions: range) -> None:
         with self._lock:
             self.kept = {number: found for number, found in self.kept.items() if number in versions}
@@ -61,9 +85,15 @@ class Snapshots:
         """Stores the copies that arrive on that transport from now on."""
 
         def store(_sender: int, label: list[Any], packed: Tensor) -> None:
-            number, version, name, rows = from_json(label, classes=[range])
+            number, version, name, rows, frozen, is_value = from_json(label, classes=[range])
             try:
-                self.at(version).store.put_packed(name, rows, packed)
+                if is_value:  # the rest of its entry follows
+                    return values[number].put_packed(name, rows, packed)
+                if frozen:
+                    found = self._find(name, rows, frozen) or Frozen(frozen, values[number])
+                    self.at(version).store.put_frozen(name, rows, packed, found)
+                else:
+                    self.at(version).store.put_packed(name, rows, packed)
                 with self._lock:
                     arrived[number] += 1
             except LoftError as error:
@@ -71,6 +101,8 @@ class Snapshots:
             transport.mailbox.wake()
 
         arrived = self._arrived = Counter()
+        values = self._values = defaultdict[int, StateStore](self._budget.store)  # by spread
+        self._sent: set[tuple[Move, str]] = set()  # the frozen tensors of the last spread
         transport.on_background, self.pending, self._spreads = Reassembler(store).take, None, 0
 
     def spread(self, version: int, moves: Sequence[Move], over: Transport, links: Cluster) -> None:
@@ -80,16 +112,22 @@ class Snapshots:
         """
         self.pending, store = version, self.at(version).store
         self._arrived.pop(self._spreads, None)
+        self._values.pop(self._spreads, None)
+        own = {move: store.frozen.get(move[:2]) for move in moves if move.source == over.rank}
+        known, self._sent = self._sent, {(m, found.digest) for m, found in own.items() if found}
         self._expected = sum(move.sink == over.rank for move in moves)
         number = self._spreads = self._spreads + 1
 
         def blobs(sink: int) -> Iterator[tuple[Any, Tensor]]:
-            for name, rows, *ends in moves:
-                if ends == [over.rank, sink]:
+            for move, frozen in own.items():
+                if move.sink == sink:
+                    name, rows = move[:2]
                     label = to_json([number, version, name, rows], classes=[range])
-                    yield label, store.packed(name, rows)
+                    if frozen and (move, frozen.digest) not in known:
+                        yield [*label, frozen.digest, True], frozen.store.packed(name, rows)
+                    yield [*label, frozen and frozen.digest, False], store.packed(name, rows)
 
-        for sink in {move.sink for move in moves if move.source == over.rank}:
+        for sink in {move.sink for move in own}:
             pair = (over.rank, sink)
             rate, delay = links.bytes_per_second[pair], links.delay_seconds[pair]
             args = (over.link(sink), blobs(sink), rate, delay)

@@ -4,8 +4,9 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from torch import nn
+
 from loftnn.configuration import Recovery
-from loftnn.engine import training_state
 from loftnn.engine.engine import Command, Engine
 from loftnn.engine.hooks import StepHook
 from loftnn.engine.local_data import LocalData
@@ -64,7 +65,7 @@ class Snapshotter(StepHook):
     def after_step(self, rows: int, seconds: float) -> None:
         self.stepped_to = max(self.stepped_to, self._engine.progress.version)
 
-    def after_load(self, facts: dict[str, Any]) -> None:
+    def after_change(self) -> None:
         self.snapshot_and_wait()
 
     def before_close(self) -> None:
@@ -83,18 +84,25 @@ class Snapshotter(StepHook):
         The others' last snapshot still holds, so training waits only for copies that are quick.
         """
         with self._engine.job.call("weighing a snapshot") as call:
-            seconds = call.exchange(sum(size / rate for _, size, rate in self._copies()))[0]
+            seconds = call.exchange(sum(size / rate for _, size, rate in self._copies(True)))[0]
         if seconds < _LONGEST_WAIT_SECONDS:
             self.snapshot_and_wait()
 
-    def _copies(self) -> list[tuple[Move, float, float]]:
+    def _copies(self, with_frozen: bool) -> list[tuple[Move, float, float]]:
         """The moves of one snapshot, each with its bytes and the bytes a second of its link."""
         engine, costs = self._engine, self._engine.planner.cost_model
         assert costs is not None
         growth, rates = 1 + costs.costs.optimizer_bytes_per_byte, costs.cluster.bytes_per_second
         count, copies = len(engine.job.global_ranks), self._recovery.copies
+
+        def size(name: str) -> float:
+            tensor = engine.state[name]
+            if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+                return tensor.nbytes if with_frozen else 0
+            return tensor.nbytes * growth
+
         return [
-            (move, engine.state[move.name].nbytes * growth, float(rates[move.source, move.sink]))
+            (move, size(move.name), float(rates[move.source, move.sink]))
             for move in copies_for(engine.model.holders, count, copies)
         ]
 
@@ -103,8 +111,8 @@ class Snapshotter(StepHook):
         version, costs = engine.progress.version, engine.planner.cost_model
         assert costs is not None
         with job.errors_end_job():
-            training_state.copy_into(self.snapshots.at(version), engine)
-        copies = self._copies()
+            self.snapshots.copy(engine)
+        copies = self._copies(False)  # as the next one will be
         self.snapshots.spread(version, [copy[0] for copy in copies], job.transport, costs.cluster)
         seconds = sum(
             processor_seconds(size, rate)

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from loftnn.configuration import Recovery
-from loftnn.engine import training_state
 from loftnn.engine.commands import Close, Load, Step
 from loftnn.engine.engine import Command, Engine
 from loftnn.engine.modes import Modes
@@ -194,9 +193,7 @@ class Supervisor:
         self._job.transport.broadcast_error(cause)
         self._job.transport.close()
         if engine.holds_version:
-            training_state.copy_into(
-                self._snapshotter.snapshots.at(engine.progress.version), engine
-            )
+            self._snapshotter.snapshots.copy(engine)
         round = self._membership.next_round()
         self._tries = self._tries + 1 if round.group == self._group else 0
         if self._tries > _MOST_TRIES:

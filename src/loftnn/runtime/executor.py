@@ -91,7 +91,9 @@ class Executor:
         )
         rows = batch.local.counts if batch.local else batch.inputs.rows
         sources, pieces = self._pieces(rows, least_rows)
-        transaction = Transaction(self._state, self._programs.owned, work.backward)
+        transaction = Transaction(
+            self._state, self._programs.owned, work.backward, not work.is_first
+        )
         own = Summary(
             inputs=None if batch.local else checksums.checksums(batch.inputs),
             trainable=randomness.seed_from(*transaction.trainable),
@@ -103,15 +105,19 @@ class Executor:
                 summary.exchange(call, own, plan)
             feeds = feeds_for(call, program, batch, sources, pieces)
             if stages:
-                loss_inside = is_split and batch.targets is not None and outline().has_scalars
+                is_part = is_split or work.rows > batch.inputs.rows
+                loss_inside = is_part and batch.targets is not None and outline().has_scalars
                 split = SplitBatch(work, program, pieces, feeds, loss_inside)
                 runner = StageRunner(call, stages, split, transaction)
                 schedule = (program.wiring, rows, least_rows, self._in_flight, work.backward)
+                instructions = self._instructions(*schedule)
+                if not work.is_last:
+                    instructions = [i for i in instructions if i.op is not Op.REDUCE]
                 with randomness.protected(call.device), torch.set_grad_enabled(work.backward):
-                    runner.run(self._instructions(*schedule))
+                    runner.run(instructions)
                 self._merge_buffers(call, stages, transaction, pieces)
                 own, kept = self._summarise(own, stages, runner, transaction), runner.outputs
-            if work.purpose is Purpose.PREDICTION:
+            if work.delivers:
                 kept = outputs.deliver(call, kept, sources, pieces, outline())
             joined = kept[0][1] if kept else None
             if len(kept) > 1:
@@ -119,12 +125,16 @@ class Executor:
             with recorded(call.connections.recorder, Instruction(Op.COMMIT)):
                 own = own._replace(statuses=[source.status() for source in work.status_sources])
                 summaries = summary.exchange(call, own, plan)
-            value, factor = self._conclude(summaries, work)
+            self._conclude(summaries, work)
+            losses = [*work.earlier_losses, *(e for found in summaries for e in found.losses)]
+            value, factor = loss.combine(losses) if batch.targets and work.is_last else (None, 1.0)
         transaction.commit(factor)
+        if work.select:
+            joined = outputs.with_scalars_scaled(joined, factor)
         dtype = next((found.loss_dtype for found in summaries if found.losses), "float32")
         norm = summary.gradient_norm(summaries, plan) * factor
         statuses = zip(*(found.statuses for found in summaries), strict=True)
-        return Result(value, getattr(torch, dtype), norm, joined, list(statuses))
+        return Result(value, getattr(torch, dtype), norm, joined, list(statuses), losses)
 
     def _cut(self, rows: Any, least_rows: int) -> tuple[Sources, Pieces]:
         if isinstance(rows, int):
@@ -165,8 +175,8 @@ class Executor:
             written=" ".join(map(digest, written)),
         )
 
-    def _conclude(self, summaries: list[Summary], work: Work) -> tuple[float | None, float]:
-        """Gives the loss and the factor for the gradients, which are the same on every rank."""
+    def _conclude(self, summaries: list[Summary], work: Work) -> None:
+        """Warns of unlike inputs, and adapts the schedule to the times of this batch."""
         if not self._warned and not all(alike(s.inputs, summaries[0].inputs) for s in summaries):
             self._warned = True
             warnings.warn(
@@ -176,6 +186,3 @@ class Executor:
             )
         if work.backward:
             self._in_flight = summary.fitting_in_flight(summaries, self.plan) or self._in_flight
-        if work.batch.targets is None:
-            return None, 1.0
-        return loss.combine([entry for found in summaries for entry in found.losses])

@@ -12,6 +12,7 @@ from torch import Tensor
 from loftnn.errors import InputError
 from loftnn.graph.inputs import Batch
 from loftnn.runtime.loss_reduction import LossWatcher
+from loftnn.runtime.work import Work
 
 Loss = Callable[[Any, Any], Any]  # from outputs and targets
 
@@ -47,8 +48,9 @@ class Objective:
         self._loss_fn, self._loss_weight = loss_fn, loss_weight
         self._warned = False
 
-    def of_piece(self, outputs: Any, piece: Batch, whole: Batch, watcher: LossWatcher) -> PieceLoss:
+    def of_piece(self, outputs: Any, piece: Batch, work: Work, watcher: LossWatcher) -> PieceLoss:
         targets = piece.nest()
+        watcher.add_constants(piece)
         with watcher:
             value = self._loss_fn(outputs, targets)
         if not isinstance(value, Tensor) or value.numel() != 1:
@@ -62,7 +64,7 @@ class Objective:
                 "loss_fn uses parameters that another stage holds. Compute that term in the "
                 "model's forward, or use the optimizer's weight_decay."
             )
-        if piece.rows == whole.rows:
+        if piece.rows == work.rows:
             return PieceLoss(value, None, 1.0)
         reduced = watcher.of(value)
         if reduced.is_sum:
@@ -70,7 +72,7 @@ class Objective:
                 raise InputError("loss_fn is a sum, which loss_weight does not apply to. Drop one.")
             return PieceLoss(value, None, 1.0)
         # Guessing the total well keeps gradients near their final size, which 16 bits need.
-        guess = max(whole.rows, *(tensor.numel() for tensor in whole.tensors[:1]), 1)
+        guess = work.expected_items
         if self._loss_weight is not None:
             return PieceLoss(value, _checked(self._loss_weight(targets)), guess)
         if reduced.doubt and not self._warned:
@@ -83,7 +85,7 @@ class Objective:
                 UserWarning,
                 *((code.co_filename, code.co_firstlineno) if code else (repr(self._loss_fn), 0)),
             )
-        count = piece.rows * guess / whole.rows if reduced.count is None else reduced.count
+        count = piece.rows * guess / work.rows if reduced.count is None else reduced.count
         return PieceLoss(value, count, guess)
 
 

@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from loftnn.graph.inputs import Batch
+
 _BY_CLASS = ("cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd")
 _REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}  # as a captured graph has them
 _KEEPING = {"neg", "float", "double", "to", "type_as", "clone", "contiguous", "mean", "sum", "view"}
 _KEEPING |= {"reshape", "squeeze", "unsqueeze", "alias", "getitem"}
 _GUARDS = ("clamp", "clamp_min", "clip", "add")  # that keep a count away from zero
+_WHOLE_COUNT = "num_items_in_batch"  # the keyword of Hugging Face models, which may be a number
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,17 @@ class LossWatcher(TorchFunctionMode):
         self._without_samples = WeakIdKeyDictionary()  # computed from parameters alone
         self._pooled = WeakIdKeyDictionary()  # its elements depend on the size of the piece
         self._sizes: set[int] = {rows}
+        self._constants = WeakIdKeyDictionary()  # the same for every piece
+        self._whole_count: float | None = None
+
+    def add_constants(self, piece: Batch) -> None:
+        """Notes what every piece gets whole. A sum that is divided by such a value stays a sum."""
+        for tensor, batched in zip(piece.tensors, piece.batched_tensors, strict=True):
+            if not batched:
+                self._constants[tensor] = True
+        for key, value in zip(piece.structure.keys, piece.structure.children, strict=True):
+            if key == _WHOLE_COUNT and value.kind is None:
+                self._whole_count = piece.nest()[key]
 
     def of(self, loss: Tensor) -> Reduced:
         found: Reduced = self._reduced.get(loss, Reduced())
@@ -61,6 +75,8 @@ class LossWatcher(TorchFunctionMode):
         name = name[1:] if name in ("iadd", "isub", "imul", "radd", "rsub", "rmul") else name
         if all(isinstance(x, nn.Parameter) or x in self._without_samples for x in tensors):
             self._without_samples[result] = True
+        elif all(x in self._constants for x in tensors):
+            self._constants[result] = True
         elif any(x in self._reduced for x in tensors) and result.numel() == 1:
             self._reduced[result] = self._arithmetic(name, args)
         elif result.dim() == 0 and any(x.dim() for x in tensors):
@@ -126,6 +142,12 @@ class LossWatcher(TorchFunctionMode):
         return Reduced() if value.requires_grad and value not in self._without_samples else None
 
     def _divided_sum(self, divisor: Any, reduced: Reduced | None) -> Reduced:
+        if (
+            divisor in self._constants
+            if isinstance(divisor, Tensor)
+            else divisor == self._whole_count
+        ):
+            return Reduced(is_sum=True)
         number = float(divisor.detach() if isinstance(divisor, Tensor) else divisor)
         if reduced and reduced.is_sum and not divisor.requires_grad:
             return Reduced(count=number, uneven=True)  # a mean over a mask

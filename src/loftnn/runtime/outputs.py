@@ -10,7 +10,7 @@ from loftnn.comm.call import Call
 from loftnn.graph.capture import ModelOutline
 from loftnn.graph.inputs import is_plain
 from loftnn.planning.pieces import Pieces, Sources, overlaps
-from loftnn.trees import flatten
+from loftnn.trees import flatten, map_tensors
 
 Outputs = Sequence[tuple[range, Any]]
 
@@ -24,6 +24,17 @@ def join(outputs: Outputs, outline: ModelOutline) -> Any:
     return structures[0].build(
         _joined(parts, dim, counts) for dim, *parts in zip(dims, *leaves, strict=True)
     )
+
+
+def with_scalars_scaled(nest: Any, factor: float) -> Any:
+    """Multiplies the outputs that are one number. A factor of 0 also drops a NaN."""
+
+    def scaled(value: Tensor) -> Tensor:
+        if value.dim() or not value.is_floating_point():
+            return value
+        return value * factor if factor else torch.zeros_like(value)
+
+    return map_tensors(scaled, nest)
 
 
 def _row_dims(nest: Any, outline: ModelOutline) -> Sequence[int | None]:
@@ -64,7 +75,7 @@ def deliver(
         leaves = flatten(nest)[0]
         values: list[Any] = [x if isinstance(x, Tensor) or is_plain(x) else None for x in leaves]
         for place, dim in enumerate(_row_dims(nest, outline)):
-            if dim is not None and wanted != rows:
+            if dim is not None and wanted != rows and values[place] is not None:
                 each = values[place].shape[dim] // len(rows)
                 first = (wanted.start - rows.start) * each
                 values[place] = values[place].narrow(dim, first, len(wanted) * each)

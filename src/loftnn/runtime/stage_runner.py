@@ -23,13 +23,14 @@ from loftnn.runtime.feeding import Feed
 from loftnn.runtime.gradients import Gradients
 from loftnn.runtime.loss import Objective, PieceLoss
 from loftnn.runtime.loss_reduction import LossWatcher
+from loftnn.runtime.outputs import with_scalars_scaled
 from loftnn.runtime.programs import Program
 from loftnn.runtime.routing import Peer, Piece
 from loftnn.runtime.shards import Shards
 from loftnn.runtime.tied_weights import TIED_OPS, TiedWeights
 from loftnn.runtime.trace import recorded
 from loftnn.runtime.transaction import Transaction
-from loftnn.runtime.work import Purpose, Work
+from loftnn.runtime.work import Work
 from loftnn.trees import map_tensors, tensors_in
 
 _BACKWARD_PASSES = (Op.BACKWARD, Op.BACKWARD_INPUTS, Op.BACKWARD_WEIGHTS)
@@ -148,8 +149,9 @@ class StageRunner:
         later = [stage] if stage != self._stages.numbers[0] else []
         seed = randomness.seed_from(self.work.seed, microbatch, self._call.rank, *later)
         randomness.reseed(seed, self._call.device)
-        watcher = LossWatcher(len(piece.rows), self.work.batch.inputs.rows, self._include_parameter)
-        watched = self._batch.loss_inside and is_last
+        watcher = LossWatcher(len(piece.rows), self.work.rows, self._include_parameter)
+        if watched := self._batch.loss_inside and is_last:
+            watcher.add_constants(inputs)
         with self._computing(), watcher if watched else contextlib.nullcontext():
             if partition is None:
                 outputs = inputs.call_model(self._program.state.given)
@@ -172,14 +174,17 @@ class StageRunner:
         work, piece = self.work, self._piece(instruction)
         if self._plan.channels_last:  # the caller's code may count on the usual layout
             outputs = map_tensors(lambda x: x.contiguous() if x.dim() == 4 else x, outputs)
-        if work.keep_outputs or work.purpose is Purpose.PREDICTION:
-            self.outputs.append((piece.rows, map_tensors(Tensor.detach, outputs)))
-        if work.batch.targets is None:
-            return
-        targets = self._batch.feeds[1].piece(instruction)
-        loss = self._stages.objective.of_piece(outputs, targets, work.batch.targets, watcher)
-        self.losses.append(PieceLoss(loss.value.detach(), loss.weight, loss.expected_weight))
-        if not work.backward:
+        loss = None
+        if work.batch.targets is not None:
+            targets = self._batch.feeds[1].piece(instruction)
+            loss = self._stages.objective.of_piece(outputs, targets, work, watcher)
+            self.losses.append(PieceLoss(loss.value.detach(), loss.weight, loss.expected_weight))
+        if work.keep_outputs or work.delivers:
+            kept = map_tensors(Tensor.detach, work.select(outputs) if work.select else outputs)
+            if work.select and loss:  # scalars are joined by rows, and should count as losses do
+                kept = with_scalars_scaled(kept, loss.scale * work.rows / len(piece.rows))
+            self.outputs.append((piece.rows, kept))
+        if not (loss and work.backward):
             return
         if not loss.scale:  # nothing counts here, and the loss is NaN
             piece.roots = [x for x in tensors_in(outputs) if x.requires_grad and x.dim()]

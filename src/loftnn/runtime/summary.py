@@ -49,6 +49,7 @@ class Result(NamedTuple):
     gradient_norm: float  # of this batch's gradients, if it was asked for
     outputs: Any
     statuses: list[Sequence[Any]]  # for each status source, by rank
+    losses: list[Sequence[Any]]  # of all pieces of the step so far
 
 
 def exchange(call: Call, own: Summary, plan: Plan) -> list[Summary]:

@@ -31,11 +31,14 @@ class Transaction:
     """Lets a batch be undone. An error inside `with` restores the gradients and the buffers.
 
     For a batch with `backward` it sets the earlier gradients of the `owned` tensors aside, so
-    that `.grad` holds this batch's alone until `commit`.
+    that `.grad` holds this batch's alone until `commit`. One that `continues` a step takes them
+    for its own.
     """
 
-    def __init__(self, state: ModelState, owned: Sequence[str], backward: bool) -> None:
-        parameters = state.local_parameters(owned)
+    def __init__(
+        self, state: ModelState, owned: Sequence[str], backward: bool, continues: bool
+    ) -> None:
+        self._continues, parameters = continues, state.local_parameters(owned)
         # In the order in which backward reaches them.
         self.trainable = {n: p for n, p in reversed(parameters.items()) if p.requires_grad}
         self.buffers = BufferWatch(state, [name for name in owned if name not in parameters])
@@ -54,7 +57,9 @@ class Transaction:
                 parameter.grad = earlier
 
     def include(self, parameter: Tensor) -> None:
-        if parameter not in self._earlier:
+        if self._continues:
+            self._earlier[parameter] = None
+        elif parameter not in self._earlier:
             self._earlier[parameter], parameter.grad = parameter.grad, None
 
     def written(self) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """What the executor is given: a model with an example batch, and then one batch after another."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Protocol
@@ -69,7 +69,7 @@ class Purpose(Enum):
 
     TRAINING = "a training step"
     EVALUATION = "an evaluation"
-    PREDICTION = "a prediction"  # each rank gets the outputs for all the samples that it passed
+    PREDICTION = "a prediction"
 
 
 class StatusSource(Protocol):
@@ -81,7 +81,11 @@ class StatusSource(Protocol):
 
 @dataclass(frozen=True)
 class Work:
-    """One batch, and what to do with it."""
+    """One batch, and what to do with it.
+
+    A step may have several batches, which run in order and count as one. Their gradients stay in
+    `.grad`, and only the last one sums them over the replicas and scales them.
+    """
 
     purpose: Purpose
     batch: GlobalBatch
@@ -90,6 +94,35 @@ class Work:
     with_norm: bool = False  # whether the norm of the gradients is needed
     loaded: str | None = None  # a digest of state that the script has loaded since the last batch
     status_sources: Sequence[StatusSource] = ()  # asked as late as possible, for the commit
+    select: Callable[[Any], Any] | None = None  # trims a piece's outputs, and has them delivered
+    step_batches: Sequence[GlobalBatch] = ()  # with this one
+    earlier_losses: Sequence[Sequence[Any]] = ()  # of the pieces of those before it
+
+    @property
+    def is_first(self) -> bool:
+        return not self.step_batches or self.batch is self.step_batches[0]
+
+    @property
+    def is_last(self) -> bool:
+        return not self.step_batches or self.batch is self.step_batches[-1]
+
+    @property
+    def delivers(self) -> bool:
+        """Whether each rank gets the outputs for all the samples that it passed."""
+        return self.purpose is Purpose.PREDICTION or self.select is not None
+
+    @property
+    def rows(self) -> int:
+        """The samples that the loss is over."""
+        return sum(batch.inputs.rows for batch in self.step_batches or [self.batch])
+
+    @property
+    def expected_items(self) -> int:
+        """A guess at the items that the loss is over: one for each value of the first target."""
+        targets = (batch.targets for batch in self.step_batches or [self.batch])
+        return max(
+            self.rows, sum(x.numel() for found in targets if found for x in found.tensors[:1])
+        )
 
     @property
     def backward(self) -> bool:

@@ -1,7 +1,8 @@
 """A checkpoint's folder: safetensors files, and checkpoint.json, which names them.
 
 New files never take an old one's name, and checkpoint.json is replaced last. So the folder holds
-one whole checkpoint at any time.
+one whole checkpoint at any time. Frozen tensors have files of their own, which a later checkpoint
+links to.
 """
 
 import contextlib
@@ -9,6 +10,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -49,7 +51,8 @@ class Writer:
 
     def __init__(self, path: PathLike) -> None:
         self._folder, self._prefix = _folder(path), f"part-{uuid.uuid4().hex[:12]}"
-        self._tensors: dict[str, Tensor] = {}
+        self._waiting: dict[bool, dict[str, list[Tensor]]] = {False: {}, True: {}}  # by frozen
+        self._linked: dict[str, str] = {}
         self._entries: dict[str, Any] = {}
         self._files: dict[str, str] = {}
         self._groups: dict[str, int] = {}
@@ -68,17 +71,33 @@ class Writer:
                     file.unlink()
 
     def add(self, name: str, entry: Entry) -> None:
+        """An entry whose facts have a `digest` is frozen."""
         facts, *tensors = entry
+        self._index(name, facts, len(tensors))
+        waiting = self._waiting["digest" in facts]
+        waiting[name] = [tensor.cpu().contiguous().clone() for tensor in tensors]
+        if sum(tensor.nbytes for found in waiting.values() for tensor in found) >= _FILE_BYTES:
+            self._flush(waiting)
+
+    def keep(self, name: str, facts: Mapping[str, Any], earlier: "Reader") -> None:
+        """Adds a frozen entry whose tensor is in an earlier checkpoint."""
+        if (old := earlier.facts["entries"][name]["file"]) not in self._linked:
+            new = self._linked[old] = self._file_name()
+            self._files[new] = earlier.facts["files"][old]
+            with self._writing():
+                try:
+                    os.link(earlier.folder / old, self._folder / new)
+                except OSError:  # another disk, or one without links
+                    _sync(shutil.copyfile(earlier.folder / old, self._folder / new))
+        self._index(name, {**facts, "file": self._linked[old]}, 1)
+
+    def _index(self, name: str, facts: Mapping[str, Any], tensors: int) -> None:
         group = self._groups.setdefault(json.dumps(facts["group"]), len(self._groups))
-        stored = {"file": self._file_name(), "tensors": len(tensors)}
-        self._entries[name] = {**facts, "group": group, **stored}
-        for place, tensor in enumerate(tensors):
-            self._tensors[_key(name, place)] = tensor.cpu().contiguous().clone()
-        if sum(tensor.nbytes for tensor in self._tensors.values()) >= _FILE_BYTES:
-            self._flush()
+        self._entries[name] = {**facts, "group": group, "tensors": tensors}
 
     def commit(self, facts: Mapping[str, Any]) -> None:
-        self._flush()
+        for waiting in self._waiting.values():
+            self._flush(waiting)
         content = {
             "format_version": FORMAT_VERSION,
             **facts,
@@ -98,14 +117,17 @@ class Writer:
     def _file_name(self) -> str:
         return f"{self._prefix}-{len(self._files)}.safetensors"
 
-    def _flush(self) -> None:
-        if self._tensors:
+    def _flush(self, waiting: dict[str, list[Tensor]]) -> None:
+        if waiting:
             file = self._folder / self._file_name()
+            tensors = {_key(n, k): t for n, found in waiting.items() for k, t in enumerate(found)}
             with self._writing():
-                save_file(self._tensors, file, {"format": "pt"})
+                save_file(tensors, file, {"format": "pt"})
                 _sync(file)
                 self._files[file.name] = _hash(file)
-            self._tensors = {}
+            for name in waiting:
+                self._entries[name]["file"] = file.name
+            waiting.clear()
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -134,6 +156,11 @@ class Reader:
         """The manifest, less its long lists of tensors and files."""
         return {key: value for key, value in self.facts.items() if key not in _INDEX}
 
+    def frozen(self) -> dict[str, str]:
+        """The digest of each frozen entry."""
+        entries = self.facts["entries"].items()
+        return {name: facts["digest"] for name, facts in entries if "digest" in facts}
+
     def entry(self, name: str, most_tensors: int | None = None) -> Entry:
         with self._reading(MANIFEST):
             facts = dict(self.facts["entries"][name])
@@ -141,7 +168,7 @@ class Reader:
             facts["group"] = self.facts["groups"][facts["group"]]
             self.facts["files"][file]
         with self._reading(file), safe_open(self.folder / file, "pt") as stored:
-            places = range(most_tensors or count)
+            places = range(count if most_tensors is None else most_tensors)
             return [facts, *(stored.get_tensor(_key(name, place)).clone() for place in places)]
 
     def _manifest(self) -> dict[str, Any]:

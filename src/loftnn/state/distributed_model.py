@@ -1,6 +1,7 @@
 """A model whose tensors are spread over the ranks of a job, and placing them anew."""
 
 import contextlib
+import math
 import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
@@ -10,11 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from loftnn import process_memory
+from loftnn.comm.call import Call
+from loftnn.comm.consistency import Invariants
 from loftnn.comm.job import Job
 from loftnn.errors import InputError
-from loftnn.graph import randomness
+from loftnn.graph import quantized, randomness
 from loftnn.graph.state import ModelState
 from loftnn.progress_bar import progress
+from loftnn.runtime.clipping import squared_norm
 from loftnn.runtime.ownership import Holders, Rows, whole_on
 from loftnn.state.transfer import fetch
 from loftnn.state.weights import Weights, WeightsLike
@@ -30,9 +34,7 @@ class DistributedModel:
     """
 
     def __init__(self, job: Job, state: ModelState, weights: WeightsLike | None = None) -> None:
-        self.job, self.state, names = job, state, state.names
-        self.holders: Holders = whole_on(names, [0])
-        self.owned: Mapping[str, Rows] = dict.fromkeys(names)
+        self.job, self.state = job, state
         # A digest of state that the script loaded, until the replicas have compared theirs.
         self.loaded: str | None = None
         self._warning: Any = None
@@ -44,10 +46,15 @@ class DistributedModel:
         remedy = "Build the same model on every rank."
         with self.starting(), job.call("wrapping a model", state.describe(), remedy) as call:
             self.seed: int = call.exchange(randomness.callers_seed())[0]
-            self._weights = None if weights is None else Weights(weights, state)
+            self._weights = (
+                None if weights is None else Weights(weights, state, call, job.rejoining)
+            )
+            names = state.names  # the weights may have untied some
+            self.holders: Holders = whole_on(names, [0])
+            self.owned: Mapping[str, Rows] = dict.fromkeys(names)
             self._supplied = set(filter(self._weights.supplies, names)) if self._weights else set()
             if self._weights:  # a capture needs their values
-                self._weights.materialise(state.buffers, self.seed, job.device)
+                self._weights.supply(call, dict.fromkeys(state.buffers), self.seed)
             tensors = (*names, *state.attributes())
             if empty := [n for n in tensors if state[n].is_meta and n not in self._supplied]:
                 raise InputError(
@@ -71,15 +78,27 @@ class DistributedModel:
         """The parameters, or slices of them, that this rank holds."""
         return self.state.local_parameters(self.owned)
 
+    def gradient_norm(self, invariants: Invariants | None = None) -> float:
+        """Every rank calls this, and gets the norm of `.grad` over all stages."""
+        with self.job.call("clipping", invariants) as call:
+            named = self.named_parameters().items()
+            counted = [p for name, p in named if min(self.holders[name]) == call.rank]
+            return math.sqrt(sum(call.exchange(squared_norm(counted))))
+
+    def pretrained_value(self, name: str) -> Tensor | None:
+        """The value that `weights` gave a tensor, if this rank can read the files."""
+        return self._weights.value(name) if self._weights else None
+
     def place(self, holders: Holders, keep: Collection[str] = ()) -> None:
         """Every rank calls this. Each tensor moves to its new holders, and is freed elsewhere.
 
         This rank's own copies of `keep` stay as they are.
         """
-        with self.job.call("placing the weights") as call, progress("Placing the weights"):
-            if self._weights:
-                self._supply(self._weights, holders)
-            arrived = fetch(call, self.state, self.holders, holders)
+        with self.job.call("placing the weights") as call:
+            if self._weights and self._supplied:
+                self._supply(call, self._weights, holders, keep)
+            with progress("Placing the weights"):
+                arrived = fetch(call, self.state, self.holders, holders)
             call.exchange()
             self.hold(holders, arrived, keep)
 
@@ -89,7 +108,7 @@ class DistributedModel:
     ) -> None:
         """Puts this rank's new part on its device, with the values that arrived. Frees the rest."""
         state, device = self.state, self.job.device
-        self._weights, self.holders, self.owned = None, holders, self._own_part(holders)
+        self._supplied, self.holders, self.owned = set(), holders, self._own_part(holders)
         slices = {}
         for name, rows in self.owned.items():
             if rows is not None:
@@ -114,6 +133,7 @@ class DistributedModel:
     def close(self) -> None:
         """Leaves the job, and gives the script its model back in the layout that it had."""
         self.job.leave()
+        quantized.restore(self.state.model)
         if self.state.channels_last:
             self.state.channels_last = False
             for parameter in self.state.weights():
@@ -125,14 +145,13 @@ class DistributedModel:
         rank = self.job.rank
         return {name: ranks[rank] for name, ranks in holders.items() if rank in ranks}
 
-    def _supply(self, weights: Weights, holders: Holders) -> None:
-        """Gives this rank's part its first values, from a file or an initialiser."""
-        own, device = self._own_part(holders), self.job.device
-        for name, rows in own.items():
-            if rows is not None and name in self._supplied:
-                value = weights.rows_of(name, rows, self.seed, device)
-                self.state.slices[name] = nn.Parameter(value, False)
-        weights.materialise([n for n, rows in own.items() if rows is None], self.seed, device)
+    def _supply(
+        self, call: Call, weights: Weights, holders: Holders, keep: Collection[str]
+    ) -> None:
+        """Gives this rank's part its first values, and the tied weights that it borrows."""
+        wanted = dict.fromkeys(keep) | self._own_part(holders)
+        parameters = {name: wanted[name] for name in self.state.parameters if name in wanted}
+        weights.supply(call, parameters, self.seed)
         self.holders = dict(self.holders)
         for name in self._supplied:  # a whole tensor counts as its first holder has it
             first, rows = next(iter(holders[name].items()))

@@ -4,7 +4,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,17 +39,25 @@ class MemoryBudget:
             return store
 
 
+class Frozen(NamedTuple):
+    """A tensor that several stores share: its digest, and the store that has it."""
+
+    digest: str
+    store: "StateStore"
+
+
 class StateStore:
     """Holds copies of entries by name and rows. Any thread may use it.
 
     An entry here is JSON, and then tensors. Those with as many rows and dimensions as the first
-    tensor are cut and joined with it.
+    tensor are cut and joined with it. An entry in `frozen` has its tensor in another store.
     """
 
     def __init__(self, budget: MemoryBudget) -> None:
         self._budget, self.memory_bytes = budget, 0
         self._packed: dict[str, dict[Rows, Tensor | range]] = {}  # or where it is in the file
         self._file: IO[bytes] | None = None
+        self.frozen: dict[tuple[str, Rows], Frozen] = {}
 
     def parts(self, name: str) -> list[Rows]:
         with self._budget.lock:
@@ -63,12 +71,19 @@ class StateStore:
     def put(self, name: str, rows: Rows, entry: Sequence[Any]) -> None:
         self.put_packed(name, rows, pack(entry))
 
+    def put_frozen(self, name: str, rows: Rows, facts: Tensor, frozen: Frozen) -> None:
+        """Puts an entry of which only the JSON is here, packed."""
+        with self._budget.lock:
+            self.put_packed(name, rows, facts)
+            self.frozen[name, rows] = frozen
+
     def put_all(self, entries: Arrivals) -> None:
         for name, rows, entry in entries:
             self.put(name, rows, entry)
 
     def put_packed(self, name: str, rows: Rows, packed: Tensor) -> None:
         with self._budget.lock:
+            self.frozen.pop((name, rows), None)
             parts = self._packed.setdefault(name, {})
             if isinstance(old := parts.pop(rows, None), Tensor):
                 self.memory_bytes -= len(old)
@@ -93,9 +108,9 @@ class StateStore:
         """The entry, cut or joined from the parts here. Its tensors must not be written to."""
         parts = self.parts(name)
         if rows in parts:
-            return unpack(self.packed(name, rows))
+            return self._part(name, rows)
         found = [
-            _cut(unpack(self.packed(name, parts[number])), parts[number], some)
+            _cut(self._part(name, parts[number]), parts[number], some)
             for number, some in sources(list(enumerate(parts)), 0, rows)
         ]
         (first, by_rows), entries = found[0], [entry for entry, _ in found]
@@ -103,6 +118,10 @@ class StateStore:
             torch.cat([entry[place] for entry in entries]) if split and len(found) > 1 else value
             for place, (value, split) in enumerate(zip(first, by_rows, strict=True))
         ]
+
+    def _part(self, name: str, rows: Rows) -> Entry:
+        frozen = self.frozen.get((name, rows))
+        return unpack(self.packed(name, rows)) + (frozen.store.get(name, rows) if frozen else [])
 
     def discard(self, name: str) -> None:
         with self._budget.lock:

@@ -1,0 +1,1 @@
+"""LoftNN inside the trainers that people already use."""
