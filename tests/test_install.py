@@ -5,6 +5,7 @@ import sys
 import sysconfig
 
 import pytest
+import tiny
 from launching import ROOT, losses, run
 
 
@@ -25,3 +26,8 @@ def test_an_install_outside_the_checkout_trains(tmp_path, source):
     command = shutil.which("loftnn", path=python.parent)
     series = losses(run(command, "train", "gpt", "--nproc", 3, "--steps", 10, cwd=tmp_path).stdout)
     assert series[-1] < series[0]
+    if source == "wheel":
+        tiny.save("llama", tmp_path / "model")
+        tiny.write_lines(tmp_path / "chats.jsonl", tiny.chats(10))
+        run(command, "finetune", "model", "--data", "chats.jsonl", "--lora", 2, cwd=tmp_path)
+        assert (tmp_path / "finetuned" / "adapter_model.safetensors").is_file()

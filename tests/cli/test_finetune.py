@@ -21,6 +21,7 @@ from loftnn.cli.main import main
 from loftnn.recipes.idx import find_idx, read_split
 from loftnn.recipes.vision import DEBIAN_FASHION_MNIST
 
+LIMIT_MIB = 1400
 PLAIN = Path(__file__).parents[1] / "support" / "plain_validation.py"
 
 
@@ -154,6 +155,16 @@ def test_bad_data_on_the_first_rank_ends_every_rank_with_its_cause(tmp_path):
     (tmp_path / "a.csv").write_text("text,label\none,a\ntwo\n")
     for status, output, _ in finetune(tmp_path, 2, "model", "--data", "a.csv"):
         assert status == 1 and "a.csv, line 3" in output and "Traceback" not in output
+
+
+@pytest.mark.hub
+def test_a_model_too_large_for_one_rank_loads_trains_and_saves_within_the_limit(tmp_path):
+    arguments = ["distilbert/distilbert-base-uncased", *write_table(tmp_path, 8), "--steps", 2]
+    arguments += ["--memory-limit", f"{LIMIT_MIB} MiB", "--share-data"]
+    ((status, output, _),) = finetune(tmp_path, 1, *arguments)
+    assert status == 1 and "fit" in output
+    results = finetune(tmp_path, 3, *arguments)
+    assert len(figures(results)) == 2 and max(peak for *_, peak in results) < LIMIT_MIB << 20
 
 
 @pytest.mark.hub

@@ -232,3 +232,23 @@ def test_a_planners_plan_that_would_move_inputs_is_refused():
             plan = Plan([Stage(0, ranks[:1]), Stage(cut, ranks[1:])], predicted_step_seconds=1)
             with pytest.raises(loftnn.PlanError, match=f"would move inputs.*{reason}"):
                 local_trainer(task, None if rank else (task.inputs, task.targets), plan)
+
+
+def test_a_follower_outlives_a_call_that_had_failed_before_it_heard_of_it(tmp_path):
+    @on_ranks(2)
+    def _(rank):
+        task = models.build(models.mlp)
+        sample, plan = None if rank else (task.inputs, task.targets), plan_of([3], [[1], [1]], 1)
+        trainer = loftnn.Trainer(
+            task.model, task.loss_fn, sgd, sample=sample, plan=plan, data="local"
+        )
+        if rank:
+            transport = trainer._engine.job.transport
+            failures, call = transport.mailbox._failures, transport.calls
+            transport.mailbox.wait(call + 3, 0, "the failure", lambda: call + 1 in failures)
+            trainer.follow()
+        else:
+            with pytest.raises(loftnn.CheckpointError):
+                trainer.load(tmp_path)
+            trainer.step(*sample)
+        assert trainer.steps == 1

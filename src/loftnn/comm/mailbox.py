@@ -10,6 +10,7 @@ from loftnn.comm.activity import ActivityCounter, patience_seconds
 from loftnn.errors import LoftError, PeerLostError
 
 LEFT = "left"
+_NO_CALL = 2**63
 
 
 class Mailbox:
@@ -38,10 +39,11 @@ class Mailbox:
                 self._changed.wait_for(lambda: key not in self._items or self._is_over(call))
                 self._held_senders -= 1
 
-    def take(self, call: int, sender: int, tag: str) -> Any:
+    def take(self, call: int, sender: int, tag: str, early: bool = False) -> Any:
+        """Waits for an item. One that is taken `early`, before its call, outlasts its failure."""
         key = (call, sender, tag)
         with self._changed:
-            self.wait(call, sender, tag, lambda: key in self._items)
+            self.wait(_NO_CALL if early else call, sender, tag, lambda: key in self._items)
             if self._held_senders:
                 self._changed.notify_all()
             return self._items.pop(key)

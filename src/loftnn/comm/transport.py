@@ -73,7 +73,7 @@ class Transport(Connections):
         """What `peer` announces under `tag`. With `may_leave`, None if it has left instead."""
         self._check_open(tag)
         try:
-            return self.mailbox.take(self.calls + 1, peer, tag)
+            return self.mailbox.take(self.calls + 1, peer, tag, early=True)
         except PeerLostError as error:
             if may_leave and self.mailbox.has_left(peer):
                 return None
