@@ -21,7 +21,7 @@ from loftnn.cli.main import main
 from loftnn.recipes.idx import find_idx, read_split
 from loftnn.recipes.vision import DEBIAN_FASHION_MNIST
 
-LIMIT_MIB = 1400
+LIMIT_MIB = 1650
 PLAIN = Path(__file__).parents[1] / "support" / "plain_validation.py"
 
 

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from tiers import quick_only
 
 import loftnn
+from loftnn import process_memory
 from loftnn.errors import InputError
 
 CUT = plan_of([9], [[1], [1]], 2)
@@ -201,3 +202,26 @@ def test_a_cut_model_saves_what_loads_with_the_same_outputs(adapted, tmp_path):
         after = tiny.auto("llama").from_pretrained(tmp_path / "out")
     torch.testing.assert_close(after(**inputs).logits, logits[0])
     assert not (tmp_path / "rank-1" / "out").exists()
+
+
+@pytest.mark.hub
+def test_under_a_limit_too_small_for_the_weights_all_stays_within_it(tmp_path):
+    name, kind = "google-bert/bert-base-uncased", hf.AutoModelForMaskedLM
+    config, (inputs, targets) = hf.AutoConfig.from_pretrained(name), sample_for("bert")
+    weights_bytes = sum(weight.nbytes for weight in tiny.on_meta(kind, config).parameters())
+
+    @on_ranks(3)
+    def logits(rank):
+        tiny.own_machine(tmp_path, rank)
+        model, cpu = tiny.on_meta(kind, config).requires_grad_(False), torch.device("cpu")
+        model.bert.encoder.layer[11].requires_grad_()
+        limit = process_memory.held_bytes(cpu) + weights_bytes
+        plan = plan_of(["bert.encoder.layer.2", "bert.encoder.layer.10"], [[1], [1], [1]], 2)
+        with start(model, "bert", name, plan) as trainer:
+            trainer.step(inputs, targets)
+            trainer.save("run"), trainer.load("run"), trainer.save_pretrained("out")
+            assert process_memory.peak_bytes(cpu) < limit
+            return trainer.predict(inputs).logits.numpy()
+
+    saved = kind.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(saved(**inputs).logits, torch.tensor(logits[0]), rtol=0, atol=1e-3)

@@ -39,9 +39,7 @@ class Steps:
     `metrics` name the model's children that hold state of that kind.
     """
 
-    def __init__(
-        self, model: nn.Module, owners: Sequence[Any], metrics: Sequence[str]
-    ) -> None:
+    def __init__(self, model: nn.Module, owners: Sequence[Any], metrics: Sequence[str]) -> None:
         self._model, self._owners = model, owners
         self.network = Network(model, metrics)
         self._spare_metrics = {name: copy.deepcopy(model.get_submodule(name)) for name in metrics}
