@@ -65,9 +65,11 @@ def test_what_generate_cannot_do_is_named():
             trainer.generate(ids, max_time=1)
         with pytest.raises(InputError, match=r"\*\*batch"):
             trainer.generate({"input_ids": ids})
-    with trainer_for(models.build(models.tied), None) as trainer:
-        with pytest.raises(InputError, match="Use predict"):
-            trainer.generate(ids)
+    with (
+        trainer_for(models.build(models.tied), None) as trainer,
+        pytest.raises(InputError, match="Use predict"),
+    ):
+        trainer.generate(ids)
 
 
 @pytest.mark.hub

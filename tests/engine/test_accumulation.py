@@ -164,11 +164,15 @@ def test_the_validation_loss_drives_a_plateau_across_a_checkpoint_and_a_kill(tmp
 
 def test_a_scheduler_that_the_script_cannot_drive_is_named():
     task = models.build(models.mlp)
-    with trainer_for(task, None, scheduler=plateau) as trainer:
-        with pytest.raises(InputError, match="scheduler_interval"):
-            trainer.step_scheduler(1.0)
-    with trainer_for(task, None, scheduler=plateau, scheduler_interval="manual") as trainer:
-        with pytest.raises(InputError, match="validation loss"):
-            trainer.step_scheduler()
+    with (
+        trainer_for(task, None, scheduler=plateau) as trainer,
+        pytest.raises(InputError, match="scheduler_interval"),
+    ):
+        trainer.step_scheduler(1.0)
+    with (
+        trainer_for(task, None, scheduler=plateau, scheduler_interval="manual") as trainer,
+        pytest.raises(InputError, match="validation loss"),
+    ):
+        trainer.step_scheduler()
     with pytest.raises(InputError, match="needs scheduler="):
         trainer_for(task, None, scheduler_interval="manual")

@@ -37,7 +37,7 @@ def save(engine: Engine, path: Path, extra: Any) -> None:
         earlier = _earlier(path, engine.last_checkpoint) if frozen and not call.rank else None
         here = call.exchange(call.rank or _at_hand(engine, frozen, earlier))[0]
         parts = parts_of({n: ranks for n, ranks in engine.model.holders.items() if n not in here})
-        entries = gather(call, parts, engine.state, read, engine.budget)
+        entries = gather(call, parts, engine.state, read, engine.budget, streams=True)
 
         def fill(writer: Writer) -> None:
             for name, (found, *tensors) in entries:

@@ -17,12 +17,12 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from loftnn.errors import CheckpointError, NoCheckpointError
 from loftnn.files import PathLike
-from loftnn.state.transfer import Entry
+from loftnn.state.transfer import Chunks, Entry, chunks_of
+from loftnn.state.weight_files import write_tensors
 
 FORMAT_VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -51,7 +51,7 @@ class Writer:
 
     def __init__(self, path: PathLike) -> None:
         self._folder, self._prefix = _folder(path), f"part-{uuid.uuid4().hex[:12]}"
-        self._waiting: dict[bool, dict[str, list[Tensor]]] = {False: {}, True: {}}  # by frozen
+        self._waiting: dict[bool, dict[str, list[Chunks]]] = {False: {}, True: {}}  # by frozen
         self._linked: dict[str, str] = {}
         self._entries: dict[str, Any] = {}
         self._files: dict[str, str] = {}
@@ -75,8 +75,9 @@ class Writer:
         facts, *tensors = entry
         self._index(name, facts, len(tensors))
         waiting = self._waiting["digest" in facts]
-        waiting[name] = [tensor.cpu().contiguous().clone() for tensor in tensors]
-        if sum(tensor.nbytes for found in waiting.values() for tensor in found) >= _FILE_BYTES:
+        waiting[name] = list(map(chunks_of, tensors))
+        size = sum(like.nbytes for found in waiting.values() for like, _ in found)
+        if size >= _FILE_BYTES or any(isinstance(tensor, Chunks) for tensor in tensors):
             self._flush(waiting)
 
     def keep(self, name: str, facts: Mapping[str, Any], earlier: "Reader") -> None:
@@ -117,12 +118,12 @@ class Writer:
     def _file_name(self) -> str:
         return f"{self._prefix}-{len(self._files)}.safetensors"
 
-    def _flush(self, waiting: dict[str, list[Tensor]]) -> None:
+    def _flush(self, waiting: dict[str, list[Chunks]]) -> None:
         if waiting:
             file = self._folder / self._file_name()
             tensors = {_key(n, k): t for n, found in waiting.items() for k, t in enumerate(found)}
             with self._writing():
-                save_file(tensors, file, {"format": "pt"})
+                write_tensors(file, {k: v.like for k, v in tensors.items()}, tensors.items())
                 _sync(file)
                 self._files[file.name] = _hash(file)
             for name in waiting:

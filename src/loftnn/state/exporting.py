@@ -1,10 +1,7 @@
 """Writing a distributed model as the folder that transformers or peft loads, tensor by tensor."""
 
-import itertools
-import json
-import struct
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +19,7 @@ from loftnn.state.gathering import gather
 from loftnn.state.state_dicts import saved_names
 from loftnn.state.store import MemoryBudget
 from loftnn.state.transfer import parts_of
-from loftnn.state.weight_files import DTYPES, WEIGHTS
+from loftnn.state.weight_files import WEIGHTS, write_tensors
 
 Tensors = Iterable[tuple[str, Tensor]]
 
@@ -101,7 +98,7 @@ def _write_model(
         tensors = _in_stored_form(base, outline, tensors)
         outline = revert_weight_conversion(base, outline)
     with atomic_write(folder / WEIGHTS) as partial:
-        _stream(partial, outline, tensors)
+        write_tensors(partial, outline, tensors)
     if base is not None:
         base.config.dtype, base.config.architectures = base.dtype, [type(base).__name__]
         base.config.save_pretrained(folder)
@@ -129,28 +126,3 @@ def _in_stored_form(
         lacking[group].remove(name)
         if not lacking[group]:
             yield from loading.revert_weight_conversion(base, waiting.pop(group)).items()
-
-
-def _stream(file: Path, outline: Mapping[str, Tensor], tensors: Tensors) -> None:
-    """Writes a safetensors file from tensors in any order. Its own library needs all at once."""
-    codes = {dtype: code for code, dtype in DTYPES.items()}
-    names = sorted(outline, key=lambda name: -outline[name].element_size())  # keeps each aligned
-    ends = [0, *itertools.accumulate(outline[name].nbytes for name in names)]
-    header: dict[str, Any] = {
-        name: {
-            "dtype": codes[outline[name].dtype],
-            "shape": outline[name].shape,
-            "data_offsets": span,
-        }
-        for name, span in zip(names, itertools.pairwise(ends), strict=True)
-    }
-    text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
-    text += b" " * (-len(text) % 8)
-    with file.open("wb") as stream:
-        start = stream.write(struct.pack("<Q", len(text)) + text)
-        for name, tensor in tensors:
-            if name not in header or tensor.shape != outline[name].shape:
-                raise InputError(f"{name!r} has another shape on the rank that holds it.")
-            stream.seek(start + header.pop(name)["data_offsets"][0])
-            stream.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
-    assert not header, f"{min(header)} never came"

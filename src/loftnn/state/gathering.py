@@ -13,6 +13,7 @@ from loftnn.state.transfer import (
     Parts,
     Read,
     is_whole,
+    joined,
     moves_for,
     parts_of,
     transfer,
@@ -20,15 +21,24 @@ from loftnn.state.transfer import (
 
 
 def gather(
-    call: Call, parts: Parts, state: ModelState, read: Read, budget: MemoryBudget
+    call: Call,
+    parts: Parts,
+    state: ModelState,
+    read: Read,
+    budget: MemoryBudget,
+    streams: bool = False,
 ) -> Iterator[tuple[str, Entry]]:
-    """Yields each entry on the lowest rank, once it is whole. All ranks run it to its end."""
+    """Yields each entry on the lowest rank, once it is whole. All ranks run it to its end.
+
+    `streams` is as for `transfer`.
+    """
     slices = budget.store()
-    for name, rows, entry in transfer(call, moves_for(parts, whole_on(parts, [0])), state, read):
+    moves = moves_for(parts, whole_on(parts, [0]))
+    for name, rows, entry in transfer(call, moves, state, read, streams):
         if rows is None:
             yield name, entry
             continue
-        slices.put(name, rows, entry)
+        slices.put(name, rows, joined(entry, call.device))
         if is_whole([(0, found) for found in slices.parts(name)], state[name]):
             yield name, slices.get(name)
             slices.discard(name)

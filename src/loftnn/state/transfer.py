@@ -11,6 +11,7 @@ from loftnn.comm.call import Call
 from loftnn.graph.state import ModelState
 from loftnn.net.packing import digest
 from loftnn.runtime.ownership import Holders, Rows
+from loftnn.units import dtype_name
 
 # For each tensor, the ranks that have a part of it. Unlike in `Holders`, a rank may have several.
 Parts = Mapping[str, Sequence[tuple[int, Rows]]]
@@ -18,6 +19,15 @@ Parts = Mapping[str, Sequence[tuple[int, Rows]]]
 Entry = list[Any]
 Read = Callable[[str, Rows], Entry]
 Arrivals = Iterator[tuple[str, Rows, Entry]]
+
+_CHUNK_BYTES = 8 << 20
+
+
+class Chunks(NamedTuple):
+    """A tensor as one `like` it on meta, and its values in flat parts."""
+
+    like: Tensor
+    parts: Iterator[Tensor]
 
 
 class Move(NamedTuple):
@@ -63,18 +73,67 @@ def is_whole(parts: Sequence[tuple[int, Rows]], tensor: Tensor) -> bool:
     return bool(found) and (found[-1] is None or found[-1].stop == len(tensor))
 
 
-def transfer(call: Call, moves: Sequence[Move], state: ModelState, read: Read) -> Arrivals:
+def transfer(
+    call: Call, moves: Sequence[Move], state: ModelState, read: Read, streams: bool = False
+) -> Arrivals:
     """Sends what `read` gives for this rank's moves, and yields the entries that arrive here.
 
     Every rank runs this to its end, with the same moves. A source stays only a little ahead of its
-    sink, so no rank needs memory for all of it.
+    sink, so no rank needs memory for all of it. With `streams`, a large tensor comes as `Chunks`,
+    which must be read in their order before the next entry.
     """
     for number, (name, rows, source, sink) in enumerate(_interleaved(moves, state)):
         tag = f"{name}, move {number}"
-        if call.rank == sink:
-            yield name, rows, read(name, rows) if source == sink else call.receive(source, tag)
+        if call.rank == source == sink:
+            yield name, rows, read(name, rows)
+        elif call.rank == sink:
+            entry = _receive(call, source, tag)
+            yield name, rows, entry if streams else joined(entry, call.device)
+            del entry
         elif call.rank == source:
-            call.send(sink, tag, read(name, rows), paced=True)
+            _send(call, sink, tag, read(name, rows))
+
+
+def chunks_of(value: Tensor | Chunks) -> Chunks:
+    if isinstance(value, Chunks):
+        return value
+    parts = value.detach().reshape(-1).split(_CHUNK_BYTES // value.element_size())
+    return Chunks(torch.empty(value.shape, dtype=value.dtype, device="meta"), iter(parts))
+
+
+def joined(entry: Entry, device: torch.device) -> Entry:
+    """The entry with a whole tensor for each of its `Chunks`."""
+
+    def whole(value: Chunks) -> Tensor:
+        tensor = torch.empty_like(value.like, device=device)
+        for place, part in zip(chunks_of(tensor).parts, value.parts, strict=True):
+            place.copy_(part)
+        return tensor
+
+    return [whole(value) if isinstance(value, Chunks) else value for value in entry]
+
+
+def _send(call: Call, sink: int, tag: str, entry: Entry) -> None:
+    """A message is a copy, so each large tensor follows the rest in several."""
+    large = {n: v for n, v in enumerate(entry) if isinstance(v, Tensor) and v.nbytes > _CHUNK_BYTES}
+    forms = [[n, dtype_name(value.dtype), list(value.shape)] for n, value in large.items()]
+    rest = (None if n in large else value for n, value in enumerate(entry))
+    call.send(sink, tag, [forms, *rest], paced=True)
+    for place, value in large.items():
+        for number, part in enumerate(chunks_of(value).parts):
+            call.send(sink, f"{tag}, chunk {place}.{number}", [part], paced=True)
+
+
+def _receive(call: Call, source: int, tag: str) -> Entry:
+    def parts(place: int, like: Tensor) -> Iterator[Tensor]:
+        for number in range(-(-like.nbytes // _CHUNK_BYTES)):
+            yield call.receive(source, f"{tag}, chunk {place}.{number}")[0]
+
+    forms, *entry = call.receive(source, tag)
+    for place, dtype, shape in forms:
+        like = torch.empty(shape, dtype=getattr(torch, dtype), device="meta")
+        entry[place] = Chunks(like, parts(place, like))
+    return entry
 
 
 def _interleaved(moves: Sequence[Move], state: ModelState) -> list[Move]:

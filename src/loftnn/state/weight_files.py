@@ -1,10 +1,12 @@
-"""Finding a model's safetensors files, here or on the Hugging Face hub, and reading one tensor."""
+"""Safetensors files: finding a model's, here or on the hub, and one tensor at a time in or out."""
 
 import functools
+import itertools
 import json
 import os
 import re
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +17,7 @@ from torch import Tensor
 from loftnn.errors import InputError
 from loftnn.files import PathLike, read_settings
 from loftnn.runtime.ownership import Rows
+from loftnn.state.transfer import Chunks, chunks_of
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 DTYPES = {
@@ -146,3 +149,33 @@ def _read(path: PathLike, key: str, rows: Rows) -> Tensor:
             file.get_slice(key)[rows.start : rows.stop] if rows else file.get_tensor(key)
         )
         return value
+
+
+def write_tensors(
+    file: Path, outline: Mapping[str, Tensor], tensors: Iterable[tuple[str, Tensor | Chunks]]
+) -> None:
+    """Writes a safetensors file from tensors as they come. Its own library needs all at once.
+
+    `outline` has one like each.
+    """
+    codes = {dtype: code for code, dtype in DTYPES.items()}
+    names = sorted(outline, key=lambda name: -outline[name].element_size())  # keeps each aligned
+    ends = [0, *itertools.accumulate(outline[name].nbytes for name in names)]
+    spans = dict(zip(names, itertools.pairwise(ends), strict=True))
+    header = {
+        name: {"dtype": codes[like.dtype], "shape": like.shape, "data_offsets": spans[name]}
+        for name, like in outline.items()
+    }
+    text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
+    text += b" " * (-len(text) % 8)
+    with file.open("wb") as stream:
+        start = stream.write(struct.pack("<Q", len(text)) + text)
+        for name, tensor in tensors:
+            like, parts = chunks_of(tensor)
+            if name not in spans or like.shape != outline[name].shape:
+                raise InputError(f"{name!r} has another shape on the rank that holds it.")
+            stream.seek(start + spans.pop(name)[0])
+            for part in (part for part in parts if len(part)):
+                flat = part.cpu().contiguous().as_strided(part.shape, (1,))
+                stream.write(flat.view(torch.uint8).numpy().data)
+    assert not spans, f"{min(spans)} never came"
