@@ -13,6 +13,7 @@ from reference import (
     TOLERANCE,
     assert_covered,
     assert_same_gradients,
+    check_training,
     owned,
     plan_of,
     sgd,
@@ -125,6 +126,23 @@ def test_a_hugging_face_loss_is_divided_once_by_the_items_that_it_is_given(count
         return assert_same_gradients(owned(trainer), twin, rtol=1e-4, atol=1e-6)
 
     assert_covered(results)
+
+
+def test_a_divisor_of_whole_weights_times_the_rows_still_counts_samples():
+    task = models.build(models.mlp)
+    task.targets = torch.randn(8, 10).double(), torch.rand(10).double()
+    task.loss_fn = lambda x, y: ((x - y[0]) ** 2 * y[1]).sum() / (y[1].sum() * len(x))
+    check_training(task, plan_of([], [[1]], 2))
+
+
+def test_ranks_that_accumulate_unlike_numbers_of_shared_batches_are_told():
+    @on_ranks(2)
+    def _(rank):
+        trainer = trainer_for(task := models.build(models.mlp), plan_of([], [[1, 1]], 1))
+        if rank:
+            trainer.accumulate(task.inputs, task.targets)
+        with pytest.raises(InputError, match="with those accumulated"):
+            trainer.step(task.inputs, task.targets)
 
 
 def plateau(optimizer):

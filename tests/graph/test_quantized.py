@@ -11,6 +11,7 @@ import torch
 import transformers as hf
 from ranks import on_ranks
 from reference import assert_same_gradients, owned, plan_of, sgd, trainer_for
+from torch.optim.lr_scheduler import StepLR
 
 import loftnn
 from loftnn.graph import quantized
@@ -61,6 +62,10 @@ def test_a_quantized_model_trains_in_stages_as_in_one_process(kind, folder, tmp_
                 assert_same_gradients(trained, twin, rtol=1e-3, atol=1e-5)
                 trainer.load(tmp_path / "run")
             trainer.save_pretrained(tmp_path / "adapter")
+            found, plain = trainer.state_dict(), twin.state_dict()
+            assert found.keys() == plain.keys()
+            for name in plain if kind != "torchao" else ():
+                assert torch.equal(found[name], plain[name]), name
 
     task = task_for(kind, folder)
     kinds, before = [*map(type, task.model.parameters())], task.model(**task.inputs).logits
@@ -101,7 +106,8 @@ def test_a_checkpoint_without_scales_still_loads(folder, tmp_path):
     from loftnn.state.checkpoint import _seal
 
     task = task_for("nf4", folder)
-    with trainer_for(task, None) as trainer:
+    with trainer_for(task, None, scheduler=lambda built: StepLR(built, 1)) as trainer:
+        trainer.step(task.inputs, task.targets)
         expected = trainer.evaluate(task.inputs, task.targets)
         trainer.save(tmp_path)
         manifest = json.loads((file := Path(tmp_path, "checkpoint.json")).read_text())
@@ -112,5 +118,7 @@ def test_a_checkpoint_without_scales_still_loads(folder, tmp_path):
             facts.pop("digest", None)
         file.write_text(json.dumps({**manifest, "sha256": _seal(manifest)}))
         trainer.step(task.inputs, task.targets)
+        trainer.accumulate(task.inputs, task.targets)
         trainer.load(tmp_path)
+        assert not trainer._accumulated
         assert trainer.evaluate(task.inputs, task.targets) == expected

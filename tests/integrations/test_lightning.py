@@ -25,6 +25,7 @@ class Classifier(lightning.LightningModule):
         self.head, self.scale = nn.Linear(16, 3), nn.Parameter(torch.ones(()))
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
         self.seen, self.losses = torchmetrics.SumMetric(), []
+        self.register_buffer("total", torch.zeros(()))
 
     def forward(self, x):
         return self.head(self.body(x)) * self.scale / (1 + self.current_epoch)
@@ -36,6 +37,7 @@ class Classifier(lightning.LightningModule):
         self.log("batch accuracy", self.accuracy(logits, y))
         self.log("accuracy", self.accuracy, on_step=False, on_epoch=True)
         self.seen.update(len(y))
+        self.total += y.sum()
         self.losses.append(loss.item())
         if batch_idx % 2:
             self.log_dict({"odd loss": loss})

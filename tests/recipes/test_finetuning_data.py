@@ -89,6 +89,9 @@ def test_any_texts_come_back_from_a_csv(tmp_path_factory, texts, delimiter):
         ("a.csv", f'{CLEAN}"open,no\nmore,yes\n', "line 6: its quotes are broken"),
         ("a.csv", f"{CLEAN}more,\n", "line 6: 'label' is empty"),
         ("a.csv", f"{CLEAN}more,Yes\n", "line 6: the label 'Yes' is 'yes' in .*line 2"),
+        ("a.csv", f"{CLEAN}more,no.\n", "line 6: the label 'no.' is 'no'"),
+        ("a.csv", "text,label\na,1\nb,1.0\nc,1e0\nd,2\nTotal,5\n", "line 6: .* a total"),
+        ("a.csv", "text,label\na,1\nb,1.0\nc,1.00E+00\n", "only the class '1'"),
         ("a.csv", "text,label\n", "has no rows"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"\n{}', "line 2: this is not JSON"),
         ("a.json", '[{"text": "a", "label": 1}, 3]', "item 2: this is no object"),
@@ -122,6 +125,25 @@ def test_the_loss_of_a_chat_is_on_its_answers_and_their_ends(folders, tmp_path):
     assert learnt(task) == ["Hi<end>a<end>"]
     first = next(n for n, target in enumerate(example.targets) if target != IGNORED)
     assert task.processor.decode(example.tokens[: first + 1]).endswith("<turn>assistant\n")
+
+
+def test_thoughts_are_learnt_where_the_template_keeps_them_and_a_prompt_s_answers_never(tmp_path):
+    folder, tokenizer = tiny.save("llama", tmp_path / "model"), tiny.tokenizer()
+    tokenizer.chat_template = tiny.TEMPLATE.replace("m.content", "m.content.replace('k>', 'k> ')")
+    tokenizer.save_pretrained(folder)
+    user, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}
+    row = {
+        "prompt": [user, answer, user],
+        "completion": [{**answer, "content": "<think>c</think>d"}],
+    }
+    task = task_of(str(folder), tmp_path / "a.json", json.dumps(row))
+    assert learnt(task) == ["<think> c</think> d<end>"]
+
+
+def test_a_role_that_no_template_knows_is_named(folders, tmp_path):
+    chat = {"messages": [{"role": "human", "content": "Hi"}]}
+    with pytest.raises(InputError, match="line 1: a message has the role 'human'"):
+        task_of(folders["llama"], tmp_path / "a.jsonl", json.dumps(chat))
 
 
 def test_long_examples_are_truncated_and_counted(folders, tmp_path):

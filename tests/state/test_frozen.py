@@ -1,6 +1,7 @@
 """Frozen weights travel once, for checkpoints and for snapshots."""
 
 import os
+import shutil
 import signal
 
 import pytest
@@ -78,8 +79,11 @@ def test_the_first_checkpoint_takes_frozen_weights_from_the_pretrained_files(tmp
         trainer, batch = new_trainer(new_model().to("meta"), weights=tmp_path)
         trainer.step(*batch)
         taken = tiny.count_sent_bytes()
-        trainer.save(tmp_path / "run")
+        trainer.save(tmp_path / "first")
         assert taken() < FROZEN_BYTES
+        if not rank:
+            shutil.rmtree(tmp_path / "first"), (tmp_path / "model.safetensors").unlink()
+        trainer.save(tmp_path / "run")
         torch.testing.assert_close(loftnn.read_weights(tmp_path / "run"), trainer.state_dict())
 
 

@@ -213,7 +213,9 @@ class Trainer:
 
     def load(self, path: PathLike) -> Any:
         """Goes on from a checkpoint of any plan, and gives its `extra`. All ranks call this."""
-        return self._runner.run(commands.Load(str(checked_path(path))))
+        extra = self._runner.run(commands.Load(str(checked_path(path))))
+        self._accumulated = []
+        return extra
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[Trace]:

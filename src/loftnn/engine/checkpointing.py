@@ -39,16 +39,15 @@ def save(engine: Engine, path: Path, extra: Any) -> None:
         parts = parts_of({n: ranks for n, ranks in engine.model.holders.items() if n not in here})
         entries = gather(call, parts, engine.state, read, engine.budget, streams=True)
 
-        def fill(writer: Writer) -> None:
-            for name, (found, *tensors) in entries:
-                writer.add(name, [frozen.get(name, found), *tensors])
+        def kept(writer: Writer) -> None:
             for name, is_earlier in here.items():
                 if earlier and is_earlier:
                     writer.keep(name, frozen[name], earlier)
                 else:
                     writer.add(name, [frozen[name], engine.model.pretrained_value(name)])
 
-        write(call, path, entries, manifest, fill)
+        marked = ((name, [frozen.get(name, entry[0]), *entry[1:]]) for name, entry in entries)
+        write(call, path, marked, manifest, kept)
     engine.last_checkpoint = path
 
 
@@ -57,17 +56,16 @@ def write(
     path: Path,
     entries: Iterator[tuple[str, Entry]],
     manifest: Any,
-    fill: Callable[[Writer], None] | None = None,
+    add_more: Callable[[Writer], None] = lambda _: None,
 ) -> None:
     """Every rank calls this, and it ends the call. The lowest writes each entry as it arrives."""
     if call.rank:
         list(entries)  # it only sends
     else:
         with Writer(path) as writer:
-            if fill:
-                fill(writer)
             for name, entry in entries:
                 writer.add(name, entry)
+            add_more(writer)
             writer.commit(manifest)
     call.exchange()
 
@@ -80,21 +78,19 @@ def _frozen(call: Call, engine: Engine, read: Read) -> dict[str, dict[str, Any]]
             facts, tensor = read(name, rows)
             own[name] = {**facts, "digest": digest(tensor)}
     by_rank, found = call.exchange(own), {}
-    for name, ranks in engine.model.holders.items():
-        parts = {
-            rows: by_rank[rank].get(name) for rank, rows in ranks.items() if rows is None or rows
-        }
-        if all(parts.values()):
-            first, digests = next(iter(parts.values())), (p["digest"] for p in parts.values())
-            found[name] = {**first, "digest": " ".join(digests)}
+    for name, ranks in engine.model.holders.items():  # replicas that differ match no other digest
+        parts = [(rows, by_rank[r].get(name)) for r, rows in ranks.items() if rows is None or rows]
+        if all(facts for _, facts in parts):
+            digests = dict.fromkeys((rows, facts["digest"]) for rows, facts in parts)
+            found[name] = {**parts[0][1], "digest": " ".join(own for _, own in digests)}
     return found
 
 
 def _earlier(*folders: Path | None) -> Reader | None:
-    """The first of those checkpoints that is whole."""
+    """The first of those checkpoints whose frozen entries are whole."""
     for folder in filter(None, folders):
         with contextlib.suppress(CheckpointError):
-            return Reader(folder)
+            return Reader(folder, only_frozen=True)
     return None
 
 
@@ -154,7 +150,9 @@ def _unchanged(reader: Reader, frozen: Mapping[str, Any]) -> dict[str, Entry]:
     )
     # A checkpoint of an early release has a quantized weight without its scales.
     lacking = {
-        name: [facts] for name, facts in frozen.items() if name not in reader.facts["entries"]
+        name: [{**facts, "group": None}]
+        for name, facts in frozen.items()
+        if name not in reader.facts["entries"]
     }
     return {name: reader.entry(name, 0) for name in same} | lacking
 

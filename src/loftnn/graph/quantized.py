@@ -6,6 +6,7 @@ and parameters beside it hold its scales.
 """
 
 import contextlib
+import copy
 import functools
 import importlib
 import json
@@ -42,6 +43,20 @@ def restore(model: nn.Module) -> None:
             data, *scales = (module._parameters.pop(name).data for name in tensor_names(module))  # type: ignore[union-attr]
             del vars(module)["forward"], vars(module)[_FORMAT]
             module.weight = _library_weight(module, data, scales, form)
+
+
+def in_library_form(model: nn.Module, entries: dict[str, Any]) -> dict[str, Any]:
+    """A whole state dict, with each exposed layer as its library would store it."""
+    for path, module in model.named_modules():
+        if (form := format_of(module)) and not form.get("arrives"):
+            layer, prefix = copy.copy(module), f"{path}.".removeprefix(".")
+            layer._parameters = {
+                name: old if old is None else nn.Parameter(entries.pop(prefix + name), False)
+                for name, old in module._parameters.items()
+            }
+            restore(layer)
+            entries.update(layer.state_dict(prefix=prefix))
+    return entries
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """A strategy for Lightning that trains on all ranks of a job, with the result of one process."""
 
 import os
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.accelerators import CPUAccelerator
 from lightning.pytorch.strategies import SingleDeviceStrategy
 from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import nn
 from torch.optim import Optimizer
 from torchmetrics import Metric
@@ -177,6 +179,12 @@ def _check(trainer: Trainer, world_size: int) -> None:
         raise InputError(
             "LoftNN cannot honour precision='16-mixed', since its ranks would skip different "
             "steps. Use 'bf16-mixed'."
+        )
+    if is_overridden("configure_gradient_clipping", trainer.lightning_module):
+        warnings.warn(
+            "In configure_gradient_clipping, a rank has only its own stages' gradients. Clip by "
+            "norm with self.clip_gradients, which takes the norm over all.",
+            stacklevel=2,
         )
     asked = trainer._accelerator_connector._devices_flag
     if isinstance(asked, int) and asked * trainer.num_nodes not in (1, world_size):

@@ -140,7 +140,7 @@ class Steps:
         try:
             for owner, attributes in zip(self._owners, before, strict=True):
                 for name, value in attributes.items():
-                    if isinstance(value, (list, dict, set)):
+                    if isinstance(value, (list, dict, set, Tensor)):
                         vars(owner)[name] = _copied(value)
                 vars(owner)["log"] = lambda *_, **__: None
             for spare in self._spare_metrics.values():
@@ -156,11 +156,15 @@ class Steps:
                 vars(owner).update(attributes)
 
 
-def _copied(container: Any) -> Any:
-    """A copy that can be appended to, also if it is a dict of lists."""
-    copied = copy.copy(container)
+def _copied(value: Any, depth: int = 2) -> Any:
+    """A copy that can be changed in place, as can the lists and the buffers that a dict holds."""
+    if type(value) is Tensor:
+        return value.clone()
+    if not (depth and isinstance(value, (list, dict, set))):
+        return value
+    copied = copy.copy(value)
     if isinstance(copied, dict):
-        copied.update({key: list(v) for key, v in copied.items() if type(v) is list})
+        copied.update({key: _copied(item, depth - 1) for key, item in copied.items()})
     return copied
 
 

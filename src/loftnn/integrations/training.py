@@ -134,10 +134,10 @@ class Training:
         with self._following_parameters():
             borrowed = [] if self._job.rank else self._restore_frozen(engine.state)
             gathered = full_state_dict(engine.model, [0])
-            quantized.restore(self.model)  # to store it in its library's form
-            entries = self.model.state_dict()
-            quantized.expose(self.model)
-            entries.update({name: gathered[name] for name in entries.keys() & gathered.keys()})
+            own = self.model.state_dict().items()  # it also has what metrics keep
+            entries = {
+                name: value for name, value in own if quantized.SCALES not in name
+            } | gathered
             for name in borrowed:
                 engine.state.replace(name, torch.empty_like(engine.state[name], device="meta"))
         return entries

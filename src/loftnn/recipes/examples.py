@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import unicodedata
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from loftnn.errors import InputError
 from loftnn.recipes.tables import Row, is_empty
 
 IGNORED = -100
+_ROLES = ("system", "user", "assistant", "tool", "developer")
 COLUMNS = (("messages",), ("prompt", "completion"), ("text",))  # the first that a table has counts
 
 
@@ -98,12 +100,20 @@ class Tokenizing:
                 ) from None
 
         whole, spans = rendered(len(messages), False), []
+        given = len(_messages_in(row, columns[:-1]))  # a prompt's own answers are not learnt
         for place, message in enumerate(messages):
-            if message["role"] == "assistant" and place:
+            if message["role"] == "assistant" and place >= max(given, 1):
                 asked = len(os.path.commonprefix([whole, rendered(place, True)]))  # noqa: RUF071
-                answer = message["content"].strip()
-                if (start := whole.find(answer, asked)) >= 0:  # a template may drop thoughts
-                    spans.append((start, start + len(answer)))
+                # A template may drop thoughts, or put them into a form of its own.
+                parts = [part.strip() for part in re.split("</?think>", message["content"])]
+                start = end = whole.find(parts[-1], asked)
+                if start < 0:
+                    raise InputError(
+                        f"{row.where}: the chat template changes message {place + 1}, "
+                        "so its tokens cannot be found. Use the columns prompt and completion."
+                    )
+                thought = whole.find("<think>", asked, start) if parts[1:] else -1
+                spans.append((start if thought < 0 else thought, end + len(parts[-1])))
         if not spans:
             raise InputError(
                 f"{row.where}: no message with the role 'assistant' follows another, so there is "
@@ -136,6 +146,10 @@ def _messages_in(row: Row, columns: tuple[str, ...]) -> list[dict[str, str]]:
         for item in found:
             own = Row(row.where, {str(key).strip().lower(): value for key, value in item.items()})
             role = text_in(own, "role").strip().lower()
+            if role not in _ROLES:
+                raise InputError(
+                    f"{row.where}: a message has the role {role!r}. Use {', '.join(_ROLES)}."
+                )
             is_blank = own.values.get("content") == "" and role != "assistant"
             messages.append({"role": role, "content": "" if is_blank else text_in(own, "content")})
     return messages

@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 import sys
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -30,6 +31,7 @@ _Item = TypeVar("_Item")
 Pair = tuple[dict[str, Any], Tensor]
 
 _KNOWN = ("text", "label", "prompt", "completion", "messages")
+_PADDED = tuple(f"0{digit}" for digit in range(10))  # such a label is a code, and no number
 _LENGTH, _MOST_HELD_OUT = 512, 500
 _PROMPT_TOKENS, _SAMPLE_TOKENS = 16, 32
 _NO_CODE: dict[str, Any] = {"trust_remote_code": False}
@@ -328,18 +330,27 @@ def _lacks(row: Row, wanted: str) -> InputError:
 
 
 def _label_in(row: Row) -> str:
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text_in(row, "label").strip())
+    """A whole number is the same label however it is written."""
+    label = unicodedata.normalize("NFKC", text_in(row, "label")).strip()
+    if re.fullmatch(r"[-+]?\d{1,15}([.,]0+|(\.\d+)?[eE][-+]?\d\d?)?", label):
+        number = float(label.replace(",", "."))
+        return str(int(number)) if number.is_integer() and label[:2] not in _PADDED else label
+    return label
 
 
 def _checked_labels(rows: Sequence[Row]) -> list[str]:
     first: dict[str, tuple[str, Row]] = {}
     for row in rows:
         label = _label_in(row)
-        other, where = first.setdefault(label.casefold(), (label, row))
+        other, where = first.setdefault(label.casefold().rstrip("."), (label, row))
         if other != label:
             raise InputError(
                 f"{row.where}: the label {label!r} is {other!r} in {where.where}. Spell them alike."
             )
+    last = rows[-1]
+    is_alone = first[_label_in(last).casefold().rstrip(".")][1] == last
+    if is_alone and text_in(last, "text").strip(" :").lower() in ("total", "sum"):
+        raise InputError(f"{last.where}: this looks like a total, and no example. Delete that row.")
     if len(first) > max(20, len(rows) // 2):
         raise InputError(
             f"{rows[0].where}: the column label has {len(first):,} values in {len(rows):,} rows, "

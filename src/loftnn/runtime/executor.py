@@ -67,6 +67,7 @@ class Executor:
         compared = None if batch.local else batch.targets
         invariants = {
             "the inputs' shape": checksums.shapes(batch.inputs),
+            "the samples of the step, with those accumulated": [work.rows],
             "the targets": compared and checksums.checksums(compared),
             "which modules are in train mode": [randomness.seed_from(self._state.train_modes())],
         }

@@ -16,6 +16,7 @@ _BY_CLASS = ("cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd")
 _REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}  # as a captured graph has them
 _KEEPING = {"neg", "float", "double", "to", "type_as", "clone", "contiguous", "mean", "sum", "view"}
 _KEEPING |= {"reshape", "squeeze", "unsqueeze", "alias", "getitem"}
+_CONVERSIONS = ("to", "float", "double", "type_as", "clone", "detach")
 _GUARDS = ("clamp", "clamp_min", "clip", "add")  # that keep a count away from zero
 _WHOLE_COUNT = "num_items_in_batch"  # the keyword of Hugging Face models, which may be a number
 
@@ -75,7 +76,7 @@ class LossWatcher(TorchFunctionMode):
         name = name[1:] if name in ("iadd", "isub", "imul", "radd", "rsub", "rmul") else name
         if all(isinstance(x, nn.Parameter) or x in self._without_samples for x in tensors):
             self._without_samples[result] = True
-        elif all(x in self._constants for x in tensors):
+        elif name in _CONVERSIONS and tensors[0] in self._constants:
             self._constants[result] = True
         elif any(x in self._reduced for x in tensors) and result.numel() == 1:
             self._reduced[result] = self._arithmetic(name, args)

@@ -1,6 +1,6 @@
 """Joining the outputs of pieces."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,11 +26,13 @@ def join(outputs: Outputs, outline: ModelOutline) -> Any:
     )
 
 
-def with_scalars_scaled(nest: Any, factor: float) -> Any:
+def with_scalars_scaled(
+    nest: Any, factor: float, only: Callable[[Tensor], bool] = torch.is_tensor
+) -> Any:
     """Multiplies the outputs that are one number. A factor of 0 also drops a NaN."""
 
     def scaled(value: Tensor) -> Tensor:
-        if value.dim() or not value.is_floating_point():
+        if value.dim() or not (value.is_floating_point() and only(value)):
             return value
         return value * factor if factor else torch.zeros_like(value)
 

@@ -180,10 +180,14 @@ class StageRunner:
             loss = self._stages.objective.of_piece(outputs, targets, work, watcher)
             self.losses.append(PieceLoss(loss.value.detach(), loss.weight, loss.expected_weight))
         if work.keep_outputs or work.delivers:
-            kept = map_tensors(Tensor.detach, work.select(outputs) if work.select else outputs)
+            kept = work.select(outputs) if work.select else outputs
             if work.select and loss:  # scalars are joined by rows, and should count as losses do
-                kept = with_scalars_scaled(kept, loss.scale * work.rows / len(piece.rows))
-            self.outputs.append((piece.rows, kept))
+                kept = with_scalars_scaled(
+                    kept,
+                    loss.scale * work.rows / len(piece.rows),
+                    lambda value: loss.weight is not None or watcher.of(value).is_sum,
+                )
+            self.outputs.append((piece.rows, map_tensors(Tensor.detach, kept)))
         if not (loss and work.backward):
             return
         if not loss.scale:  # nothing counts here, and the loss is NaN

@@ -145,10 +145,13 @@ class Writer:
 class Reader:
     """Reads one checkpoint. Making one checks every byte, and `facts` is then its manifest."""
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, only_frozen: bool = False) -> None:
         self.folder = _folder(path)
         self.facts = self._manifest()
+        needed = {self.facts["entries"][name]["file"] for name in self.frozen()}
         for name, expected in self.facts["files"].items():
+            if only_frozen and name not in needed:
+                continue
             with self._reading(name):
                 if not _OWN_FILE.fullmatch(name) or _hash(self.folder / name) != expected:
                     raise ValueError("it was cut short or altered")

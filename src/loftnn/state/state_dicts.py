@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from loftnn.errors import InputError
-from loftnn.graph import randomness
+from loftnn.graph import quantized, randomness
 from loftnn.graph.state import ModelState
 from loftnn.net.packing import digest
 from loftnn.runtime.ownership import whole_on
@@ -65,7 +65,8 @@ def full_state_dict(model: DistributedModel, ranks: Sequence[int] | None = None)
         tensor = tensors.get(name, state[name]).detach()
         tensors[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
     entries = _entries(state).items()
-    return {name: tensors.get(state.first_name.get(name, ""), value) for name, value in entries}
+    whole = {name: tensors.get(state.first_name.get(name, ""), value) for name, value in entries}
+    return quantized.in_library_form(state.model, whole)
 
 
 def saved_names(state: ModelState) -> dict[str, str]:

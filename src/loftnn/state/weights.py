@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from loftnn.comm.call import Call
@@ -74,7 +75,10 @@ class Weights:
         """The value with which a tensor began, if this rank can read it."""
         if (key := self._stored.get(_weight_of(name))) not in self._files:
             return None
-        return self._finished(_weight_of(name), self._files[key].read(None)).get(name)
+        try:
+            return self._finished(_weight_of(name), self._files[key].read(None)).get(name)
+        except (OSError, SafetensorError):  # the files have gone since
+            return None
 
     def supply(self, call: Call, wanted: Mapping[str, Rows], seed: int) -> None:
         """Every rank calls this with the tensors that it needs, each with its rows.
