@@ -127,6 +127,24 @@ def test_a_classifier_with_its_own_loss_metrics_and_callbacks_ends_with_its_best
         torch.testing.assert_close(found[1:], (steps, logits), rtol=0, atol=0.05 if bf16 else 1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "option", [{"label_smoothing_factor": 0.1}, {"gradient_checkpointing": True}]
+)
+def test_usual_options_keep_their_meaning_and_the_saved_folder_is_there_at_once(option, tmp_path):
+    expected, _ = script(hf.Trainer, tiny.model("llama"), tmp_path, max_steps=2, **option)
+
+    @on_ranks(2)
+    def _(rank):
+        plan = {"plan": plan_of(["model.layers.1"], [[1], [1]], 2)}
+        found, trainer = script(
+            Trainer, tiny.model("llama"), tmp_path, None, plan, max_steps=2, **option
+        )
+        assert_close(found, expected)
+        trainer.save_model(tmp_path / "final")
+        assert (tmp_path / "final" / "training_args.bin").exists()
+
+
 @pytest.mark.parametrize(
     "arguments", [{"auto_find_batch_size": True}, {"torch_compile": True}, {"optim": "lomo"}]
 )

@@ -178,6 +178,14 @@ def test_the_task_follows_from_the_model_and_the_data(folders, tmp_path):
         load_task(folders["bert"], [tmp_path], "text", None)
 
 
+def test_a_folder_that_is_no_model_is_named(tmp_path):
+    with pytest.raises(InputError, match="There is no folder"):
+        task_of(str(tmp_path / "none"), tmp_path / "a.csv", CLEAN)
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(InputError, match="holds an adapter"):
+        task_of(str(tmp_path), tmp_path / "a.csv", CLEAN)
+
+
 def test_no_code_comes_with_a_model(tmp_path):
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     code = {"auto_map": {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}}

@@ -73,8 +73,6 @@ def run(settings: TrainSettings, own: FinetuneSettings) -> None:
     rows = min(settings.batch_size, len(task.training)) if task else 0
     settings = dataclasses.replace(settings, steps=brief.steps, learning_rate=brief.learning_rate)
     model = brief.blueprint.build()
-    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    display.say(f"Model: {type(model).__name__} for {settings.model}, {trained:,} weights to train")
     if process.world_size > 1:
         display.say(f"Measuring and planning for {process.world_size} ranks")
 
@@ -90,6 +88,8 @@ def run(settings: TrainSettings, own: FinetuneSettings) -> None:
         model, loss_fn, sample=sample, data="local", weights=settings.model, **options
     ) as trainer:
         if task:
+            count = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+            display.say(f"Model: {settings.model}, {count:,} weights to train")
             _lead(trainer, settings, task, rows, display, bool(own.lora_rank))
         else:
             signal.signal(signal.SIGTERM, lambda *_: trainer.request_stop())
@@ -170,6 +170,7 @@ def _lead(
     for line in task.sample(trainer):
         display.say(line)
     display.say(f"Wrote the {'adapter' if adapts else 'model'} to {settings.out}")
+    display.say(f"Only --resume needs {settings.out / 'checkpoint'}, so you may delete that.")
 
 
 def _set_up_messages(rank: int) -> None:

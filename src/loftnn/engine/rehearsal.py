@@ -57,6 +57,7 @@ def against_one_device(plan: Plan, planner: Planner, options: PlanOptions) -> Ve
         f"{format_seconds(ours)} under the best plan with more."
     )
     chosen = plan if _LEAST_GAIN * ours < theirs else planner.search(problem)
+    remark += "" if chosen is plan else " So one device trains alone."
     seconds, text = ours if chosen is plan else theirs, f"{chosen.explanation}\n{remark}"
     return Verdict(replace(chosen, predicted_step_seconds=seconds, explanation=text), ours)
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -91,6 +91,26 @@ def outermost_eager(trial: Trial, whole: dict[nn.Module, str]) -> list[CallRecor
             covered.add(record)
             found.append(record)
     return found
+
+
+def with_traced_inputs(record: CallRecord, leaves: Sequence[Any]) -> CallRecord:
+    """The record, with the tensors that a trace passes where the trial passed None.
+
+    transformers leaves out a mask that masks nothing, but builds it while it is traced.
+    """
+    if len(leaves) != len(record.inputs):
+        return record
+    inputs = [
+        TensorInfo((0,) * leaf.dim(), leaf.dtype, leaf.device, False)
+        if entry is None and isinstance(leaf, Tensor)
+        else entry
+        for entry, leaf in zip(record.inputs, leaves, strict=True)
+    ]
+    pairs = zip(record.inputs, inputs, strict=True)
+    were_there = (old is not None for old, new in pairs if isinstance(new, TensorInfo))
+    places = list(itertools.compress(itertools.count(), were_there))
+    written, aliased = ([places[n] for n in found] for found in (record.written, record.aliased))
+    return replace(record, inputs=inputs, written=written, aliased=aliased)
 
 
 def describe_call(

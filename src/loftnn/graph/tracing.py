@@ -23,6 +23,7 @@ from loftnn.graph.eager import (
     describe_call,
     outermost_eager,
     output_shapes,
+    with_traced_inputs,
 )
 from loftnn.graph.inputs import Batch, is_plain
 from loftnn.graph.repeats import Repeat, Repeater, Template, alike_calls
@@ -213,6 +214,7 @@ class _Tracer:
         records = [found[number] for found in self._eager_records if number < len(found)]
         if len(records) < len(self._trials) or any(r.callee is not callee for r in records):
             raise Untraceable(f"it does not call {name} in the same way on every batch")
+        records = [with_traced_inputs(record, flatten((args, kwargs))[0]) for record in records]
         call, tensors, sizes = describe_call(name, records[0], args, kwargs)
         seen = [
             [*trial.batch.tensors, *(x for x in record.inputs if isinstance(x, TensorInfo))]

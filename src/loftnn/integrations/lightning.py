@@ -42,6 +42,7 @@ class Strategy(SingleDeviceStrategy):
         self._process = ProcessConfiguration.from_env()
         self.global_rank, self.local_rank = self._process.rank, self._process.local_rank
         vars(rank_zero_only)["rank"] = self.global_rank
+        warnings.filterwarnings("ignore", ".*sync_dist=True")  # every rank sees the whole batch
         self._job: Job | None = None
         self._training: Training | None = None
         self._has_loaded = False

@@ -170,6 +170,8 @@ class Training:
                 "The plan has a sharded stage, which this trainer's optimizer cannot follow. Add "
                 "memory or devices, or use loftnn.Trainer."
             )
+        if engine.plan.explanation and not self._job.rank:
+            print(f"\n{engine.plan.explanation}\n", flush=True)
         # On the disk, so that they need not travel back when the model becomes whole again.
         self._frozen = MemoryBudget().store()
         for name in (name for name in frozen if state[name].is_meta):

@@ -126,6 +126,10 @@ class Trainer(transformers.Trainer):
         self.state.best_model_checkpoint = best
         return super()._finalize_training(*args, **kwargs)
 
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        super().save_model(*args, **kwargs)
+        self._job.transport.barrier("saving the model")  # the script may read the files next
+
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         if not self._training.is_cut:
             return super()._save(output_dir, state_dict)

@@ -26,6 +26,7 @@ from loftnn.recipes.hub_models import loading, supports
 from loftnn.recipes.images import check_image, list_images, read_image
 from loftnn.recipes.tables import Row
 from loftnn.recipes.text import read_text
+from loftnn.state.weight_files import is_hub_name
 
 _Item = TypeVar("_Item")
 Pair = tuple[dict[str, Any], Tensor]
@@ -271,6 +272,15 @@ def load_task(name: str, paths: Sequence[Path], task: str | None, length: int | 
     """Reads the data for a model. The task follows from the two unless it is given."""
     for path in (path for path in paths if not path.exists()):
         raise InputError(f"There is no {path}. The first rank needs the data: check the path.")
+    if not (Path(name).is_dir() or is_hub_name(name)):
+        raise InputError(
+            f"There is no folder {name}. Give a model's folder, or its name on the hub."
+        )
+    if Path(name, "adapter_config.json").is_file():
+        raise InputError(
+            f"{name} holds an adapter. To train it further, give its base model, that folder as "
+            "--out, and --resume. Or merge it into the base model with peft first."
+        )
     with loading(name, "configuration"):
         config = transformers.AutoConfig.from_pretrained(name, **_NO_CODE)
     generates = supports(config, "seq2seq" if config.is_encoder_decoder else "causal")

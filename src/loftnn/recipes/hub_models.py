@@ -85,7 +85,7 @@ def loading(name: str, what: str) -> Iterator[None]:
         yield
     except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
         reason = str(error).strip().partition("\n")[0]
-        remedy = "Give a model's name on the Hugging Face hub, or the folder that it was saved to."
+        remedy = "Check how the name is spelt on the Hugging Face hub, or give the model's folder."
         if "trust_remote_code" in str(error):
             reason, remedy = "it needs code of its own", "LoftNN runs none: choose another model."
         raise InputError(

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from loftnn.graph.inputs import Batch
+from loftnn.trees import Structure
 
 _BY_CLASS = ("cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd")
 _REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}  # as a captured graph has them
@@ -44,17 +45,18 @@ class LossWatcher(TorchFunctionMode):
         self._without_samples = WeakIdKeyDictionary()  # computed from parameters alone
         self._pooled = WeakIdKeyDictionary()  # its elements depend on the size of the piece
         self._sizes: set[int] = {rows}
-        self._constants = WeakIdKeyDictionary()  # the same for every piece
+        self._constants = WeakIdKeyDictionary()  # the same for every piece; true for the count
         self._whole_count: float | None = None
 
     def add_constants(self, piece: Batch) -> None:
         """Notes what every piece gets whole. A sum that is divided by such a value stays a sum."""
-        for tensor, batched in zip(piece.tensors, piece.batched_tensors, strict=True):
-            if not batched:
-                self._constants[tensor] = True
-        for key, value in zip(piece.structure.keys, piece.structure.children, strict=True):
-            if key == _WHOLE_COUNT and value.kind is None:
-                self._whole_count = piece.nest()[key]
+        for leaf, key, batched in zip(
+            piece.leaves, _keys(piece.structure), piece.batched, strict=True
+        ):
+            if isinstance(leaf, Tensor) and not batched:
+                self._constants[leaf] = key == _WHOLE_COUNT
+            elif key == _WHOLE_COUNT:
+                self._whole_count = leaf
 
     def of(self, loss: Tensor) -> Reduced:
         found: Reduced = self._reduced.get(loss, Reduced())
@@ -76,8 +78,11 @@ class LossWatcher(TorchFunctionMode):
         name = name[1:] if name in ("iadd", "isub", "imul", "radd", "rsub", "rmul") else name
         if all(isinstance(x, nn.Parameter) or x in self._without_samples for x in tensors):
             self._without_samples[result] = True
-        elif name in _CONVERSIONS and tensors[0] in self._constants:
-            self._constants[result] = True
+        elif tensors[0] in self._constants and (
+            name in _CONVERSIONS
+            or (name == "mul" and self._constants[tensors[0]] and not tensors[1:])
+        ):  # label smoothing multiplies that count by the number of classes
+            self._constants[result] = self._constants[tensors[0]]
         elif any(x in self._reduced for x in tensors) and result.numel() == 1:
             self._reduced[result] = self._arithmetic(name, args)
         elif result.dim() == 0 and any(x.dim() for x in tensors):
@@ -156,6 +161,12 @@ class LossWatcher(TorchFunctionMode):
         if not reduced and of_piece != of_batch:
             return Reduced(count=number) if of_piece else Reduced(is_sum=True)
         return Reduced(doubt=f"divides a sum by {number:g}, which may or may not count samples")
+
+
+def _keys(structure: Structure, own: Any = None) -> list[Any]:
+    """The key of each leaf in its container."""
+    pairs = zip(structure.children, structure.keys, strict=True)
+    return [key for pair in pairs for key in _keys(*pair)] if structure.kind else [own]
 
 
 def _added(first: Reduced, second: Reduced) -> Reduced:
