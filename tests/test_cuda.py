@@ -3,10 +3,11 @@ import dataclasses
 
 import models
 import pytest
+import tiny
 import torch
 from models import build
 from ranks import on_ranks
-from reference import assert_covered, assert_same_gradients, backward, check_training, plan_of
+from reference import assert_covered, assert_same_gradients, backward, check_training, plan_of, sgd
 
 import loftnn
 from loftnn.worker_utils import free_memory, initially_free_memory, total_memory
@@ -56,3 +57,26 @@ def test_data_parallel_across_a_gpu_and_a_cpu():
 def test_a_gpu_that_is_not_there_is_named():
     with pytest.raises(loftnn.LoftError, match=f"torch sees {torch.cuda.device_count()} GPUs"):
         free_memory("cuda:99")
+
+
+@pytest.mark.cuda
+def test_a_pretrained_model_loads_generates_and_saves_on_a_gpu(tmp_path):
+    folder, (ids, targets) = tiny.save("llama", tmp_path / "in"), models.tokens(4)
+
+    @on_ranks(2)
+    def tokens(rank):
+        trainer = loftnn.Trainer(
+            tiny.on_meta(tiny.auto("llama"), tiny.CONFIGS["llama"]()),
+            models.logits_loss,
+            sgd,
+            sample=(ids, targets),
+            plan=plan_of([9], [[1], [1]], 2),
+            weights=folder,
+            device=["cuda", "cpu"][rank],
+        )
+        trainer.step(ids, targets)
+        trainer.save_pretrained(tmp_path / "out")
+        return trainer.generate(ids, 4).tolist()
+
+    saved = tiny.auto("llama").from_pretrained(tmp_path / "out")
+    assert tokens == [saved.generate(ids, max_new_tokens=4).tolist()] * 2

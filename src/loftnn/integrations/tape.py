@@ -205,7 +205,8 @@ class Network:
         if hasattr(kind, "log"):
             members["log"] = lambda *_, **__: outer._refuse("calls self.log")
         own_kind = type(kind.__name__, (kind,), {**members, "__module__": kind.__module__})
-        self.twin: Any = object.__new__(own_kind)
+        twin: Any = object.__new__(own_kind)
+        self.twin: nn.Module = twin
         shared = ("_parameters", "_buffers", "_non_persistent_buffers_set")
         vars(self.twin).update({**vars(nn.Module()), **{key: vars(model)[key] for key in shared}})
         self.twin._modules.update({n: m for n, m in model._modules.items() if n not in left_out})

@@ -3,13 +3,10 @@
 import abc
 import itertools
 import math
-import re
 import sys
-import unicodedata
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import transformers
@@ -19,21 +16,17 @@ from torch.nn.utils.rnn import pad_sequence
 
 from loftnn.api.trainer import Trainer
 from loftnn.errors import InputError
-from loftnn.recipes import tables
 from loftnn.recipes.examples import COLUMNS, IGNORED, Example, Tokenizing, text_in
-from loftnn.recipes.folders import visible_files
+from loftnn.recipes.finetuning_data import Data, checked_labels, label_in, lacks, split
 from loftnn.recipes.hub_models import loading, supports
 from loftnn.recipes.images import check_image, list_images, read_image
 from loftnn.recipes.tables import Row
 from loftnn.recipes.text import read_text
 from loftnn.state.weight_files import is_hub_name
 
-_Item = TypeVar("_Item")
 Pair = tuple[dict[str, Any], Tensor]
 
-_KNOWN = ("text", "label", "prompt", "completion", "messages")
-_PADDED = tuple(f"0{digit}" for digit in range(10))  # such a label is a code, and no number
-_LENGTH, _MOST_HELD_OUT = 512, 500
+_LENGTH = 512
 _PROMPT_TOKENS, _SAMPLE_TOKENS = 16, 32
 _NO_CODE: dict[str, Any] = {"trust_remote_code": False}
 
@@ -139,14 +132,14 @@ class _Tokens(Task):
 class Text(_Tokens):
     """Predicting the next token of texts, of completions, or of a chat's answers."""
 
-    def __init__(self, name: str, config: Any, data: "Data", length: int | None) -> None:
+    def __init__(self, name: str, config: Any, data: Data, length: int | None) -> None:
         super().__init__(name, config, length)
         self.kind = "seq2seq" if config.is_encoder_decoder else "causal"
         if data.rows:
             first = data.rows[0][0]
             columns = next((c for c in COLUMNS if first.values.keys() >= set(c)), None)
             if not columns:
-                raise _lacks(first, "text, or prompt and completion, or messages")
+                raise lacks(first, "text, or prompt and completion, or messages")
             sets = [[self._tokenizing.of_row(row, columns) for row in rows] for rows in data.rows]
             self._remark(data.rows[0], columns)
         elif config.is_encoder_decoder:
@@ -156,7 +149,7 @@ class Text(_Tokens):
         usable = [[e for e in found if set(e.targets) - {IGNORED}] for found in sets]
         if dropped := sum(map(len, sets)) - sum(map(len, usable)):
             self.remarks.append(f"Examples left out, since their answer was cut off: {dropped:,}")
-        self.training, self.validation = _split(usable, data.paths[0])
+        self.training, self.validation = split(usable, data.paths[0])
         tokens = sum(len(example.tokens) for example in self.training)
         self.summary = f"{len(self.training):,} examples of {tokens:,} tokens"
 
@@ -200,22 +193,22 @@ class Classify(_Tokens):
 
     kind = "classify"
 
-    def __init__(self, name: str, config: Any, data: "Data", length: int | None) -> None:
+    def __init__(self, name: str, config: Any, data: Data, length: int | None) -> None:
         super().__init__(name, config, length)
         if not data.rows:
             raise InputError(f"{data.paths[0]} holds no table. Give one with text and label.")
         if not data.rows[0][0].values.keys() >= {"text", "label"}:
-            raise _lacks(data.rows[0][0], "text and label")
+            raise lacks(data.rows[0][0], "text and label")
         config.pad_token_id = self.processor.pad_token_id
         rows = [row for found in data.rows for row in found]
-        numbers = self._number_classes(_checked_labels(rows), data.paths[0])
+        numbers = self._number_classes(checked_labels(rows), data.paths[0])
 
         def example(row: Row) -> Example:
             tokens = self._tokenizing.of_input(text_in(row, "text").strip())
-            return Example(tokens, [numbers[_label_in(row)]])
+            return Example(tokens, [numbers[label_in(row)]])
 
         sets = [list(map(example, found)) for found in data.rows]
-        self.training, self.validation = _split(sets, data.paths[0])
+        self.training, self.validation = split(sets, data.paths[0])
         self._remark(rows, ("text", "label"))
         self.summary = f"{len(self.training):,} texts in {len(numbers)} classes"
 
@@ -240,32 +233,13 @@ class Images(Task):
             [(check_image(file), numbers[c]) for c, files in listing.items() for file in files]
             for listing in listings
         ]
-        self.training, self.validation = _split(sets, paths[0])
+        self.training, self.validation = split(sets, paths[0])
         self.summary = f"{len(self.training):,} images in {len(numbers)} classes"
 
     def batch(self, examples: Sequence[tuple[Path, int]]) -> Pair:
         files, labels = zip(*examples, strict=True)
         pixels = [self.processor(read_image(f), return_tensors="pt")["pixel_values"] for f in files]
         return {"pixel_values": torch.cat(pixels)}, torch.tensor(labels)
-
-
-class Data:
-    """The paths for training and perhaps for validation, and their rows if they are tables."""
-
-    def __init__(self, paths: Sequence[Path], must_be_table: bool) -> None:
-        self.paths, sets = paths, []
-        for path in paths:
-            files = visible_files(path) if path.is_dir() else [path]
-            found = [file for file in files if file.suffix.lower() in tables.SUFFIXES]
-            sets += (
-                _by_purpose(found, path)
-                if found
-                else [[path] if must_be_table and path.is_file() else []]
-            )
-        if any(sets) and not all(sets):
-            raise InputError("--data and --validation must both be tables, or both be text files.")
-        sets = [sets[0], sets[-1]][: len(sets)] if all(sets) else []
-        self.rows = [[row for f in files for row in tables.read_rows(f, _KNOWN)] for files in sets]
 
 
 def load_task(name: str, paths: Sequence[Path], task: str | None, length: int | None) -> Task:
@@ -299,71 +273,5 @@ def load_task(name: str, paths: Sequence[Path], task: str | None, length: int | 
     return (Text if task == "text" else Classify)(name, config, data, length)
 
 
-def _by_purpose(files: Sequence[Path], root: Path) -> list[list[Path]]:
-    """A folder's files for training and, if their names say so, those for validation."""
-    found = defaultdict(list)
-    for file in files:
-        words = set(re.findall("[a-z]+", str(file.relative_to(root)).lower()))
-        is_validation = words & {"val", "valid", "validation", "dev", "eval"}
-        found["validation" if is_validation else "test" if "test" in words else "train"].append(
-            file
-        )
-    held_out = found["validation"] or found["test"]
-    return [found["train"], held_out] if found["train"] and held_out else [list(files)]
-
-
-def _split(
-    sets: Sequence[Sequence[_Item]], source: Path
-) -> tuple[Sequence[_Item], Sequence[_Item]]:
-    """Without a set for validation, a tenth is held out."""
-    if len(sets) == 1:
-        order = torch.randperm(len(sets[0]), generator=torch.Generator().manual_seed(0))
-        mixed, count = [sets[0][n] for n in order], min(max(1, len(order) // 10), _MOST_HELD_OUT)
-        sets = [mixed[count:], mixed[:count]]
-    if not all(sets):
-        raise InputError(
-            f"{source} gives too few examples to train and to validate. Add some, or change "
-            "--max-length: a longer one keeps answers, and a shorter one cuts a text more often."
-        )
-    return sets[0], sets[1]
-
-
 def _padded(rows: Sequence[Sequence[int]], value: int) -> Tensor:
     return pad_sequence([torch.tensor(row) for row in rows], True, value)
-
-
-def _lacks(row: Row, wanted: str) -> InputError:
-    return InputError(
-        f"{row.where}: the columns are {', '.join(list(row.values)[:10])}, and this model needs "
-        f"{wanted}. Rename the columns."
-    )
-
-
-def _label_in(row: Row) -> str:
-    """A whole number is the same label however it is written."""
-    label = unicodedata.normalize("NFKC", text_in(row, "label")).strip()
-    if re.fullmatch(r"[-+]?\d{1,15}([.,]0+|(\.\d+)?[eE][-+]?\d\d?)?", label):
-        number = float(label.replace(",", "."))
-        return str(int(number)) if number.is_integer() and label[:2] not in _PADDED else label
-    return label
-
-
-def _checked_labels(rows: Sequence[Row]) -> list[str]:
-    first: dict[str, tuple[str, Row]] = {}
-    for row in rows:
-        label = _label_in(row)
-        other, where = first.setdefault(label.casefold().rstrip("."), (label, row))
-        if other != label:
-            raise InputError(
-                f"{row.where}: the label {label!r} is {other!r} in {where.where}. Spell them alike."
-            )
-    last = rows[-1]
-    is_alone = first[_label_in(last).casefold().rstrip(".")][1] == last
-    if is_alone and text_in(last, "text").strip(" :").lower() in ("total", "sum"):
-        raise InputError(f"{last.where}: this looks like a total, and no example. Delete that row.")
-    if len(first) > max(20, len(rows) // 2):
-        raise InputError(
-            f"{rows[0].where}: the column label has {len(first):,} values in {len(rows):,} rows, "
-            "so it holds no classes. Check the header."
-        )
-    return [label for label, _ in first.values()]
