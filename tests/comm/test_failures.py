@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 import models
@@ -18,6 +19,7 @@ from reference import (
 from tiers import slow
 
 import loftnn
+from loftnn.comm.mailbox import Mailbox
 from loftnn.errors import RankFailedError
 from loftnn.net.link import Link
 
@@ -187,3 +189,22 @@ def test_without_recovery_a_silent_rank_is_named_at_the_timeout(tmp_path):
         with pytest.raises(loftnn.PeerLostError, match="Rank 1 has been silent to rank 0 for 4 s"):
             trainer.step(task.inputs, task.targets)
         os.kill(int((tmp_path / "1").read_text()), signal.SIGKILL)
+
+
+def test_a_call_that_another_rank_has_ended_still_ends_after_that_rank_s_next_one_fails():
+    mailbox = Mailbox(0, 60, [0, 1, 2])
+    mailbox.fail(2, "PlanError", "no plan"), mailbox.fail(None, "PeerLostError", "no plan")
+
+    def arrive_late():
+        while not (mailbox.waiting or done.is_set()):
+            time.sleep(0.001)
+        mailbox.put(1, 2, "summary", "late")
+
+    done = threading.Event()
+    threading.Thread(target=arrive_late).start()
+    try:
+        assert mailbox.take(1, 2, "summary") == "late"
+    finally:
+        done.set()
+    with pytest.raises(loftnn.PlanError):
+        mailbox.check(2)

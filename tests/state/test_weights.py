@@ -6,7 +6,7 @@ import torch
 from models import build
 from ranks import on_ranks
 from reference import assert_covered, check_step, plan_of, trainer_for
-from safetensors.torch import save_file, save_model
+from safetensors.torch import load_file, save_file, save_model
 from tiers import slow
 from torch import nn
 
@@ -36,6 +36,18 @@ def test_a_model_on_meta_gets_its_stage_from_safetensors(maker, tmp_path):
         return check_step(task, trainer, twin, rtol=1e-6, atol=1e-8)
 
     assert_covered(results)
+
+
+def test_a_module_that_is_used_twice_loads_and_saves_under_both_names(tmp_path):
+    task = build(models.mlp)
+    task.model[4] = task.model[2]
+    save_model(task.model, tmp_path / "model.safetensors")
+    expected = {name: value.clone() for name, value in task.model.state_dict().items()}
+    for weight in task.model.parameters():
+        weight.data.zero_()
+    with trainer_for(task, None, weights=tmp_path) as trainer:
+        trainer.save_pretrained(tmp_path / "out")
+    torch.testing.assert_close(load_file(tmp_path / "out" / "model.safetensors"), expected)
 
 
 def reset(module):

@@ -11,6 +11,7 @@ from loftnn.errors import LoftError, PeerLostError
 
 LEFT = "left"
 _NO_CALL = 2**63
+_ON_ITS_WAY_SECONDS = 2.0
 
 
 class Mailbox:
@@ -72,6 +73,8 @@ class Mailbox:
                     if idle_seconds >= self._patience_seconds:
                         break
                     self._changed.wait(self._patience_seconds - idle_seconds)
+                if self._failed_only_later(call):  # a rank has ended it, so its items are sent
+                    self._changed.wait_for(ready, _ON_ITS_WAY_SECONDS)
             finally:
                 self.waiting -= 1
             if ready() and call not in self._failures:
@@ -132,6 +135,10 @@ class Mailbox:
             self._failures.pop(call, None)
             self._items = {key: item for key, item in self._items.items() if key[0] > call}
             self._changed.notify_all()
+
+    def _failed_only_later(self, call: int) -> bool:
+        later = any(number is not None and number > call for number in self._failures)
+        return self.job_failed and later and call not in self._failures
 
     def _is_over(self, call: int) -> bool:
         return call in self._failures or self.job_failed or call <= self._ended_call

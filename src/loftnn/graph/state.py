@@ -101,7 +101,9 @@ class ModelState:
     def __getitem__(self, name: str) -> Tensor:
         """The parameter, buffer or plain tensor attribute that has this name now."""
         path, _, attribute = name.rpartition(".")
-        tensor: Tensor = getattr(self.modules[path], attribute)
+        # `modules` has a module that is used twice under its first name only.
+        module = self.modules[path] if path in self.modules else self.model.get_submodule(path)
+        tensor: Tensor = getattr(module, attribute)
         return tensor
 
     def local(self, name: str) -> Tensor:

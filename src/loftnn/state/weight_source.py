@@ -41,7 +41,7 @@ def match(source: Path, label: str, state: ModelState) -> tuple[dict[str, Stored
             found |= {name: by_key[key] for name, key in names.items() if key in by_key}
             found = {name: value for name, value in found.items() if name in saved}
     for name, (like, _) in list(found.items()):
-        form = quantized.format_of(state.modules[name.rpartition(".")[0]])
+        form = quantized.format_of(state.model.get_submodule(name.rpartition(".")[0]))
         arrives = name.endswith(".weight") and form.get("arrives")
         shape = form["shape"] if arrives else list(state[name].shape)
         is_float = arrives or state[name].is_floating_point()
