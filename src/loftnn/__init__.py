@@ -13,7 +13,7 @@ from loftnn.configuration import (
     Sites,
     is_available,
 )
-from loftnn.errors import CheckpointError, LoftError, PeerLostError, PlanError
+from loftnn.errors import CheckpointError, InexactWarning, LoftError, PeerLostError, PlanError
 from loftnn.plan import Plan, PlanOptions, Stage
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ __all__ = [
     "DataParallel",
     "HybridPipelineConfiguration",
     "HybridPipelineParallel",
+    "InexactWarning",
     "LoftError",
     "ParallelContext",
     "PeerLostError",

@@ -1,4 +1,4 @@
-"""Every error that LoftNN raises."""
+"""Every error that LoftNN raises, and its warning of a result that is not exact."""
 
 
 class LoftError(Exception):
@@ -31,3 +31,7 @@ class RankFailedError(LoftError):
 
 class PeerLostError(LoftError):
     """Another rank died, left, never arrived or stayed silent past the timeout."""
+
+
+class InexactWarning(UserWarning):
+    """Training will not give the result of one process. As an error, it comes before the update."""

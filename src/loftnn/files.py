@@ -80,3 +80,8 @@ def write_text(path: PathLike, text: str) -> None:
     """Writes UTF-8 text atomically, and makes the folders that are missing."""
     with atomic_write(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "loftnn"  # noqa: PTH111
+    return Path(os.environ.get("LOFTNN_CACHE_DIR") or home)

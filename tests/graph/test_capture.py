@@ -93,11 +93,6 @@ def test_a_hook_can_use_a_parameter_of_another_stage():
     assert_covered(results)
 
 
-@pytest.mark.parametrize("mix", [lambda h: h.roll(1, 0), lambda h: h / h.shape[0]])
-def test_code_that_couples_the_rows_is_noticed(mix):
-    assert capture(Three(lambda m, x: m.c(mix(m.b(m.a(x)))))).mixes_rows_at == 1
-
-
 @pytest.mark.parametrize("name", BODIES)
 def test_ordinary_code_at_the_top_level_can_be_cut(name):
     model = Three(BODIES[name])
@@ -205,8 +200,9 @@ def test_a_top_level_that_cannot_be_captured_names_the_line_and_runs_in_one_stag
 
         with pytest.raises(CaptureError, match=r"test_capture.py:\d+ \(`if h.sum\(\) > 1e9:`\)"):
             trainer_for(task(), plan_of([1], [[1], [1]], 2))
-        with pytest.warns(UserWarning, match="Only plans with one stage"):
-            check_training(task(), None)
+        with trainer_for(task(), None) as trainer:
+            assert "No cuts: Three.forward cannot be captured" in trainer.plan.explanation
+        check_training(task(), None)
         return check_training(task(), plan_of([], [[1, 2]], 2))
 
     assert_covered(results)
@@ -263,7 +259,7 @@ def test_values_that_belong_to_their_piece_are_not_sliced_anew(crossing):
         return model.c(model.b(x)) + value.sum()
 
     graph = capture(Three(body))
-    assert graph.cuts_needing_equal_shares() == {1, 2} and graph.mixes_rows_at == 2
+    assert graph.cuts_needing_equal_shares() == {1, 2}
     with pytest.raises(loftnn.PlanError, match="cannot be sliced"):
         check_cuts(Partition(graph, [0, 1]), [[1], [1, 1]])
 

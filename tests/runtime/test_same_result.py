@@ -164,25 +164,6 @@ def test_the_loss_is_the_mean_over_the_targets_that_count(loss, loss_weight):
     assert_covered(results)
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda o, y: functional.cross_entropy(o, y) + o.mean(),
-        lambda o, y: o.square().mean().sqrt(),
-        lambda o, y: o.mean(0).sum(),
-        lambda o, y: o.sum() / 7,
-    ],
-    ids=["two counts", "root", "pooled", "unknown divisor"],
-)
-def test_a_loss_that_cannot_be_weighed_gives_a_warning(loss):
-    @on_ranks(1)
-    def _(rank):
-        task = dataclasses.replace(build(models.mlp), loss_fn=loss)
-        task.targets[0] = -100
-        with pytest.warns(UserWarning, match="pass loss_weight"):
-            trainer_for(task, plan_of([], [[1]], 2)).step(task.inputs, task.targets)
-
-
 @pytest.mark.parametrize(("starts", "shares"), [([9], [[1], [1, 1]]), ([], [[1, 1, 1]])])
 @pytest.mark.slow
 def test_a_loss_that_the_model_computes_is_weighed_too(starts, shares):

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,11 +16,12 @@ from loftnn.configuration import (
     ProcessConfiguration,
 )
 from loftnn.engine.applying import build_executor, check_plan
+from loftnn.engine.leveling import level_replicas
+from loftnn.engine.own_loop import OwnLoop
 from loftnn.engine.planner import Planner
 from loftnn.engine.progress import Progress
 from loftnn.errors import InputError, PlanError
 from loftnn.graph.capture import CaptureCache
-from loftnn.graph.inputs import Batch
 from loftnn.plan import (
     Plan,
     PlanOptions,
@@ -31,6 +33,8 @@ from loftnn.plan import (
 )
 from loftnn.runtime.executor import Executor
 from loftnn.runtime.loss import Objective
+from loftnn.runtime.optimizer_needs import factory_like
+from loftnn.runtime.split_check import SplitCheck
 from loftnn.runtime.work import Purpose, Work, Workload
 from loftnn.state.distributed_model import DistributedModel
 from loftnn.types import Device, Worker
@@ -47,10 +51,14 @@ class _Pipelined(Wrapper):
             raise InputError(f"The configuration must be a loftnn.{kind.__name__}, not {config!r}.")
         self._microbatches: int = config.num_microbatches
         self._size, self._progress = len(model.job.global_ranks), Progress(model.seed)
-        self._objective = Objective(config.loss_fn, config.loss_weight)
-        self._planner = Planner(model.job, checked_compression(config.compression), own_loop=True)
+        objective, self._loop = Objective(config.loss_fn, config.loss_weight), OwnLoop(model)
         sample, captures = config.microbatch_sample, CaptureCache(model.state, model.job.device)
-        self._planner.workload = Workload(captures, Batch.of_inputs(sample), self._microbatches)
+        loop = self._loop
+        check = SplitCheck(captures, objective, lambda: list(map(factory_like, loop.optimizers())))
+        self._planner = Planner(
+            model.job, checked_compression(config.compression), check, own_loop=True
+        )
+        self._planner.workload = Workload(captures, captures.read(sample), self._microbatches)
         self._executor: Executor | None = None
 
     def forward(self, inputs: Any, targets: Any = None) -> tuple[Any, Tensor | None]:
@@ -61,21 +69,32 @@ class _Pipelined(Wrapper):
         """
         model, executor = self._model, self._executor
         assert executor is not None
+        model.state.follow_changes()
         backward = model.state.model.training and torch.is_grad_enabled()
         purpose = Purpose.TRAINING if backward else Purpose.EVALUATION
         batch = executor.shared_batch(purpose, inputs, targets, backward or targets is not None)
         seed = self._progress.next_seed(backward)
-        result = executor.run(Work(purpose, batch, seed, keep_outputs=True, loaded=model.loaded))
+        work = Work(purpose, batch, seed, keep_outputs=True, loaded=model.loaded)
+        if backward:
+            level_replicas(model, self._progress.steps)
+            work = replace(work, optimizer=self._loop.description(), with_norm=self._loop.scales)
+        result = executor.run(work)
+        self._loop.spread_overflow(result.gradient_norm)
         model.loaded, self._progress = None, self._progress.after_batch(backward)
         if result.loss is None:
             return result.outputs, None
         loss = torch.tensor(result.loss, dtype=result.loss_dtype, device=model.job.device)
         return result.outputs, loss
 
+    def cleanup(self) -> None:
+        """Leaves the job. A script that ends without this leaves it cleanly too."""
+        self._loop.close()
+        super().cleanup()
+
     def _apply_plan(self, plan: Plan) -> None:
         checked = check_plan(plan, self._planner)
         self._model.place(checked.programs.holders, checked.programs.borrowed)
-        self._executor = build_executor(checked, self._planner, self._objective)
+        self._executor = build_executor(checked, self._planner, self._planner.check)
 
 
 def _starts(split_points: Sequence[int | str] | None) -> list[int | str]:

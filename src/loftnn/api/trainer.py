@@ -3,7 +3,7 @@
 import contextlib
 import math
 import multiprocessing.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -53,6 +53,7 @@ class Trainer:
     """
 
     _private = True  # a command of LoftNN's may let local samples travel
+    _shared: Mapping[str, str] = {}  # and may have the ranks compare its own settings
 
     def __init__(
         self,
@@ -89,6 +90,7 @@ class Trainer:
                 checked_plan(plan),
                 checked_compression(compression),
                 self._private,
+                shared=self._shared,
             )
             local_optimizer = LocalOptimizer(
                 distributed, optimizer, scheduler, max_grad_norm, scheduler_interval

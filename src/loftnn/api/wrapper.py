@@ -62,6 +62,7 @@ class Wrapper(nn.Module):
 
     def full_state_dict(self) -> dict[str, Any]:
         """A copy of the whole model's state on the CPU, on every rank. All ranks call this."""
+        self._model.state.follow_changes()
         return state_dicts.full_state_dict(self._model)
 
     def clip_grad_norm_(self, max_norm: float) -> Tensor:

@@ -64,6 +64,22 @@ class TrainSettings:
             raise InputError("--recover is not for sites. Restart a lost site with --resume.")
         return settings
 
+    def shared(self) -> dict[str, str]:
+        """The options that decide the result, which every rank must have been given alike."""
+        given = {
+            "the recipe": self.recipe,
+            "--steps": self.steps,
+            "--batch-size": self.batch_size,
+            "--lr": self.learning_rate or "the default",
+            "--image-size": self.image_size,
+            "--seed": self.seed,
+            "--save-every": self.save_every,
+            "--resume": self.resume,
+            "whether --out is given": self.out is not None,
+            "whether --trace is given": self.trace is not None,
+        }
+        return {name: str(value) for name, value in given.items()}
+
 
 @dataclass(frozen=True)
 class FinetuneSettings:

@@ -69,7 +69,13 @@ def _train(
         display.say(f"Measuring and planning for {len(sites[site])} ranks")
 
     options = trainer_options(settings, process, settings.learning_rate or recipe.learning_rate)
-    with Trainer(recipe.model, recipe.loss_fn, sample=next(recipe.batches()), **options) as trainer:
+
+    class Comparing(Trainer):
+        _shared = settings.shared()
+
+    with Comparing(
+        recipe.model, recipe.loss_fn, sample=next(recipe.batches()), **options
+    ) as trainer:
         display.say(f"\n{trainer.plan.explanation or describe(trainer.plan)}\n")
         checkpoints = Checkpoints(trainer, settings, recipe, display)
         run_steps(trainer, settings, recipe, site, checkpoints, display, log)

@@ -43,14 +43,19 @@ def merge_buffers(
     merged = {name: value for _, found in reversed(offers) for name, value in found.items()}
     for name, first in merged.items():
         parts = [(share, found.get(name, before[name])) for share, found in offers if share]
-        if (
-            first.is_floating_point()
-            and all(value.shape == first.shape for _, value in parts)
-            and not all(torch.equal(value, first) for _, value in parts)
-        ):
-            total = sum(share for share, _ in parts)
-            mean = torch.zeros_like(first, dtype=torch.float64)
-            for share, value in parts:
-                mean += value.double() * (share / total)
-            merged[name] = mean.to(first.dtype)
+        merged[name] = merged_buffer(parts, first)
     return merged
+
+
+def merged_buffer(parts: Sequence[tuple[float, Tensor]], first: Tensor) -> Tensor:
+    """The weighted mean of the replicas' values, or `first` if they have none."""
+    if (
+        not first.is_floating_point()
+        or any(value.shape != first.shape for _, value in parts)
+        or all(torch.equal(value, first) for _, value in parts)
+    ):
+        return first
+    total, mean = sum(share for share, _ in parts), torch.zeros_like(first, dtype=torch.float64)
+    for share, value in parts:
+        mean += value.double() * (share / total)
+    return mean.to(first.dtype)

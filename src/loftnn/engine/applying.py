@@ -19,10 +19,11 @@ from loftnn.measure.links import network_for
 from loftnn.plan import Plan, codec_between, homes_of, ranks_of, replicas_of, stages_of
 from loftnn.planning.network import Route, compressible_links
 from loftnn.planning.recompute import Segments
+from loftnn.runtime.exactness import Exactness
 from loftnn.runtime.executor import Executor
-from loftnn.runtime.loss import Objective
 from loftnn.runtime.memory_guard import MemoryGuard
 from loftnn.runtime.programs import Programs
+from loftnn.runtime.split_check import SplitCheck
 from loftnn.runtime.stage_runner import LocalStages
 from loftnn.runtime.tied_weights import TiedWeights
 from loftnn.worker_utils import free_memory
@@ -76,7 +77,7 @@ def check_plan(plan: Plan, planner: Planner) -> CheckedPlan:
     return CheckedPlan(programs, route)
 
 
-def build_executor(checked: CheckedPlan, planner: Planner, objective: Objective) -> Executor:
+def build_executor(checked: CheckedPlan, planner: Planner, check: SplitCheck) -> Executor:
     """Every rank calls this, once it holds its part of the state."""
     (programs, route), job, stages = checked, planner.job, None
     plan, state = programs.plan, planner.workload.state
@@ -101,12 +102,12 @@ def build_executor(checked: CheckedPlan, planner: Planner, objective: Objective)
             channels_last=plan.channels_last,
             group=backend,
         )
-        stages = LocalStages(programs.stages, objective, replicas, tied)
+        stages = LocalStages(programs.stages, check.objective, replicas, tied)
     limit: float | None = process_memory.stated_limit()
     if planner.cost_model and plan.predicted_peak_bytes:
         limit = planner.cost_model.capacities[job.rank].limit_bytes
     guard = MemoryGuard(job.device, limit, (plan.predicted_peak_bytes or {}).get(job.rank))
-    return Executor(job, programs, stages, guard)
+    return Executor(job, programs, stages, guard, Exactness(check, programs, len(job.global_ranks)))
 
 
 def spare_bytes(plan: Plan, planner: Planner) -> float:

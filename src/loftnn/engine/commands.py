@@ -16,14 +16,16 @@ from loftnn.comm.consistency import CLOSING
 from loftnn.comm.job import Job
 from loftnn.engine import checkpointing
 from loftnn.engine.engine import Command, Engine
+from loftnn.engine.leveling import level_replicas
 from loftnn.engine.local_data import LocalData
 from loftnn.engine.modes import Modes, evaluating
+from loftnn.engine.replanner import plan_again
 from loftnn.errors import CheckpointError, InputError, PeerLostError, RankFailedError
 from loftnn.graph.randomness import seed_from
 from loftnn.planning.schedule import Instruction, Op
+from loftnn.runtime.exactness import NeedsAnotherPlan
 from loftnn.runtime.summary import Result
 from loftnn.runtime.trace import Trace, Tracer, recorded
-from loftnn.runtime.transaction import BufferWatch
 from loftnn.runtime.work import GlobalBatch, Purpose, Work
 from loftnn.serialization import from_json, to_json
 from loftnn.state.exporting import save_pretrained
@@ -52,21 +54,25 @@ class BatchCommand(Command):
         Also gives their rows.
         """
         purpose, training = self.purpose, self.purpose is Purpose.TRAINING
-        *earlier, last = batches = self.announced or tuple(
+        batches = self.announced or tuple(
             engine.executor.shared_batch(purpose, *pair, purpose is not Purpose.PREDICTION)
             for pair in self.samples
         )
-        work = Work(purpose, last, engine.progress.next_seed(training), step_batches=batches)
-        buffers = BufferWatch(engine.state, engine.state.buffers if earlier else ())
-        try:
-            for place, batch in enumerate(earlier):
-                seed = engine.progress.next_seed(training, place)
-                result = engine.executor.run(replace(work, batch=batch, seed=seed))
-                work = replace(work, earlier_losses=result.losses)
-            result = engine.executor.run(replace(work, **options))
-        except BaseException:
-            buffers.restore()
-            raise
+        work = Work(purpose, batches[-1], engine.progress.next_seed(training), step_batches=batches)
+        earlier = [
+            replace(work, batch=batch, seed=engine.progress.next_seed(training, place))
+            for place, batch in enumerate(batches[:-1])
+        ]
+        while True:
+            described = engine.optimizer.description() if training else None
+            try:
+                result = engine.executor.run(
+                    *earlier, replace(work, optimizer=described, **options)
+                )
+                break
+            except NeedsAnotherPlan:
+                pass
+            plan_again(engine)
         engine.progress = engine.progress.after_batch(training)
         return result, work.rows
 
@@ -90,6 +96,7 @@ class Step(BatchCommand):
             with engine.job.sharing_input_errors(self.purpose.value):
                 engine.local_data.repeat_changes()
         optimizer.zero_grad()
+        level_replicas(engine.model, engine.progress.steps)
         with engine.tracer.step() if engine.tracer else contextlib.nullcontext():
             sources = [engine.stop, *engine.hooks]
             result, rows = self.run_batches(engine, with_norm=True, status_sources=sources)

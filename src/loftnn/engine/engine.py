@@ -1,11 +1,13 @@
 """The engine behind a `Trainer`: all that a training holds, and the commands that act on it."""
 
 import abc
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from loftnn import process_memory, serialization
+from loftnn.comm.consistency import CLOSING
 from loftnn.engine.applying import CheckedPlan, build_executor, check_plan, spare_bytes
 from loftnn.engine.hooks import StepHook, StopRequest
 from loftnn.engine.local_data import LocalData
@@ -19,8 +21,9 @@ from loftnn.graph.capture import CaptureCache
 from loftnn.plan import Plan, PlanOptions, Stage
 from loftnn.runtime.executor import Executor
 from loftnn.runtime.loss import Objective
+from loftnn.runtime.split_check import SplitCheck
 from loftnn.runtime.trace import Tracer
-from loftnn.runtime.work import Workload, split_sample
+from loftnn.runtime.work import GlobalBatch, Workload, split_sample
 from loftnn.state.distributed_model import DistributedModel
 from loftnn.state.store import MemoryBudget
 
@@ -70,6 +73,8 @@ class Settings:
     requested_plan: Plan | PlanOptions
     compression: str | None
     private: bool = True  # whether plans keep local samples on their ranks
+    may_replan: bool = True  # whether the optimizer can follow another plan
+    shared: Mapping[str, str] = field(default_factory=dict)  # what else all ranks must agree on
 
 
 class Engine:
@@ -90,7 +95,9 @@ class Engine:
         self.job, self.state, self.follows = model.job, model.state, settings.sample is None
         self.progress = Progress(model.seed)
         self.holds_version = False  # whether the model and the optimizer are at `progress.version`
-        self.planner = Planner(self.job, settings.compression)
+        self._captures = CaptureCache(self.state, self.job.device)
+        self.check = SplitCheck(self._captures, settings.objective, lambda: [optimizer.factory])
+        self.planner = Planner(self.job, settings.compression, self.check)
         self.first_modes = Modes.of(model)
         self.hooks: list[StepHook] = []
         self.statuses: list[Any] | None = None  # of each hook, from the last step
@@ -98,10 +105,11 @@ class Engine:
         self.local_data: LocalData | None = None
         self.tracer: Tracer | None = None
         self.last_checkpoint: Path | None = None  # that this job has saved or loaded
-        self._captures = CaptureCache(self.state, self.job.device)
 
     def run(self, command: Command) -> Any:
         """Every rank calls this with the same kind of command, in the same order."""
+        if command.name != CLOSING:
+            self.state.follow_changes()
         if self.local_data:
             command = command.announce(self.local_data)
         return command.run(self)
@@ -115,15 +123,19 @@ class Engine:
         All call it at the start and after each change of membership, and then apply a plan.
         """
         sample, shared = self.settings.sample, self.settings.data == "shared"
-        with self.job.call("starting", {"data": self.settings.data}) as call:
+        with self.job.call(
+            "starting", {"data": self.settings.data, **self.settings.shared}
+        ) as call:
             if shared and sample is None:
                 raise InputError("A rank without a sample needs data='local', on every rank.")
             if shared:
-                self.planner.workload = Workload(self._captures, split_sample(sample)[0])
-            call.exchange()
+                self.planner.sample = GlobalBatch(*split_sample(sample, self._captures))
+                self.planner.workload = Workload(self._captures, self.planner.sample.inputs)
+            self.check.share(call)
         if not shared:
-            self.local_data = LocalData(self.model, self.optimizer, sample)
-            example = self.local_data.example
+            self.local_data = LocalData(self.model, self.optimizer, sample, self._captures)
+            example = self.planner.sample = self.local_data.example
+            self.model.has_followers = len(self.local_data.data_ranks) < len(self.job.global_ranks)
             assert example.local is not None
             rows = dict(example.local.counts) if self.settings.private else None
             self.planner.workload = Workload(self._captures, example.inputs, local_rows=rows)
@@ -144,11 +156,17 @@ class Engine:
             microbatches = requested.num_microbatches or 1
             plan = Plan([Stage(0, [0])], microbatches, compression=requested.compression)
         else:
-            plan = self.planner.plan(requested, factory)
-            if verdict := against_one_device(plan, self.planner, requested):
-                plan = verdict.plan
-            self.planner.log(plan)
+            plan = self.best_plan(requested)
+            if self.settings.may_replan:
+                self.check.planned_for = self.check.restrictions
         self.take_up(plan)
+
+    def best_plan(self, options: PlanOptions, channels_last: bool | None = None) -> Plan:
+        """Every rank calls this. It measures and searches, and tries a plan that is in doubt."""
+        plan = self.planner.plan(options, self.optimizer.factory, channels_last=channels_last)
+        if verdict := against_one_device(plan, self.planner, options):
+            plan = verdict.plan
+        return self.planner.log(plan)
 
     def take_up(self, plan: Plan) -> None:
         """Every rank calls this. It moves the weights to where that plan has them."""
@@ -160,6 +178,6 @@ class Engine:
 
     def apply_plan(self, checked: CheckedPlan) -> None:
         """Runs batches under that plan from now on. Its state must be in place."""
-        self.executor = build_executor(checked, self.planner, self.settings.objective)
+        self.executor = build_executor(checked, self.planner, self.check)
         self.plan = with_global_ranks(self.executor.plan, self.job.global_ranks)
         self.budget.resize(spare_bytes(self.executor.plan, self.planner))

@@ -9,8 +9,10 @@ from loftnn.engine.modes import Modes
 from loftnn.engine.optimizer import LocalOptimizer
 from loftnn.engine.param_groups import Change
 from loftnn.errors import InputError, PeerLostError
+from loftnn.graph.capture import CaptureCache
 from loftnn.graph.descriptions import MadeUp, describe
 from loftnn.graph.inputs import Batch
+from loftnn.graph.samples import are_numbers
 from loftnn.runtime.work import GlobalBatch, LocalSamples, split_sample
 from loftnn.serialization import from_json
 from loftnn.state.distributed_model import DistributedModel
@@ -48,22 +50,29 @@ class LocalData:
     Those with a `sample` are the `data_ranks`. The rest are followers.
     """
 
-    def __init__(self, model: DistributedModel, optimizer: LocalOptimizer, sample: Any) -> None:
+    def __init__(
+        self,
+        model: DistributedModel,
+        optimizer: LocalOptimizer,
+        sample: Any,
+        captures: CaptureCache,
+    ) -> None:
         self._model, self._optimizer, self._transport = model, optimizer, model.job.transport
         self._follows, self._count = sample is None, 0
         self._heard: Announcement | None = None
         self._changes: Sequence[Change] | None = None
         self._like: Batch | None = None
         with model.job.call("comparing the samples") as call:
-            own = None
+            own = targets = None
             if sample is not None:
-                self._like = split_sample(sample)[0]
-                own = _described(*self._read(sample[0], None, False))
+                self._like, targets = split_sample(sample, captures, are_numbers)
+                own = _described(self._like, None)
             entries = call.exchange(own)
             self.data_ranks = [rank for rank, entry in enumerate(entries) if entry]
             if not self.data_ranks:
                 raise InputError("No rank has data. Pass sample=(X, Y) on those that do.")
-            self.example = self._join([Description(*entries[rank]) for rank in self.data_ranks])
+            described = [Description(*entries[rank]) for rank in self.data_ranks]
+            self.example = self._join(described, self._like, targets)
         self._exchange(Announcement("the start"))  # so a follower hears when a rank leaves
 
     def announce(self, name: str, command: Any) -> None:
@@ -137,8 +146,9 @@ class LocalData:
         sized = [x for x in tensors_in(inputs) if x.dim()]
         if inputs is None or (sized and not len(sized[0])):
             return None, None
-        batch = Batch.of_inputs(inputs, self._like)
-        return batch, Batch.of_targets(targets, batch.rows) if with_loss else None
+        # Other ranks capture the model on made-up inputs, and could make up no other lists.
+        batch = Batch.of_inputs(inputs, self._like, targets, are_numbers)
+        return batch, Batch.of_targets(targets, batch) if with_loss else None
 
     def _join(
         self, entries: list[Description], inputs: Batch | None = None, targets: Batch | None = None

@@ -14,6 +14,7 @@ from loftnn.errors import CheckpointError, InputError
 from loftnn.measure.optimizers import OptimizerFactory, enable_fused_adam
 from loftnn.plan import one_of, positive_norm
 from loftnn.runtime.clipping import clip
+from loftnn.runtime.optimizer_needs import needs_closure
 from loftnn.runtime.ownership import Rows
 from loftnn.serialization import from_json, to_json
 from loftnn.state.distributed_model import DistributedModel
@@ -97,6 +98,12 @@ class LocalOptimizer:
         optimizer = self.factory(list(named))
         if not isinstance(optimizer, Optimizer):
             raise InputError(f"optimizer returned {optimizer!r}, not an optimizer.")
+        if needs_closure(optimizer):
+            raise InputError(
+                f"{type(optimizer).__name__} runs the batch several times in one step, which "
+                "Trainer does not do. Use another optimizer, or a wrapper with one stage in a loop "
+                "of your own."
+            )
         stepped = {p for group in optimizer.param_groups for p in group["params"]}
         known = [*self._model.state.model.parameters(), *(p for _, p in named)]
         if stepped and stepped.isdisjoint(known):
@@ -105,6 +112,11 @@ class LocalOptimizer:
                 "(name, parameter) pairs that it is given."
             )
         return enable_fused_adam(optimizer)
+
+    def description(self) -> dict[str, str]:
+        """What the replicas of a stage must agree on."""
+        own = {"the scheduler": self._kinds()[1], "max_grad_norm": str(self._max_norm)}
+        return groups.description_of(self.optimizer) | own
 
     def zero_grad(self) -> None:
         self.optimizer.zero_grad()

@@ -4,14 +4,19 @@ A parameter travels with a record of its group. So it does not matter which para
 rank, nor how many groups they make there.
 """
 
+import functools
+import inspect
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from loftnn.errors import CheckpointError, InputError
+from loftnn.graph.inputs import is_plain
 from loftnn.serialization import from_json, to_json
+from loftnn.trees import flatten
 
 Options = dict[str, Any]
 Record = dict[str, Any]  # JSON
@@ -31,6 +36,28 @@ def options_of(groups: Sequence[Mapping[str, Any]]) -> list[Options]:
         }
         for group in groups
     ]
+
+
+def description_of(optimizer: Optimizer) -> dict[str, str]:
+    """An optimizer's class and options, each under a name for error messages."""
+    kind: type = type(optimizer)
+    facts, taken = {"the optimizer": kind.__name__}, _options_taken(kind)
+    for place, options in enumerate(options_of(optimizer.param_groups)):
+        for key in taken.intersection(options):
+            leaves = flatten(options[key])[0]
+            texts = [
+                f"{float(x):.6g}" if isinstance(x, (float, Tensor)) else str(x)
+                for x in leaves
+                if is_plain(x) or (isinstance(x, Tensor) and x.numel() == 1)
+            ]
+            facts[f"{key} of the optimizer's group {place}"] = ", ".join(texts)
+    return {"the optimizer": facts.pop("the optimizer"), **dict(sorted(facts.items()))}
+
+
+@functools.cache
+def _options_taken(kind: type) -> set[str]:
+    """The options that a script can give. Some optimizers keep their statistics beside those."""
+    return {key for base in kind.__mro__ for key in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
 
 
 def records_of(options: Sequence[Options], schedule: Mapping[str, Any] | None) -> list[Record]:

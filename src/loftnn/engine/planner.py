@@ -1,12 +1,21 @@
 """Measuring and planning on the ranks of a running job."""
 
+import functools
 import logging
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
 from loftnn.comm.job import Job
-from loftnn.engine.problems import check_size, solve, target_for, wants_channels_last
+from loftnn.engine.problems import (
+    as_measured,
+    check_size,
+    graph_if_any,
+    solve,
+    target_for,
+    unmeasured_plan,
+    wants_channels_last,
+)
 from loftnn.errors import PlanError
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.optimizers import OptimizerFactory
@@ -14,12 +23,14 @@ from loftnn.measure.survey import remeasure, survey
 from loftnn.plan import Plan, PlanOptions, from_json, ranks_of, renumbered, to_json
 from loftnn.planning.cost_model import CostModel, Problem
 from loftnn.planning.measurements import Measurements
+from loftnn.planning.restrictions import Restrictions
 from loftnn.planning.returning import moves_targets
 from loftnn.planning.simulator import Simulator
 from loftnn.progress_bar import progress
 from loftnn.runtime import checksums
+from loftnn.runtime.split_check import SplitCheck
 from loftnn.runtime.trace import Trace
-from loftnn.runtime.work import Workload
+from loftnn.runtime.work import GlobalBatch, Workload
 from loftnn.units import format_ranks
 
 log = logging.getLogger("loftnn")
@@ -32,9 +43,12 @@ class Planner:
     """
 
     workload: Workload  # its owner sets it, and does so again when the ranks with data change
+    sample: GlobalBatch | None = None  # likewise, if there are targets for the split check
 
-    def __init__(self, job: Job, compression: str | None, own_loop: bool = False) -> None:
-        self.job, self.compression, self._own_loop = job, compression, own_loop
+    def __init__(
+        self, job: Job, compression: str | None, check: SplitCheck, own_loop: bool = False
+    ) -> None:
+        self.job, self.compression, self.check, self._own_loop = job, compression, check, own_loop
         self.measurements: Measurements | None = None
 
     @property
@@ -48,10 +62,19 @@ class Planner:
         options: PlanOptions,
         optimizer: OptimizerFactory | None = None,
         row_limits: Sequence[int] = (),
+        channels_last: bool | None = None,
     ) -> Plan:
-        """Measures, and searches."""
+        """Measures, and searches for a plan that is exact. If none fits, any other will do."""
         # A script's own code may count on its parameters' layout.
-        self.measure(options, optimizer, False if self._own_loop else None)
+        self.measure(options, optimizer, False if self._own_loop else channels_last)
+        if self.measurements is None:
+            return unmeasured_plan(self.check.restrictions, list(self.workload.local_rows))
+        try:
+            return self.search(self.problem(options, row_limits))
+        except PlanError:
+            if not self.check.restrictions.may_be_dropped:
+                raise
+        self.measure(options, optimizer, self.workload.state.channels_last, exact=False)
         return self.search(self.problem(options, row_limits))
 
     def log(self, plan: Plan) -> Plan:
@@ -61,9 +84,16 @@ class Planner:
         return plan
 
     def measure(
-        self, options: PlanOptions, optimizer: OptimizerFactory | None, channels_last: bool | None
+        self,
+        options: PlanOptions,
+        optimizer: OptimizerFactory | None,
+        channels_last: bool | None,
+        exact: bool = True,
     ) -> None:
-        """Measures the model, the devices and the links. Without `channels_last`, it chooses."""
+        """Measures the model, the devices and the links. Without `channels_last`, it chooses.
+
+        It measures nothing if the model does not run on stand-in weights.
+        """
         job, workload, options = self.job, self.workload, self._with_compression(options)
         invariants = {
             "the planning options": str(replace(options, memory_limit=None)),
@@ -85,15 +115,26 @@ class Planner:
             if channels_last is None:
                 channels_last = all(call.exchange(wants_channels_last(workload, optimizer)))
             workload.state.channels_last = channels_last
-            target = target_for(workload, options, optimizer, own_loop=self._own_loop)
+            if self.sample and self.check.is_due(self.sample, training=True):
+                self.check.examine(call, self.sample, functools.partial(graph_if_any, workload))
+            known = self.check.restrictions
+            if (
+                known.unchecked
+                and options == PlanOptions(compression=options.compression)
+                and not job.recovers
+            ):
+                return
+            known = known if exact else Restrictions(coupled=known.coupled)
+            target = target_for(workload, options, optimizer, known, own_loop=self._own_loop)
             with progress("Measuring the layers, the devices and the links"):
                 found = survey(call, target, cluster and cluster.of_ranks(job.global_ranks))
         self.measurements = Measurements(job.global_ranks, found)
 
     def measure_again(self) -> bool:
         """Measures speeds and links alone. Tells whether any has changed beside the others."""
-        workload, before = self.workload, self.cost_model
+        before = self.cost_model
         assert before is not None and self.measurements is not None
+        workload = as_measured(self.workload, before.costs.restrictions)
         with self.job.call("measuring again") as call:
             graph = workload.graph() if before.blocks > 1 else None
             blocks = Blocks(workload.state, graph, workload.example, workload.device)
@@ -104,8 +145,11 @@ class Planner:
     def problem(self, options: PlanOptions, row_limits: Sequence[int] = ()) -> Problem:
         """What to plan for on the ranks that are there now, by the last measurements."""
         assert self.cost_model is not None
-        rows, local_rows = self.workload.rows, self.workload.local_rows
+        workload = as_measured(self.workload, self.cost_model.costs.restrictions)
+        rows, local_rows = workload.rows, workload.local_rows
         options = self._with_compression(options)
+        if self.cost_model.costs.restrictions.collective:
+            options = replace(options, parallelism="data", num_microbatches=1)
         return Problem(self.cost_model, rows, options, self._own_loop, row_limits, local_rows)
 
     def search(self, problem: Problem) -> Plan:
@@ -137,7 +181,10 @@ class Planner:
         if not ((costs := self.cost_model) and plan.predicted_step_seconds):
             return Trace([f"rank-{rank}" for rank in self.job.global_ranks], None)
         names = [member.name for member in costs.cluster.members]
-        return Trace(names, Simulator(plan, costs, self.workload.rows).run())
+        return Trace(
+            names,
+            Simulator(plan, costs, as_measured(self.workload, costs.costs.restrictions).rows).run(),
+        )
 
     def _with_compression(self, options: PlanOptions) -> PlanOptions:
         compression = self.agreed_compression(options.compression)

@@ -20,12 +20,14 @@ from loftnn.graph.sandbox import StandIns
 from loftnn.plan import Plan, PlanOptions, from_json, ranks_of, to_json
 from loftnn.planning.ambp import MemoryFitter
 from loftnn.planning.cost_model import Problem
+from loftnn.planning.restrictions import Restrictions
 from loftnn.planning.schedule import Op
 from loftnn.planning.search import find_plan, seconds_of
 from loftnn.planning.simulator import Simulator
 from loftnn.progress_bar import progress
 from loftnn.runtime.executor import Executor
 from loftnn.runtime.loss import Objective
+from loftnn.runtime.split_check import SplitCheck
 from loftnn.runtime.work import GlobalBatch, Purpose, Work
 from loftnn.trees import tensors_in
 from loftnn.units import format_seconds
@@ -46,6 +48,8 @@ class Verdict(NamedTuple):
 def against_one_device(plan: Plan, planner: Planner, options: PlanOptions) -> Verdict | None:
     """Every rank calls this. It gives None if the plan is clearly better, or nothing else fits."""
     if options.parallelism != "hybrid" or options.cluster or len(ranks_of(plan)) == 1:
+        return None
+    if not planner.cost_model or planner.check.restrictions.collective:
         return None
     problem = planner.problem(replace(options, parallelism="none"))
     if not (alone := _close_rival(plan, planner, problem)):
@@ -81,10 +85,14 @@ def _close_rival(plan: Plan, planner: Planner, problem: Problem) -> Plan | None:
 def _rehearse(plans: Sequence[Plan], planner: Planner, problem: Problem) -> list[float]:
     """The seconds of a step under each plan, which are the same on every rank."""
     workload, state = planner.workload, planner.workload.state
-    objective = Objective(_stand_in_loss, lambda _: 1)
+    check = SplitCheck(workload.captures, Objective(_stand_in_loss, lambda _: 1))
+    check.is_off, check.restrictions = (
+        True,
+        Restrictions(coupled=planner.check.restrictions.coupled),
+    )
     checked = [check_plan(plan, planner) for plan in plans]
     inputs = workload.example.resized(workload.rows, workload.example.tensors[0].device)
-    work = Work(Purpose.TRAINING, GlobalBatch(inputs, Batch.of_targets(None, inputs.rows)), seed=0)
+    work = Work(Purpose.TRAINING, GlobalBatch(inputs, Batch.of_targets(None, inputs)), seed=0)
     updates = [_update_seconds(plan, problem) for plan in plans]
 
     def step_seconds(executor: Executor) -> float:
@@ -98,7 +106,7 @@ def _rehearse(plans: Sequence[Plan], planner: Planner, problem: Problem) -> list
     with StandIns(state, workload.device).installed(keep_frozen=True):
         for name in {name for one in checked for name in one.programs.owned}:
             state[name].data = state[name].data.clone()  # they share their memory
-        executors = [build_executor(one, planner, objective) for one in checked]
+        executors = [build_executor(one, planner, check) for one in checked]
         spent, rounds = sum(map(step_seconds, executors)), list[list[float]]()  # to warm up
         while True:
             rounds.append([step_seconds(e) + n for e, n in zip(executors, updates, strict=True)])

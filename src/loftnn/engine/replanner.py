@@ -10,7 +10,7 @@ from loftnn.engine import training_state
 from loftnn.engine.drift import Drift, move_seconds
 from loftnn.engine.engine import Engine
 from loftnn.engine.hooks import StepHook
-from loftnn.engine.planner import planning_rank
+from loftnn.engine.planner import planning_rank, with_global_ranks
 from loftnn.engine.rehearsal import Verdict, against_one_device
 from loftnn.errors import InputError
 from loftnn.plan import Plan, PlanOptions
@@ -31,6 +31,7 @@ class Replanner(StepHook):
     def __init__(self, engine: Engine, options: PlanOptions) -> None:
         self._engine, self._options = engine, options
         self._drift: Drift | None = None
+        self._executor: object = None  # whose steps `_drift` has seen
         self._rows = 0
         self._seconds: float | None = None  # of the last step
 
@@ -44,7 +45,15 @@ class Replanner(StepHook):
         engine = self._engine
         if statuses is None:  # the ranks may have changed, and a new one knows nothing of the past
             self._drift = self._seconds = None
-        elif len(statuses) > 1 and None not in statuses and not engine.tracer:
+        elif (
+            statuses[1:]
+            and None not in statuses
+            and engine.planner.cost_model
+            and not engine.tracer
+        ):
+            if self._drift and engine.executor is not self._executor:  # the split check's doing
+                self._drift = None
+            self._executor = engine.executor
             self._drift = self._drift or Drift(engine.plan.predicted_step_seconds or 0.0)
             # The rank that came last has waited for no other's data loader.
             if self._drift.is_due(min(statuses), engine.planner.workload.rows / self._rows):
@@ -69,7 +78,8 @@ class Replanner(StepHook):
         with engine.job.call("ending the measuring") as call:
             drift.checked(call.exchange(time.perf_counter() - start)[0])
         engine.plan = replace(engine.plan, predicted_step_seconds=now)
-        if pays and self._move_to(replace(new, predicted_step_seconds=then)):
+        if pays and move_to(engine, replace(new, predicted_step_seconds=then)):
+            self._executor = engine.executor
             drift.expect(then)
             if engine.job.rank == 0:
                 log.warning(text, format_seconds(then), format_seconds(now))
@@ -101,22 +111,35 @@ class Replanner(StepHook):
             now, then, pays = call.exchange([now, then, pays])[0]
         return now, then, pays
 
-    def _move_to(self, plan: Plan) -> bool:
-        """Applies the plan, unless some rank's optimizer could not be rebuilt for it."""
-        engine, changes = self._engine, None
-        snapshot = training_state.Snapshot(engine.budget.store())
-        with engine.job.call("leaving a plan") as call:
-            try:
-                training_state.copy_into(snapshot, engine)
-                changes = engine.optimizer.changes()
-            except InputError as error:
-                log.warning("A faster plan cannot be taken up. %s", error)
-            found = call.exchange(changes)
-        if None in found:
-            return False
-        assert snapshot.header is not None
-        with engine.job.errors_end_job():  # some ranks may have let go of their state
-            parts = parts_of(engine.model.holders)
-            training_state.restore(engine, plan, snapshot.store, parts, snapshot.header)
-        engine.optimizer.repeat_changes([change for own in found for change in own])
-        return True
+
+def plan_again(engine: Engine) -> None:
+    """Every rank calls this, when the split check has found what the planner did not know."""
+    options = engine.settings.requested_plan
+    assert isinstance(options, PlanOptions)
+    with engine.first_modes.applied(engine.model):
+        plan = engine.best_plan(options, engine.executor.plan.channels_last)
+    engine.check.planned_for = engine.check.restrictions
+    if plan == engine.executor.plan or move_to(engine, plan):
+        engine.plan = with_global_ranks(
+            replace(plan, model=engine.plan.model), engine.job.global_ranks
+        )
+
+
+def move_to(engine: Engine, plan: Plan) -> bool:
+    """Applies the plan, unless some rank's optimizer could not be rebuilt for it."""
+    snapshot, changes = training_state.Snapshot(engine.budget.store()), None
+    with engine.job.call("leaving a plan") as call:
+        try:
+            training_state.copy_into(snapshot, engine)
+            changes = engine.optimizer.changes()
+        except InputError as error:
+            log.warning("A better plan cannot be taken up. %s", error)
+        found = call.exchange(changes)
+    if None in found:
+        return False
+    assert snapshot.header is not None
+    with engine.job.errors_end_job():  # some ranks may have let go of their state
+        parts = parts_of(engine.model.holders)
+        training_state.restore(engine, plan, snapshot.store, parts, snapshot.header)
+    engine.optimizer.repeat_changes([change for own in found for change in own])
+    return True

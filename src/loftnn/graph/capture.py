@@ -1,8 +1,9 @@
 """Capturing a model as a verified graph, and again when the batch or the model has changed."""
 
 import functools
+import math
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -11,25 +12,23 @@ from torch import Tensor, nn
 
 from loftnn.accelerator import autocast_dtype
 from loftnn.errors import CaptureError
+from loftnn.graph.branches import Site
 from loftnn.graph.eager import SizesUnclear, Untraceable, outermost_eager
 from loftnn.graph.graph import Graph
 from loftnn.graph.inputs import Batch
+from loftnn.graph.methods import Method, methods_of
+from loftnn.graph.neutral import HEADS, LoadedCoins, Neutral
 from loftnn.graph.partition import Partition
+from loftnn.graph.samples import is_sequence
 from loftnn.graph.sandbox import StandIns
-from loftnn.graph.sizes import shapes_of
+from loftnn.graph.sizes import ACROSS_ROWS, shapes_of
 from loftnn.graph.state import ModelState, settings_of
 from loftnn.graph.steps import StepLog
 from loftnn.graph.tracing import trace
-from loftnn.graph.trial import (
-    TensorInfo,
-    Trial,
-    reached_by_backward,
-    run_trial,
-    without_saving,
-)
+from loftnn.graph.trial import Trial, reached_by_backward, run_trial, without_saving
 from loftnn.graph.watching import has_hooks
 from loftnn.progress_bar import progress
-from loftnn.trees import Structure, flatten
+from loftnn.trees import Structure, flatten, tensors_in
 
 _KEPT_CAPTURES = 32
 _CAPTURES_BEFORE_WARNING = 12
@@ -42,25 +41,37 @@ class ModelOutline:
 
     norm_values: float  # the fewest values that a BatchNorm gets for a channel from one row
     output_structure: Structure
-    output_row_dims: tuple[int | None, ...]  # for each output, its dimension of samples if any
+    # For each output, its dimension of samples if any, or `ACROSS_ROWS`. A list of samples is one.
+    output_row_dims: tuple[int | None, ...]
     has_scalars: bool  # whether some output is a scalar, such as a loss
+    differentiates: bool = False  # whether the forward pass takes gradients itself
 
     @classmethod
     def of(cls, trials: Sequence[Trial], graph: Graph | None = None) -> "ModelOutline":
         """Without a graph, it takes trials on two numbers of rows."""
-        first, second = (trial.records[0] for trial in (trials[0], trials[:2][-1]))
-        dims = tuple(map(_growing_dim, first.outputs, second.outputs))
-        if graph:
-            dims = graph.output_row_dims()
-        scalars = any(isinstance(entry, TensorInfo) and not entry.shape for entry in first.outputs)
-        return cls(trials[0].norm_values, first.output_structure, dims, scalars)
+        outline = cls.of_outputs(trials[0].output, trials[:2][-1].output)
+        dims = graph.output_row_dims() if graph else outline.output_row_dims
+        return replace(
+            outline,
+            norm_values=trials[0].norm_values,
+            output_row_dims=dims,
+            differentiates=trials[0].differentiates,
+        )
+
+    @classmethod
+    def of_outputs(cls, first: Any, second: Any) -> "ModelOutline":
+        """From the outputs for two numbers of rows."""
+        structure = flatten(first)[1].common(flatten(second)[1])
+        ours, theirs = (structure.leaves_of(nest) or [] for nest in (first, second))
+        scalars = any(isinstance(leaf, Tensor) and not leaf.dim() for leaf in ours)
+        return cls(math.inf, structure, tuple(map(_growing_dim, ours, theirs)), scalars)
 
 
 def _growing_dim(first: Any, second: Any) -> int | None:
-    if not (isinstance(first, TensorInfo) and isinstance(second, TensorInfo)):
-        return None
-    pairs = enumerate(zip(first.shape, second.shape, strict=False))
-    return next((dim for dim, (a, b) in pairs if a != b), None)
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return 0 if is_sequence(first) else None
+    dims = [n for n, (a, b) in enumerate(zip(first.shape, second.shape, strict=False)) if a != b]
+    return ACROSS_ROWS if dims[1:] else min(dims, default=None)
 
 
 class _Context(NamedTuple):
@@ -102,6 +113,24 @@ class CaptureCache:
         self._count = 0
         self._changing_modules: dict[nn.Module, str] = {}
         self._outlines: dict[Hashable, ModelOutline] = {}
+        self._failed: tuple[Batch, _Context, CaptureError] | None = None  # the last that did
+        self._checks: dict[Site, bool] = {}
+        self._opened: set[nn.Module] = set()  # whose methods may be eager by themselves
+
+    def read(
+        self, inputs: Any, targets: Any = None, is_list: Callable[[Any], bool] = bool
+    ) -> Batch:
+        """An example of the inputs. A list is one of samples, unless the model needs all of it."""
+        batch = Batch.of_inputs(inputs, None, targets, is_list)
+        if batch.has_lists and any(tensor.dim() for tensor in tensors_in(inputs)):
+            plain, stand_ins = (
+                Batch.of_inputs(inputs, is_list=lambda _: False),
+                StandIns(self.state, self.device),
+            )
+            rows = 2 if batch.rows > 2 else 3
+            if not _runs(stand_ins, batch, rows) and _runs(stand_ins, plain, rows):
+                return plain
+        return batch
 
     def outline(self, batch: Batch) -> ModelOutline:
         """The outline for such a batch, found without tracing, for a model that is not cut."""
@@ -122,12 +151,19 @@ class CaptureCache:
         if capture := self._kept_for(batch):
             return capture
         context = self._context(batch)
+        if self._failed and self._failed[0] is batch and self._failed[1] == context:
+            raise self._failed[2]
         related = [capture for capture in self._kept if capture.context == context]
         for module in self._changed(related[-1]) if related else ():
             if not list(module.children()) and module is not self.state.model:
                 self._changing_modules[module] = "its attributes change between steps"
         with progress("Capturing the model"):
-            capture = self._capture(batch, context, related)
+            try:
+                while not (capture := self._capture(batch, context, related)):
+                    pass
+            except CaptureError as error:
+                self._failed = batch, context, CaptureError(str(error))
+                raise
         self._kept = [*self._kept[1 - _KEPT_CAPTURES :], capture]
         self._count += 1
         if self._count == _CAPTURES_BEFORE_WARNING:
@@ -155,7 +191,8 @@ class CaptureCache:
     def _changed(self, capture: Capture) -> list[nn.Module]:
         return [module for module, was in capture.settings.items() if _settings(module) != was]
 
-    def _capture(self, batch: Batch, context: _Context, related: list[Capture]) -> Capture:
+    def _capture(self, batch: Batch, context: _Context, related: list[Capture]) -> Capture | None:
+        """None tells that another attempt may leave less of the model eager."""
         stand_ins = StandIns(self.state, self.device)
         trial = _checked_trial(stand_ins, batch, _trial_rows(batch)[0])
         if not related and (other := self._of_another_mode(batch, context, trial)):
@@ -178,6 +215,8 @@ class CaptureCache:
             graph = self._verified_graph(stand_ins, batch, dynamic, trial, other_sizes)
         except SizesUnclear:
             graph = self._verified_graph(stand_ins, batch, rows_only, trial, batch)
+        if graph is None:
+            return None
         eager = {inner for module in graph.whole for inner in module.modules()}
         settings = {m: _settings(m) for m in self.state.modules.values() if m not in eager}
         outline = ModelOutline.of([trial], graph)
@@ -205,7 +244,7 @@ class CaptureCache:
         dynamic: list[set[int]],
         trial: Trial,
         other_sizes: Batch,
-    ) -> Graph:
+    ) -> Graph | None:
         """Traces and verifies, leaving one more module eager after each failure.
 
         The sizes of what eager calls return are learnt from more trials, one on `other_sizes`.
@@ -213,7 +252,13 @@ class CaptureCache:
         model, trials = self.state.model, [trial]
         whole = {**self._changing_modules, **trial.untraceable}
         cause, repeating = None, True
-        while model not in whole:
+        while not self._open_methods(whole, trial):
+            if model in whole:
+                raise CaptureError(
+                    f"{type(model).__name__}.forward cannot be captured, so the model cannot be "
+                    f"cut: {whole[model]}. Move that code into a method or a submodule, which then "
+                    "runs whole, or use a plan with one stage."
+                ) from cause
             if len(trials) == 1 and outermost_eager(trial, whole):
                 trials += [_checked_trial(stand_ins, batch, n) for n in _trial_rows(batch)[1:]]
                 if other_sizes.row_shapes() != batch.row_shapes():
@@ -224,11 +269,13 @@ class CaptureCache:
                 for later in trials:
                     whole.update(later.untraceable)
                 if model in whole:
-                    break
+                    continue
             try:
-                traced = trace(stand_ins, batch, dynamic, trials, whole, repeating)
+                traced = trace(stand_ins, batch, dynamic, trials, whole, repeating, self._checks)
                 graph = Graph(self.state, traced, trial, whole)
                 _verify(graph, stand_ins, trial)
+                if traced.drops_layers:
+                    _verify_dropping(graph, stand_ins, trial, traced.drops_layers)
                 return graph
             except Untraceable as error:
                 if repeating and error.module is None:  # see whether it fails without repeats too
@@ -236,20 +283,40 @@ class CaptureCache:
                     continue
                 failed, cause, repeating = error.module or model, error.__cause__, True
                 # Other modules of its class would fail alike, and each would cost an attempt.
-                general = failed is not model and not isinstance(failed, nn.Sequential)
-                for module in self.state.modules.values():
+                general = failed is not model and not isinstance(failed, (nn.Sequential, Method))
+                for module in (*self.state.modules.values(), *self.state.methods):
                     alike = general and type(module) is type(failed) and module is not model
                     if module is failed or alike:
                         whole.setdefault(module, str(error))
-        raise CaptureError(
-            f"{type(model).__name__}.forward cannot be captured, so the model cannot be cut: "
-            f"{whole[model]}. Move that code into a submodule, which then runs whole, or use a "
-            "plan with one stage."
-        ) from cause
+        return None
+
+    def _open_methods(self, whole: Collection[nn.Module], trial: Trial) -> bool:
+        """Tells apart the methods of each eager module that holds much of the model.
+
+        It gives True if there are new ones, for which a new trial is needed.
+        """
+        state, count = self.state, len(self.state.methods)
+        for record in trial.records:
+            module, layers = record.module, record.end_layer - record.first_layer
+            if module in whole and module not in self._opened and 4 * layers > len(trial.layers):
+                self._opened.add(module)
+                for method in methods_of(module):
+                    state.methods.append(method)
+                    name = f"{state.module_names[module]}.{vars(method)['name']}"
+                    state.module_names[method] = name.removeprefix(".")
+        return len(state.methods) > count
 
 
 def _trial_rows(batch: Batch) -> Sequence[int]:
     return _TRIAL_ROWS if batch.rows > 1 else (1,)
+
+
+def _runs(stand_ins: StandIns, batch: Batch, rows: int) -> bool:
+    try:
+        run_trial(stand_ins, batch, rows, brief=True)
+    except Exception:
+        return False
+    return True
 
 
 def _checked_trial(stand_ins: StandIns, batch: Batch, rows: int) -> Trial:
@@ -288,7 +355,7 @@ def _verify(graph: Graph, stand_ins: StandIns, trial: Trial) -> None:
     if not graph.sizes.accepts(shapes_of(batch.tensors)):
         return  # the trial took another branch than the whole batch does
     differs = functools.partial(Untraceable, "its graph gives other outputs than it does itself")
-    with stand_ins.installed() as tensors, without_saving():
+    with stand_ins.installed() as tensors, without_saving(), LoadedCoins():
         try:
             _, computed = Partition(graph, [0]).code(0)(batch.tensors, {})
         except Exception as error:
@@ -301,6 +368,21 @@ def _verify(graph: Graph, stand_ins: StandIns, trial: Trial) -> None:
     for ours, theirs in zip(got, expected, strict=True):
         if isinstance(theirs, Tensor) and not is_close(ours, theirs):
             raise differs()
+
+
+def _verify_dropping(graph: Graph, stand_ins: StandIns, trial: Trial, owner: nn.Module) -> None:
+    """Raises unless the graph also gives the model's outputs when coins drop some layers."""
+
+    def outputs(run: Callable[[Batch], Any], coins: Sequence[float]) -> list[Tensor]:
+        with stand_ins.installed(), without_saving(), Neutral(coins=coins):
+            return tensors_in(run(trial.batch.resized(trial.batch.rows, stand_ins.device)))
+
+    code = Partition(graph, [0]).code(0)
+    for coins in ((0.0, HEADS), (HEADS, 0.0)):
+        ours = outputs(lambda batch: code(batch.tensors, {})[1], coins)
+        theirs = outputs(lambda batch: batch.call_model(graph.state.model), coins)
+        if len(ours) != len(theirs) or not all(map(is_close, ours, theirs)):
+            raise Untraceable("it branches at random, and does more than skip a layer", owner)
 
 
 def is_close(ours: Any, theirs: Tensor) -> bool:

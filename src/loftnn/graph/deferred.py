@@ -90,8 +90,7 @@ def _is_ours(weight: Tensor) -> bool:
         and isinstance(weight, nn.Parameter)  # else another stage may wait for its gradient
         and weight.requires_grad
         and weight.is_floating_point()
-        and not weight._backward_hooks  # the caller's hooks must see the gradient
-        and not weight._post_accumulate_grad_hooks
+        and not weight._post_accumulate_grad_hooks  # a sum over replicas may wait for it
     )
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from loftnn.errors import InputError
 from loftnn.graph.inputs import Batch
+from loftnn.graph.samples import handle_for, is_handle
 from loftnn.serialization import from_json, to_json
 from loftnn.trees import Structure, flatten
 from loftnn.units import dtype_name
@@ -19,7 +20,10 @@ _MADE_UP_ROWS = 3
 
 
 def describe(batch: Batch) -> list[Any]:
-    """The batch's nest as JSON, and each tensor's dtype and shape, with -1 for the rows."""
+    """The batch's nest as JSON, and each tensor's dtype and shape, with -1 for the rows.
+
+    Of a list of samples it tells only that there is one.
+    """
     if any(isinstance(a, str) and isinstance(b, str) for a, b in itertools.pairwise(batch.leaves)):
         raise InputError(
             "With data='local', all but the tensors of a batch goes to every rank, and this one "
@@ -33,8 +37,8 @@ def describe(batch: Batch) -> list[Any]:
             "not build one. Use tensors, numbers and strings, in tuples, lists and dicts."
         )
     shapes = zip(batch.tensors, batch.row_shapes(), strict=True)
-    forms = [[dtype_name(tensor.dtype), list(shape)] for tensor, shape in shapes]
-    return [to_json(batch.nest(), "A batch", []), forms]
+    forms = [[dtype_name(x.dtype), list(shape), *["list"] * is_handle(x)] for x, shape in shapes]
+    return [to_json(batch.structure.build(batch.leaves), "A batch", []), forms]
 
 
 def _own_containers(structure: Structure) -> Iterator[type]:
@@ -55,14 +59,13 @@ class MadeUp(Batch):
     @classmethod
     def of(cls, description: list[Any], rows: int) -> "MadeUp":
         nest, forms = description
-        tensors = [
-            torch.ones((), dtype=getattr(torch, dtype)).expand(
-                [rows if n < 0 else n for n in shape]
-            )
-            for dtype, shape in forms
-        ]
+        tensors = []
+        for dtype, shape, *is_list in forms:
+            sizes = [rows if n < 0 else n for n in shape]
+            tensor = torch.ones((), dtype=getattr(torch, dtype)).expand(sizes)
+            tensors.append(handle_for(tensor.tolist()) if is_list else tensor)
         leaves, structure = flatten(from_json(nest, tensors))
-        has_rows = (shape[:1] == [-1] for _, shape in forms)
+        has_rows = (shape[:1] == [-1] for _, shape, *_ in forms)
         batched = tuple(isinstance(leaf, Tensor) and next(has_rows) for leaf in leaves)
         return cls(tuple(leaves), structure, batched, rows)
 
@@ -72,7 +75,9 @@ class MadeUp(Batch):
             _MADE_UP_ROWS, torch.device("cpu")
         )
         tensors = [
-            torch.rand(t.shape, generator=generator).to(t.dtype) if t.is_floating_point() else t
+            torch.rand(t.shape, generator=generator).to(t.dtype)
+            if t.is_floating_point() and not is_handle(t)
+            else t
             for t in few.tensors
         ]
         return few.with_tensors(tensors).resized(rows, device, only)

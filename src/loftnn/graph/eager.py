@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from loftnn.errors import CaptureError
 from loftnn.graph.inputs import is_plain
+from loftnn.graph.samples import unwrapped
 from loftnn.graph.trial import CallRecord, OpaqueObject, TensorInfo, Trial
 from loftnn.trees import Structure, flatten, tensors_in
 
@@ -49,7 +50,7 @@ class EagerCall:
             tensor.contiguous() if was.contiguous and index not in self.record.written else tensor
             for index, (tensor, was) in enumerate(zip(tensors, seen, strict=True))
         )
-        fillers: dict[Any, Any] = {Tensor: laid_out, torch.SymInt: iter(sizes)}
+        fillers: dict[Any, Any] = {Tensor: map(unwrapped, laid_out), torch.SymInt: iter(sizes)}
         args, kwargs = self.structure.build(
             next(fillers[leaf]) if isinstance(leaf, type) else leaf for leaf in self.leaves
         )

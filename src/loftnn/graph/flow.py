@@ -20,8 +20,6 @@ class TransferMode(Enum):
 
 
 _LOOKUPS = ("index", "index_select", "gather", "embedding", "index_put", "index_put_")
-# Operations along a dimension, with the position of the argument that names it.
-_ALONG_A_DIMENSION = {"roll": 2, "flip": 1, "cumsum": 1, "softmax": 1, "log_softmax": 1}
 _SIZE_ARITHMETIC = ("_operator", "math", "builtins")
 
 
@@ -37,16 +35,6 @@ def _read_for_values(node: Node) -> list[Node]:
     return inputs[:1] if name.endswith("_as") else inputs
 
 
-def _couples_rows(node: Node) -> bool:
-    """Whether a row of the result depends on other rows, or on how many there are."""
-    name, shape = _operation(node), node.shape or ()
-    if name in ("mul", "div"):
-        return any(used.kind is Kind.SIZE and used.target.has(ROWS) for used in node.inputs())
-    dims = node.args[_ALONG_A_DIMENSION[name] :][:1] if name in _ALONG_A_DIMENSION else []
-    dims = dims[0] if dims and isinstance(dims[0], list) else dims
-    return any(shape[dim] == ROWS for dim in dims)
-
-
 def _is_pure(node: Node) -> bool:
     target = node.target
     if tags := getattr(target, "tags", None):
@@ -59,7 +47,7 @@ def _is_pure(node: Node) -> bool:
 
 
 class FlowAnalysis:
-    """Finds each node's `TransferMode`, and the first layer that mixes samples (`mixes_rows_at`).
+    """Finds each node's `TransferMode`.
 
     `batched` tells which inputs have a row for each sample, and `changing` names the state that
     differs from step to step.
@@ -69,19 +57,15 @@ class FlowAnalysis:
         self, aliases: Aliases, sizes: Sizes, batched: Sequence[bool], changing: set[str]
     ) -> None:
         self.travel: dict[Node, TransferMode] = {}
-        self.mixes_rows_at: int | None = None
         fixed: set[Node] = set()  # follows from sizes and constants
         per_piece: set[Node] = set()  # differs between pieces
-        from_data: set[Node] = set()
         numbered: set[Node] = set()  # holds row numbers, which start anew in each piece
-        pooled: set[Node] = set()  # reduces over the rows of a piece
         for node in aliases.nodes:
             if node.kind is not Kind.CALL:
                 self.travel[node] = TransferMode.LOCAL
-                if node.kind is Kind.INPUT and batched[node.target]:
-                    from_data.add(node)
-                    per_piece.add(node)
-                elif node.kind is Kind.SIZE and node.target.has(ROWS):
+                if (node.kind is Kind.INPUT and batched[node.target]) or (
+                    node.kind is Kind.SIZE and node.target.has(ROWS)
+                ):
                     per_piece.add(node)
                 changes = node.kind is Kind.STATE and node.target in changing
                 if node.kind is not Kind.INPUT and not changes and aliases.last_write(node) is None:
@@ -92,19 +76,9 @@ class FlowAnalysis:
             ragged = not all(map(sizes.knows, shape))
             if with_rows or not per_piece.isdisjoint(read):
                 per_piece.add(node)
-            if not from_data.isdisjoint(read):
-                from_data.add(node)
             sources = read[:1] if name in _LOOKUPS else read
             if (name == "arange" and with_rows) or not numbered.isdisjoint(sources):
                 numbered.add(node)
-            if node in from_data and node.shape is not None and not with_rows and not ragged:
-                pooled.add(node)
-            elif (
-                with_rows
-                and self.mixes_rows_at is None
-                and (not pooled.isdisjoint(read) or (node in from_data and _couples_rows(node)))
-            ):
-                self.mixes_rows_at = node.layer
 
             if (
                 fixed.issuperset(node.inputs())

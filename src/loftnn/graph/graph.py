@@ -10,7 +10,7 @@ from loftnn.graph.aliasing import Aliases
 from loftnn.graph.eager import EagerCall, SizesUnclear
 from loftnn.graph.flow import FlowAnalysis, TransferMode
 from loftnn.graph.nodes import Kind, Lowering, Node, nodes_in
-from loftnn.graph.sizes import ROWS, Sizes
+from loftnn.graph.sizes import ACROSS_ROWS, ROWS, Sizes
 from loftnn.graph.state import ModelState
 from loftnn.graph.tracing import TracedModel
 from loftnn.graph.trial import Trial
@@ -46,8 +46,7 @@ class Graph:
             if node.kind is Kind.STATE and self.aliases.last_write(node) is not None
         }
         changing = {*state.parameters, *self.written_state}
-        flow = FlowAnalysis(self.aliases, self.sizes, batched, changing)
-        self.travel, self.mixes_rows_at = flow.travel, flow.mixes_rows_at
+        self.travel = FlowAnalysis(self.aliases, self.sizes, batched, changing).travel
         self._eager_state = {
             call: {*state.within(call.record.callee), *call.record.state_used}
             & state.first_name.keys()
@@ -99,12 +98,13 @@ class Graph:
         )
 
     def output_row_dims(self) -> tuple[int | None, ...]:
-        """For each leaf of the output, the first dimension that grows with the rows, if any."""
+        """For each leaf of the output, its dimension of samples; see `ModelOutline`."""
         computed, dims = iter(self.outputs), []
         for leaf in self._output_leaves:
             shape = getattr(next(computed), "shape", None) if leaf is Tensor else None
-            growing = (size.has(ROWS) or not self.sizes.knows(size) for size in shape or ())
-            dims.append(next((dim for dim, grows in enumerate(growing) if grows), None))
+            growing = [n for n, size in enumerate(shape or ()) if size.has(ROWS)]
+            ragged = [n for n, size in enumerate(shape or ()) if not self.sizes.knows(size)]
+            dims.append(ACROSS_ROWS if growing[1:] else min([*growing, *ragged], default=None))
         return tuple(dims)
 
     def cuts_needing_equal_shares(self) -> set[int]:

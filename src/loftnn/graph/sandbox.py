@@ -10,32 +10,41 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from loftnn.graph import randomness
+from loftnn.graph import randomness, surroundings
+from loftnn.graph.methods import routed
 from loftnn.graph.state import ModelState
 
 _PLAIN_CONTAINERS = frozenset((dict, OrderedDict, list, set))
+_MOST_SHIFT = 4096  # into its pool, so that two layers of one shape differ
 
 
 class StandIns:
     """Dummy parameters, which are the same on every rank, whichever real weights it still holds.
 
     They are views of a few shared pools, so that they cost about as much as the largest layer.
+    With `dtype`, all floats have that. `lively` ones carry the inputs' differences further.
     """
 
-    def __init__(self, state: ModelState, device: torch.device) -> None:
-        self.state, self.device = state, device
+    def __init__(
+        self,
+        state: ModelState,
+        device: torch.device,
+        dtype: torch.dtype | None = None,
+        lively: bool = False,
+    ) -> None:
+        self.state, self.device, self._dtype, self._lively = state, device, dtype, lively
         sizes: dict[tuple[torch.dtype, int], int] = {}
-        for weight in state.weights():
-            key = _pool_key(weight)
-            sizes[key] = max(sizes.get(key, 0), weight.numel())
-        self._pools = {key: _new_pool(*key, size).to(device) for key, size in sizes.items()}
+        for name in state.parameters:
+            key = self._pool_key(name)
+            sizes[key] = max(sizes.get(key, 0), state[name].numel() + lively * _MOST_SHIFT)
+        self._pools = {key: _new_pool(*key, size, lively).to(device) for key, size in sizes.items()}
 
     def tensors(self) -> dict[str, Tensor]:
         """Stand-ins for the parameters, and copies of the model's other tensors, by name."""
         state, tensors = self.state, dict[str, Tensor]()
-        for name in state.parameters:
-            real = state[name]
-            data = self._pools[_pool_key(real)][: real.numel()]
+        for number, name in enumerate(state.parameters):
+            real, shift = state[name], self._lively * (16 * number % _MOST_SHIFT)
+            data = self._pools[self._pool_key(name)][shift : shift + real.numel()]
             strides = state.laid_out(torch.empty(real.shape, device="meta")).stride()
             data = data.as_strided(real.shape, strides).data
             tensors[name] = nn.Parameter(data, data.is_floating_point() or data.is_complex())
@@ -43,11 +52,22 @@ class StandIns:
             real = state[name].detach()
             device = self.device if real.is_meta or name in state.first_name else real.device
             tensors[name] = (
-                torch.zeros_like(real, device=device)
+                torch.zeros_like(real, device=device, dtype=self._dtype_of(real))
                 if real.is_meta
-                else real.to(device, copy=True)
+                else real.to(device, self._dtype_of(real), copy=True)
             )
         return tensors
+
+    def _dtype_of(self, real: Tensor) -> torch.dtype:
+        return self._dtype if self._dtype and real.is_floating_point() else real.dtype
+
+    def _pool_key(self, name: str) -> tuple[torch.dtype, int]:
+        """A parameter's dtype, and how often to halve its values to keep the activations' scale."""
+        real = self.state[name]
+        if real.dim() < 2:
+            return self._dtype_of(real), 5 * (self._lively and "bias" in name)
+        halvings = 1 + math.ceil(math.log(max(math.prod(real.shape[1:]), 1), 4))
+        return self._dtype_of(real), halvings
 
     @contextlib.contextmanager
     def installed(self, keep_frozen: bool = False) -> Iterator[dict[str, Tensor]]:
@@ -64,22 +84,20 @@ class StandIns:
             tensors = self.tensors()
             for name in self.state.parameters if keep_frozen else ():
                 tensors[name].requires_grad_(self.state[name].requires_grad)
-            with substituted(self.state, tensors):
+            with (
+                surroundings.restored(self.state),
+                surroundings.without_collectives(),
+                substituted(self.state, tensors),
+            ):
                 randomness.reseed(0, self.device)
                 yield tensors
 
 
-def _pool_key(parameter: Tensor) -> tuple[torch.dtype, int]:
-    """A parameter's dtype, and how often to halve its values to keep the activations' scale."""
-    if parameter.dim() < 2:
-        return parameter.dtype, 0
-    return parameter.dtype, 1 + math.ceil(math.log(max(math.prod(parameter.shape[1:]), 1), 4))
-
-
-def _new_pool(dtype: torch.dtype, halvings: int, size: int) -> Tensor:
+def _new_pool(dtype: torch.dtype, halvings: int, size: int, lively: bool) -> Tensor:
     generator = torch.Generator().manual_seed(halvings)
     pattern = torch.rand(min(size, 65537) or 1, generator=generator, dtype=torch.float32)
     pattern = (pattern - 0.5) * 4 / 2**halvings if halvings else 0.25 + pattern / 2
+    pattern = 2 * pattern if lively else pattern
     return pattern.to(dtype).repeat(-(-size // len(pattern)))
 
 
@@ -107,11 +125,12 @@ def substituted(state: ModelState, tensors: Mapping[str, Tensor]) -> Iterator[No
             others[id(value)] = copy.deepcopy(value)
         return others.get(id(value), value)
 
-    originals = {module: dict(vars(module)) for module in state.modules.values()}
+    originals = {module: dict(vars(module)) for module in (*state.modules.values(), *state.methods)}
     try:
         for module, attributes in originals.items():
             vars(module).update({key: stand_in(value) for key, value in attributes.items()})
-        yield
+        with routed(state.methods):
+            yield
     finally:
         for module, attributes in originals.items():
             vars(module).clear()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 ROWS = sympy.Symbol("rows", integer=True, positive=True)
+ACROSS_ROWS = -1  # the dimension of samples of a value that has several, as their similarities do
 
 Shapes = tuple[tuple[int, ...], ...]
 

@@ -1,5 +1,6 @@
 """A model's tensors by name, with tied ones counted once."""
 
+import contextlib
 import hashlib
 import inspect
 from collections.abc import Callable, Hashable, Iterable
@@ -10,10 +11,12 @@ from torch import Tensor, nn
 
 from loftnn.errors import InputError
 from loftnn.graph.inputs import is_plain
+from loftnn.graph.methods import Method
 from loftnn.graph.quantized import SCALES
 from loftnn.units import dtype_name
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 _TORCH_S_OWN = vars(nn.Module()).keys()
 
 
@@ -43,6 +46,10 @@ class ModelState:
     `given` is the script's model. `model` is the same, without a `torch.compile` wrapper.
     """
 
+    # The `id` of each module and parameter as they were last seen, in order and by name.
+    _parts: list[int]
+    _identities: dict[str, int]
+
     def __init__(self, given: nn.Module) -> None:
         if not isinstance(given, nn.Module):
             raise InputError(f"model must be a torch.nn.Module, not {type(given).__name__}.")
@@ -50,11 +57,40 @@ class ModelState:
         self.model = model = dict(given.named_children()).get("_orig_mod", given)
         self.compile = _compiler_of(given)
         self.channels_last = False  # how parameters with four dimensions are to be stored
+        self.methods: list[Method] = []  # that a capture may leave eager by themselves
         self.slices: dict[str, nn.Parameter] = {}  # this rank's rows of sharded parameters
         self.modules: dict[str, nn.Module] = dict(model.named_modules())
         self.module_names = {module: name for name, module in self.modules.items()}
         self.has_norm = any(isinstance(module, BATCH_NORMS) for module in self.modules.values())
         self._find_tensors()
+
+    def follow_changes(self) -> None:
+        """Takes note of modules that the script has replaced. It raises if parameters are new."""
+        if self._parts == self._list_parts():
+            return
+        now = dict(self.model.named_parameters(remove_duplicate=False))
+        known = {name for name, first in self.first_name.items() if first in self._identities}
+        buffers = {name for name, _ in self.model.named_buffers(remove_duplicate=False)}
+        changed = (known ^ now.keys()) | (self.first_name.keys() - known - buffers)
+        changed = changed or {n for n in now if id(now[n]) != self._identities[self.first_name[n]]}
+        if changed:
+            raise InputError(
+                f"The script has added, replaced or removed {min(changed)!r} since LoftNN got the "
+                "model, and training would lose that. Change the model first, and then build the "
+                "Trainer or the wrapper. To go on from this one, take its state dict along."
+            )
+        self.modules = dict(self.model.named_modules())
+        self.module_names |= {module: name for name, module in self.modules.items()}
+        self.has_norm = any(isinstance(module, BATCH_NORMS) for module in self.modules.values())
+        self._parts = self._list_parts()
+
+    def _list_parts(self) -> list[int]:
+        tables = (t for m in self.modules.values() for t in (m._modules, m._parameters))
+        return [id(part) for table in tables for part in table.values()]
+
+    def _note_parts(self) -> None:
+        self._parts = self._list_parts()
+        self._identities = {name: id(self[name]) for name in self.parameters}
 
     def untie(self, names: Iterable[str]) -> None:
         """Gives those names one new parameter on meta, in the place of the one that they share."""
@@ -74,6 +110,7 @@ class ModelState:
         self.parameters = self._register(dict(model.named_parameters(remove_duplicate=False)))
         self.buffers = self._register(dict(model.named_buffers(remove_duplicate=False)))
         self.names = [*self.parameters, *self.buffers]
+        self._note_parts()
 
     def weights(self) -> list[Tensor]:
         """The parameters themselves, in the order of `parameters`."""
@@ -157,14 +194,18 @@ class ModelState:
                 return
             data = nn.Parameter(data, old.requires_grad)
             vars(data).update(vars(old))
-            old.grad = None
-            try:
+            hooks, old.grad = {kind: getattr(old, kind) for kind in GRADIENT_HOOKS}, None
+            with contextlib.suppress(RuntimeError):  # an old autograd graph may refer to its data
                 torch.utils.swap_tensors(old, data)
+                data = old
+            for kind in filter(hooks.get, GRADIENT_HOOKS):
+                setattr(data, kind, hooks[kind])
+            if data is old:
                 return
-            except RuntimeError:
-                pass  # something still refers to its data, such as an old autograd graph
         for module, attribute in self._slots[name]:
             setattr(module, attribute, data)
+        if name in self._identities:
+            self._note_parts()
 
     def materialise(self, name: str, device: torch.device) -> None:
         """Puts a tensor on `device`, in the layout for storing it. One on meta becomes zeros."""

@@ -15,7 +15,9 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from loftnn.graph.branches import Branches, Site, is_check
 from loftnn.graph.eager import (
     EagerCall,
     SizesUnclear,
@@ -26,10 +28,12 @@ from loftnn.graph.eager import (
     with_traced_inputs,
 )
 from loftnn.graph.inputs import Batch, is_plain
+from loftnn.graph.neutral import LoadedCoins, name_of
 from loftnn.graph.repeats import Repeat, Repeater, Template, alike_calls
+from loftnn.graph.samples import are_numbers, is_handle, unwrapped
 from loftnn.graph.sandbox import StandIns, substituted
 from loftnn.graph.state import ModelState
-from loftnn.graph.trial import TensorInfo, Trial
+from loftnn.graph.trial import TensorInfo, Trial, without_saving
 from loftnn.graph.watching import (
     Function,
     drop_hooks,
@@ -67,6 +71,7 @@ class TracedModel:
     marks: list[Template | Repeat] = field(default_factory=list)
     layers: list[nn.Module] = field(default_factory=list)
     eager_calls: list[EagerCall] = field(default_factory=list)
+    drops_layers: nn.Module | None = None  # the module that has LayerDrop
     output_structure: Structure = field(default_factory=Structure)
     output_leaves: list[Any] = field(default_factory=list)  # the type Tensor where it is computed
 
@@ -78,13 +83,15 @@ def trace(
     trials: Sequence[Trial],
     whole: dict[nn.Module, str],
     repeating: bool,
+    checks: dict[Site, bool],
 ) -> TracedModel:
     """Exports the model, leaving the modules in `whole` eager and the sizes in `dynamic` symbolic.
 
     With `repeating`, it traces only one of the blocks that are alike. On a failure it raises
     `Untraceable` with the innermost module that is at fault, or with none if a repeat may be.
+    `checks` has the answers at the model's checks of values, and gets those that the trace meets.
     """
-    tracer = _Tracer(stand_ins.state, batch, trials, whole, repeating)
+    tracer = _Tracer(stand_ins.state, batch, trials, whole, repeating, Branches(checks))
 
     real = {id(stand_ins.state[name]): name for name in stand_ins.state.parameters}
 
@@ -111,8 +118,19 @@ def trace(
         except Untraceable as error:
             raise Untraceable(str(error), tracer.running) from None
         except Exception as error:
-            raise Untraceable(_explain(error), tracer.running) from error
-    return tracer.trace
+            failure = Untraceable(_explain(error), tracer.running)
+            failure.__cause__ = error
+        else:
+            return tracer.trace
+    site = tracer.branches.unanswered
+    if site is None or len(answers := trials[0].answers.get(site, set())) != 1:
+        raise failure
+    with stand_ins.installed(), without_saving(), LoadedCoins():
+        few = batch.resized(trials[0].batch.rows, stand_ins.device)
+        if not is_check(site, lambda: few.call_model(stand_ins.state.model)):
+            raise failure
+    checks[site] = min(answers)
+    return trace(stand_ins, batch, dynamic, trials, whole, repeating, checks)
 
 
 class _Unreadable:
@@ -120,6 +138,26 @@ class _Unreadable:
 
     def __bool__(self) -> bool:
         raise Untraceable("it reads an attribute that one of its submodules sets while it runs")
+
+
+class _Lists(TorchFunctionMode):
+    """Lets traced code turn a list of numbers into a tensor, and do nothing else with a list."""
+
+    def __init__(self, batch: Batch, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        pairs = zip(inputs, batch.tensors, strict=True)
+        self._items = {id(given): unwrapped(real) for given, real in pairs if is_handle(real)}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        if name in ("get", "dim", "eager") or not any(id(value) in self._items for value in args):
+            return func(*args, **kwargs)
+        if name in ("tensor", "as_tensor") and are_numbers(self._items[id(args[0])]):
+            usual = torch.get_default_dtype() if args[0].is_floating_point() else args[0].dtype
+            return args[0].to(kwargs.get("device"), kwargs.get("dtype") or usual, copy=True)
+        raise Untraceable(f"it reads a list of samples at {Site.here()}")
 
 
 class _Tracer:
@@ -132,8 +170,9 @@ class _Tracer:
         trials: Sequence[Trial],
         whole: dict[nn.Module, str],
         repeating: bool,
+        branches: Branches,
     ) -> None:
-        self.trace = TracedModel()
+        self.trace, self.branches = TracedModel(), branches
         kinds = alike_calls(state, trials[0], whole) if repeating else {}
         self._repeater = Repeater(state, kinds, self.trace.layers)
         self.trace.marks = self._repeater.marks
@@ -155,13 +194,17 @@ class _Tracer:
             substituted(state, tensors),
             watch_functions(lambda function, args, _: self._eager(function, args, {})),
             _symbolic_len(state),
+            self.branches,
+            _Lists(self._batch, inputs) if self._batch.has_lists else contextlib.nullcontext(),
         ):
             for module in self._whole:
                 self._make_eager(module)
             self._repeater.install()
-            traced = [module for module in state.modules.values() if module not in self._whole]
-            watch_modules(traced, self._enter, self._leave)
+            modules = [*state.modules.values(), *state.methods]
+            watch_modules(modules, self.branches.enter, self.branches.leave)
+            watch_modules([m for m in modules if m not in self._whole], self._enter, self._leave)
             output = self._batch.with_tensors(inputs).call_model(state.model)
+        self.trace.drops_layers = self.branches.drops_layers
         leaves, self.trace.output_structure = flatten(output)
         computed = []
         for leaf in leaves:

@@ -1,6 +1,5 @@
 """One eager run on a few rows, to number the layers and to find what a graph would lose."""
 
-import contextlib
 import inspect
 import math
 import operator
@@ -17,8 +16,11 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from loftnn.graph.branches import Site
 from loftnn.graph.inputs import Batch, is_plain
+from loftnn.graph.neutral import HEADS, is_coin, name_of
 from loftnn.graph.randomness import GENERATORS
+from loftnn.graph.samples import is_handle, unwrapped
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.state import BATCH_NORMS
 from loftnn.graph.steps import Position, StepLog
@@ -83,13 +85,27 @@ class Trial:
     assigned: dict[nn.Module, set[str]] = field(default_factory=dict)  # attributes set in forward
     written_buffers: set[str] = field(default_factory=set)
     norm_values: float = math.inf  # the fewest that a BatchNorm gets for a channel from one row
+    differentiates: bool = False
+    random: list[nn.Module] = field(default_factory=list)  # that draw from Python or NumPy
+    answers: dict[Site, set[bool]] = field(default_factory=dict)  # of each branch on a tensor
     output: Any = None
     reached: set[str] = field(default_factory=set)  # see `reached_by_backward`
 
 
-def without_saving() -> Any:
-    """A context in which autograd records as usual, but keeps no activation."""
-    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+def without_saving(on_saved: Callable[[Tensor], object] = id) -> Any:
+    """A context in which autograd records as usual, but keeps no activation.
+
+    `on_saved` hears of each. A model that differentiates in its forward pass gets zeros for them.
+    """
+
+    def pack(tensor: Tensor) -> Any:
+        on_saved(tensor)
+        with torch._C.DisableTorchFunction():
+            return tensor.dtype, tensor.device, () if tensor.is_nested else tensor.shape
+
+    return torch.autograd.graph.saved_tensors_hooks(
+        pack, lambda form: torch.zeros(form[2], dtype=form[0], device=form[1])
+    )
 
 
 def reached_by_backward(outputs: Sequence[Any], tensors: dict[str, Tensor]) -> set[str]:
@@ -100,7 +116,8 @@ def reached_by_backward(outputs: Sequence[Any], tensors: dict[str, Tensor]) -> s
     while pending:
         node = pending.pop()
         if isinstance(node, torch.autograd.function.BackwardCFunction):
-            reached.add(type(node).__name__)
+            if not type(node).__name__.startswith("GeneratedBackward"):  # an operator's own
+                reached.add(type(node).__name__)
         elif id(getattr(node, "variable", None)) in names:
             reached.add(names[id(node.variable)])
         following = {later for later, _ in node.next_functions if later is not None} - seen
@@ -115,6 +132,7 @@ def run_trial(stand_ins: StandIns, batch: Batch, rows: int, brief: bool = False)
     A `brief` trial records only the calls of the model itself and of its BatchNorms.
     """
     state, names = stand_ins.state, stand_ins.state.module_names
+    names = {module: names[module] for module in (*state.modules.values(), *state.methods)}
     if brief:
         names = {m: n for m, n in names.items() if m is state.model or isinstance(m, BATCH_NORMS)}
     with stand_ins.installed() as tensors:
@@ -122,11 +140,12 @@ def run_trial(stand_ins: StandIns, batch: Batch, rows: int, brief: bool = False)
         inputs = batch.resized(rows, stand_ins.device)  # the model may write to these
         log = StepLog([*tensors.values(), *inputs.tensors])
         trial = Trial(batch.resized(rows, stand_ins.device), tensors, log)
-        observer = _Observer(trial, names, tensors)
+        observer = _Observer(trial, names, tensors, inputs)
+        observer.is_brief = brief
         with (
             watch_functions(observer.around_function, observer.on_new_function),
             without_saving(),
-            contextlib.nullcontext() if brief else observer,
+            observer,
         ):
             trial.output = inputs.call_model(state.model)
         observer.check_late_changes()
@@ -138,10 +157,13 @@ def run_trial(stand_ins: StandIns, batch: Batch, rows: int, brief: bool = False)
 class _Observer(TorchFunctionMode):
     """Fills in a `Trial` from the calls of modules, autograd functions and torch operations."""
 
+    is_brief = False
+
     def __init__(
-        self, trial: Trial, names: dict[nn.Module, str], tensors: dict[str, Tensor]
+        self, trial: Trial, names: dict[nn.Module, str], tensors: dict[str, Tensor], inputs: Batch
     ) -> None:
         super().__init__()
+        self._handles = {id(unwrapped(x)): x for x in inputs.tensors if is_handle(x)}
         self.trial, self._names = trial, names
         self._stack: list[tuple[CallRecord, list[tuple[Tensor, int]], list[FrameType]]] = []
         self._checkpoint: FrameType | None = None
@@ -150,6 +172,7 @@ class _Observer(TorchFunctionMode):
                 trial.untraceable[module] = "it has a hook"
             if any(isinstance(value, GENERATORS) for value in vars(module).values()):
                 trial.untraceable[module] = "it has a random generator of its own"
+                trial.random.append(module)
         self._tensor_names = {trial.log.number(tensor): name for name, tensor in tensors.items()}
         watch_modules(names, _unobserved(self._enter_module), _unobserved(self._leave_module))
         self._attributes = {module: _attributes(module) for module in names}
@@ -164,7 +187,20 @@ class _Observer(TorchFunctionMode):
             self._mark_untraceable("it uses a tensor's .data")
         elif torch.is_inference_mode_enabled():
             self._mark_untraceable("it uses torch.inference_mode")
+        elif func in (torch.autograd.grad, Tensor.backward):
+            root, reason = (
+                self.trial.records[0].module,
+                f"it calls {name_of(func)} at {Site.here()}",
+            )
+            self.trial.untraceable.setdefault(root, reason)
+            self.trial.differentiates = True
         result = func(*args, **(kwargs or {}))
+        if self.is_brief:
+            return result
+        if func is Tensor.__bool__:
+            self.trial.answers.setdefault(Site.here(), set()).add(result)
+        elif is_coin(func, result):
+            result.fill_(HEADS)  # so that every layer runs, and gets its number
         log = self.trial.log
         log.add((func, torch.is_grad_enabled()), (args, kwargs), result)
         if isinstance(result, (Tensor, tuple)):
@@ -214,7 +250,8 @@ class _Observer(TorchFunctionMode):
 
     def _enter(self, callee: nn.Module | Function, arguments: Any) -> CallRecord:
         self._check_python_randomness()
-        leaves, _ = flatten(arguments)
+        leaves, _ = flatten(arguments, lambda value: id(value) in self._handles)
+        leaves = [self._handles.get(id(leaf), leaf) for leaf in leaves]
         caller, _, checkpoints_before = self._stack[-1] if self._stack else (None, None, None)
         checkpoints = _open_checkpoints()
         record = CallRecord(callee, caller, len(self.trial.layers), list(map(_summarize, leaves)))
@@ -266,6 +303,7 @@ class _Observer(TorchFunctionMode):
         before, self._generators = self._generators, _python_generators()
         if before != self._generators:
             self._mark_untraceable("it draws random numbers from Python or NumPy")
+            self.trial.random += [record.module for record, _, _ in self._stack[-1:]]
 
 
 def _unobserved(function: Callable[..., Any]) -> Callable[..., None]:

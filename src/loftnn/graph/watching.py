@@ -14,6 +14,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointFunction
 
+from loftnn.graph.methods import Method
+
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
@@ -22,6 +24,8 @@ Function = type[torch.autograd.Function]
 
 def is_layer(module: nn.Module) -> bool:
     """Whether a module is one layer: it has no children, or is torch.nn's and no container."""
+    if isinstance(module, Method):
+        return False
     built_in = type(module).__module__.startswith("torch.nn.")
     return (built_in and not isinstance(module, _CONTAINERS)) or not list(module.children())
 
@@ -39,7 +43,7 @@ def drop_hooks(module: nn.Module) -> None:
 def watch_modules(
     modules: Iterable[nn.Module],
     enter: Callable[[nn.Module, Any, Any], None],
-    leave: Callable[[nn.Module, Any, Any], None],
+    leave: Callable[[nn.Module, Any, Any], Any],
 ) -> None:
     """Calls `enter` before each module's own hooks, and `leave` after them.
 

@@ -154,7 +154,14 @@ class Training:
 
     def _cut(self, inputs: Mapping[str, Any]) -> Engine:
         objective = Objective(self._steps.loss_of_piece, None)
-        settings = Settings(objective, (inputs, None), "shared", self._requested, self._compression)
+        settings = Settings(
+            objective,
+            (inputs, None),
+            "shared",
+            self._requested,
+            self._compression,
+            may_replan=False,
+        )
         with self._following_parameters():
             model = self._distributed(self._steps.network.twin)
             state, budget = model.state, MemoryBudget()

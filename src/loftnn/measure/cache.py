@@ -3,24 +3,18 @@
 import contextlib
 import hashlib
 import json
-import os
 from pathlib import Path
 
 import numpy as np
 
 from loftnn.accelerator import autocast_dtype
 from loftnn.errors import InputError
-from loftnn.files import write_text
+from loftnn.files import cache_folder, write_text
 from loftnn.measure.blocks import Blocks
 from loftnn.measure.devices import kind_of
 from loftnn.planning.costs import Timings
 
 FORMAT_VERSION = 2
-
-
-def cache_folder() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "loftnn"  # noqa: PTH111
-    return Path(os.environ.get("LOFTNN_CACHE_DIR") or home)
 
 
 def cache_file(blocks: Blocks, least_rows: int, most_rows: int) -> Path:

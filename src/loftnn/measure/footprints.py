@@ -17,6 +17,7 @@ from loftnn.graph.linears import find_linears
 from loftnn.graph.privacy import raw_layers
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.sizes import shapes_of
+from loftnn.graph.trial import without_saving
 from loftnn.measure.blocks import Blocks
 from loftnn.planning.costs import BlockMemory, Crossing
 
@@ -95,7 +96,7 @@ def _measure(blocks: Blocks, stand_ins: StandIns, rows: int) -> tuple[Array, lis
                     counted.add(reference)
                     sizes[0, block] += storage.nbytes()
 
-        with torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)):
+        with without_saving(count):
             for block, received, produced in blocks.walk():
                 if block in blocks.twins:
                     sizes[:, block] = sizes[:, blocks.twins[block]]

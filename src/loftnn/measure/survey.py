@@ -29,6 +29,7 @@ from loftnn.measure.speed import measure_speed
 from loftnn.planning.cost_model import Capacity, CostModel
 from loftnn.planning.costs import BlockCosts, BlockMemory, Timings, over_each_cut
 from loftnn.planning.pieces import rows_for_norm
+from loftnn.planning.restrictions import Restrictions
 from loftnn.serialization import from_json, to_json
 from loftnn.worker_utils import free_memory
 
@@ -52,6 +53,7 @@ class MeasurementTarget:
     limit_bytes: int | None  # of this process's memory
     compression: str | None
     own_loop: bool  # the caller builds and steps the optimizer
+    restrictions: Restrictions
 
     @property
     def least_rows(self) -> int:
@@ -267,6 +269,7 @@ def _costs(
         timings,
         size_ratio(target.compression, target.dtype) if target.compression else 1.0,
         blocks.state.channels_last,
+        target.restrictions,
     )
 
 

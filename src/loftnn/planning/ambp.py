@@ -61,6 +61,8 @@ class MemoryFitter:
         simulator = Simulator(self._plan, self._cost_model, self._problem.rows)
         count = len(self._blocks)
         requests = [simulator.in_flight(slack) for slack in slacks]
+        if self._cost_model.costs.restrictions.coupled:  # which then needs no second forward pass
+            requests.append([self._microbatches] * count)
         options = [self._fitted(counts, self._problem.options.use_ambp) for counts in requests]
         if any(stage.budget < 1 for plan in options if plan for stage in plan.stages):
             depths = [min(count - number, self._microbatches) for number in range(count)]
@@ -201,10 +203,9 @@ class MemoryFitter:
     def _load(self, number: int, rank: int, held: int) -> Load:
         stage, rows = self._plan.stages[number], self._rows[number, rank]
         on_gpu = self._cost_model.capacities[rank].on_gpu
-        outputs = rows * self._microbatches * self._problem.own_loop
-        load = Load(
-            rows, min(held, self._microbatches), len(row_shares(stage)) > 1, on_gpu, outputs
-        )
+        replicated = len(row_shares(stage)) > 1
+        outputs = self._problem.output_rows(rows, self._microbatches, replicated)
+        load = Load(rows, min(held, self._microbatches), replicated, on_gpu, outputs)
         if not stage.shard:
             return load
         part = shares_of(stage)[stage.ranks.index(rank)] / sum(shares_of(stage))

@@ -137,6 +137,14 @@ class Problem:
     def ranks(self) -> range:
         return range(len(self.cost_model.capacities))
 
+    def output_rows(self, rows: int, microbatches: int, replicated: bool) -> int:
+        """The rows whose outputs and their gradients a last stage with pieces of `rows` holds.
+
+        For a gathered loss those are all rows, once as they arrive and once joined.
+        """
+        gathers = self.cost_model.costs.restrictions.coupled and (microbatches > 1 or replicated)
+        return rows * microbatches * self.own_loop + (2 * self.rows if gathers else 0)
+
     def with_options(self, **changes: Any) -> "Problem":
         return replace(self, options=replace(self.options, **changes))
 

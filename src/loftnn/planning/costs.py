@@ -3,13 +3,14 @@
 import bisect
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from loftnn.cluster import Array
 from loftnn.planning.pieces import rows_for_norm
+from loftnn.planning.restrictions import Restrictions
 
 FORWARD, INPUTS, WEIGHTS = range(3)  # the passes: forward, and the two halves of backward
 
@@ -92,11 +93,12 @@ class BlockCosts:
     timings: Mapping[str, Timings]
     compressed_ratio: float = 1.0  # bytes on a link that compresses, for each byte
     channels_last: bool = False  # the layout that the times are for
+    restrictions: Restrictions = field(default_factory=Restrictions)  # that plans keep to
 
     @property
     def least_rows(self) -> int:
-        """The fewest rows that a piece may have, for BatchNorm's sake."""
-        return rows_for_norm(self.norm_values)
+        """The fewest rows that a piece may have, for BatchNorm's sake or the model's."""
+        return max(rows_for_norm(self.norm_values), 2 if self.restrictions.single_rows else 1)
 
 
 def running_total(values: Sequence[float] | Array) -> Array:

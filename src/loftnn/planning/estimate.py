@@ -144,9 +144,8 @@ class Estimator:
         )
 
     def load(self, rows: int, held: int, replicated: bool, on_gpu: bool) -> Load:
-        return Load(
-            rows, held, replicated, on_gpu, rows * self.microbatches * self.problem.own_loop
-        )
+        outputs = self.problem.output_rows(rows, self.microbatches, replicated)
+        return Load(rows, held, replicated, on_gpu, outputs)
 
     def limits(self, ranks: Ranks) -> list[int]:
         """The most rows of a microbatch that each of those ranks may take."""
@@ -253,6 +252,8 @@ class Estimator:
     def _groups(self, ranks: Ranks) -> list[Group]:
         """The shares to try on those ranks: by speed, and if it may matter, by memory or equal."""
         cost_model, limits = self._cost_model, self.limits(ranks)
+        if len(ranks) > 1 and cost_model.costs.restrictions.replicas:
+            return self.sharded(ranks)
         if own := self.local_group(ranks):
             return [own] if all(own.counts) else []
         if len(ranks) == 1:
@@ -298,6 +299,8 @@ class Estimator:
             busy = np.maximum(
                 busy, passes[ends] + (forwards[recomputed] - forwards[firsts] - passes[firsts])
             )
+        if cost_model.costs.restrictions.coupled and self.microbatches > 1 and self.memory_is_tight:
+            busy = busy + forward  # the pass without gradients
         size = cost_model.trainable_bytes[ends] - cost_model.trainable_bytes[firsts]
         after = size * work.optimizer_seconds_per_byte
         if len(group.ranks) > 1:

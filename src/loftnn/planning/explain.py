@@ -12,17 +12,27 @@ from loftnn.errors import PlanError
 from loftnn.plan import Plan, homes_of, ranks_of, row_shares, shares_of, stages_of
 from loftnn.planning.ambp import MemoryFitter
 from loftnn.planning.compression import with_compression
-from loftnn.planning.cost_model import Problem
+from loftnn.planning.cost_model import CostModel, Problem
 from loftnn.planning.ecs import Layout
+from loftnn.planning.pieces import cut_into_pieces
 from loftnn.planning.refusal import why_nothing_fits
+from loftnn.planning.restrictions import Restrictions, Splits
 from loftnn.planning.returning import moves_targets, returns
-from loftnn.planning.schedule import COMPUTING, Op
+from loftnn.planning.schedule import COMPUTING, Op, all_in_flight
 from loftnn.planning.search import chosen_planner, find_plan, preference, seconds_of
 from loftnn.planning.simulator import Simulation, Simulator
 from loftnn.units import format_bytes, format_ranks, format_rate, format_seconds, format_table
 
 _BASELINES = {"none": "One device", "data": "Data parallelism", "pipeline": "A plain pipeline"}
 _MOST_REASONS = 4
+_RULED_OUT = {
+    "microbatches": "microbatches",
+    "replicas": "replicas",
+    "single_rows": "pieces of one row",
+    "graph": "cuts",
+    "stages": "stages",
+    "shards": "shards",
+}
 
 
 def explained_plan(problem: Problem) -> Plan:
@@ -47,10 +57,12 @@ def explained_plan(problem: Problem) -> Plan:
         if problem.options.parallelism == "hybrid"
         else "balancing"
     )
+    is_whole = problem.cost_model.costs.restrictions.indivisible
+    samples = "the whole batch" if is_whole else f"{problem.rows} samples"
     lines = [
         _table(plan, problem, simulation, peaks),
         "",
-        f"Predicted: {format_seconds(seconds_of(plan))} a step, for {problem.rows} samples in "
+        f"Predicted: {format_seconds(seconds_of(plan))} a step, for {samples} in "
         f"{plan.num_microbatches} microbatch{'es' if plan.num_microbatches > 1 else ''}, by {how}.",
         _bottleneck(plan, problem, simulation),
     ]
@@ -63,6 +75,12 @@ def explained_plan(problem: Problem) -> Plan:
         some_hold_data = len(problem.first_stage_ranks) < len(problem.ranks)
         if (name == "data" and some_hold_data) or (name != "data" and len(problem.local_rows) > 1):
             verdict = "would move the data"
+        known = problem.cost_model.costs.restrictions
+        if {
+            "data": known.replicas,
+            "pipeline": known.graph or known.stages or known.indivisible,
+        }.get(name):
+            verdict = "is ruled out"
         if baseline:
             ratio = seconds_of(baseline) / seconds_of(plan)
             verdict = f"takes {format_seconds(seconds_of(baseline))}, {ratio:.2f} times as long"
@@ -71,6 +89,7 @@ def explained_plan(problem: Problem) -> Plan:
         lines.append(f"{_BASELINES[name]}{which} {verdict}.")
     if problem.options.parallelism == "hybrid":
         lines += [*_why_this_order(plan, problem), *_why_left_out(plan, problem)]
+    lines += [*_restrictions(plan, problem), *_batch_norm(plan, problem)]
     for rank, capacity in enumerate(problem.cost_model.capacities):
         peaks[rank] = max(peaks[rank], int(capacity.earlier_peak_bytes))
     return replace(plan, predicted_peak_bytes=peaks, explanation="\n".join(lines))
@@ -151,6 +170,42 @@ def _bottleneck(plan: Plan, problem: Problem, simulation: Simulation) -> str:
             loads[f"summing the gradients of stage {number}"] = min(seconds_by_rank)
     worst = max(loads, key=loads.__getitem__)
     return f"Bottleneck: {worst}, for {loads[worst] / simulation.step_seconds:.0%} of the step."
+
+
+def _restrictions(plan: Plan, problem: Problem) -> Iterator[str]:
+    """What the planner has ruled out for the sake of one process's result, and what that costs."""
+    model, splits = problem.cost_model, Splits.of(plan)
+    known = model.costs.restrictions
+    if known.coupled and (splits.microbatches or splits.replicas):
+        passes = "" if all_in_flight(plan) else " That takes a second forward pass."
+        yield f"{known.coupled}{passes}"
+    kinds: dict[str, list[str]] = defaultdict(list)
+    for name, words in _RULED_OUT.items():
+        if cause := getattr(known, name):
+            kinds[cause].append(words)
+    for cause, ruled_out in kinds.items():
+        yield f"No {' or '.join(ruled_out)}: {cause}"
+    if known.collective:
+        yield f"Every rank runs the whole model once: {known.collective}"
+    if (known.microbatches or known.replicas) and not known.indivisible:
+        costs = replace(model.costs, restrictions=Restrictions(coupled=known.coupled))
+        free = replace(problem, cost_model=CostModel(costs, model.cluster, model.capacities))
+        seconds = min(seconds_of(plan), seconds_of(find_plan(free, quick=True)))
+        yield f"If the batch could be split, a step would take {format_seconds(seconds)}."
+
+
+def _batch_norm(plan: Plan, problem: Problem) -> Iterator[str]:
+    costs = problem.cost_model.costs
+    pieces = cut_into_pieces(plan, problem.rows, costs.least_rows)
+    sizes = sorted({len(rows) for stages in pieces for found in stages for rows in found.values()})
+    if math.isfinite(costs.norm_values) and sizes != [problem.rows]:
+        seen = " to ".join(map(str, dict.fromkeys((sizes[0], sizes[-1]))))
+        yield (
+            f"BatchNorm sees {seen} of the {problem.rows} rows at a time, so its statistics are not "
+            "those of one process. To keep the batch whole, pass "
+            "PlanOptions(parallelism='none', num_microbatches=1), or 'pipeline' if the model needs "
+            "more memory. BatchNorm in eval mode is exact under any plan."
+        )
 
 
 def _why_this_order(plan: Plan, problem: Problem) -> Iterator[str]:

@@ -11,8 +11,19 @@ from loftnn import serialization
 from loftnn.cluster import Cluster, Member
 from loftnn.planning.cost_model import Capacity, CostModel
 from loftnn.planning.costs import BlockCosts, BlockMemory, Crossing, Timings
+from loftnn.planning.restrictions import Restrictions
 
-_CLASSES = (BlockCosts, Capacity, Cluster, Crossing, BlockMemory, Member, Timings, np.ndarray)
+_CLASSES = (
+    BlockCosts,
+    Capacity,
+    Cluster,
+    Crossing,
+    BlockMemory,
+    Member,
+    Timings,
+    np.ndarray,
+    Restrictions,
+)
 
 
 class Measurements:

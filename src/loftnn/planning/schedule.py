@@ -49,6 +49,7 @@ WAITS_FOR = {
     Op.RECEIVE_TIED_GRADIENT: Op.SEND_TIED_GRADIENT,
 }
 
+_FORWARD = {Op.SEND_TIED, Op.RECEIVE_TIED, Op.RECEIVE, Op.FORWARD, Op.SEND}
 _SENDS = set(WAITS_FOR.values())
 # A rank does these once for all its stages, before or after their passes.
 _FOR_ALL_STAGES = {
@@ -213,6 +214,17 @@ def make_schedule(
     for stage, home in enumerate(homes_of(plan)):
         at_home[home].append(stage)
     return {r: list(instructions(home, r)) for home in at_home for r in plan.stages[home].ranks}
+
+
+def all_in_flight(plan: Plan) -> bool:
+    """Whether every stage may hold all microbatches, so that a gathered loss needs one pass."""
+    return all((stage.in_flight or 1) >= plan.num_microbatches for stage in plan.stages)
+
+
+def halves(instructions: Sequence[Instruction]) -> tuple[list[Instruction], list[Instruction]]:
+    """The instructions that lead up to the outputs, and the rest. Neither part can deadlock."""
+    first = [i for i in instructions if i.op in _FORWARD]
+    return first, [i for i in instructions if i.op not in _FORWARD]
 
 
 def _with_op(op: Op, transfers: Sequence[Instruction]) -> list[Instruction]:

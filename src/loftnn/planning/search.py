@@ -36,13 +36,14 @@ def estimators_for(problem: Problem) -> Iterator[list[Estimator]]:
     """
     costs, given = problem.cost_model.costs, problem.options.num_microbatches
     cuts = Cuts(problem)
-    good_rows = rows_for_norm(costs.norm_values, _GOOD_NORM_VALUES)
+    given = given or (1 if costs.restrictions.microbatches else None)
+    good_rows = max(rows_for_norm(costs.norm_values, _GOOD_NORM_VALUES), costs.least_rows)
     smallest = min(problem.local_rows.values(), default=problem.rows)
     tiers = [(least_rows, False) for least_rows in dict.fromkeys((good_rows, costs.least_rows))]
     if (
         costs.sizes.shardable.any()
         and problem.options.parallelism == "hybrid"
-        and not problem.own_loop
+        and not (problem.own_loop or costs.restrictions.shards)
     ):
         tiers.append((costs.least_rows, True))
     for least_rows, sharding in tiers:

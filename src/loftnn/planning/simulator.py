@@ -31,6 +31,8 @@ from loftnn.planning.schedule import (
     Op,
     Schedule,
     Wiring,
+    all_in_flight,
+    halves,
     in_flight_for,
     make_schedule,
 )
@@ -155,7 +157,17 @@ class Simulator:
         clocks = {
             r: max(0.0, float(delays[lead, r]) + updates[r] - updates[lead]) for r in schedule
         }
-        spans, transfers = self._walk(schedule, clocks)
+        spans, transfers, last = list[Span](), list[Span](), self._pieces[0][-1]
+        if self._cost_model.costs.restrictions.coupled and (self._pieces[1:] or len(last) > 1):
+            if all_in_flight(self._plan):
+                forward = {rank: halves(own)[0] for rank, own in schedule.items()}
+                schedule = {rank: halves(own)[1] for rank, own in schedule.items()}
+            else:
+                forward = make_schedule(self._plan, wiring, self._pieces, self.in_flight(), False)
+            spans, transfers = self._walk(forward, clocks)
+            self._add_gathering(clocks)
+        for found, more in zip((spans, transfers), self._walk(schedule, clocks), strict=True):
+            found += more
         self._add_sums(clocks, spans)
         done = float(max(clock + delays[rank, lead] for rank, clock in clocks.items()))
         spans += [Span(r, Instruction(Op.UPDATE), done, done + updates[r]) for r in schedule]
@@ -219,6 +231,22 @@ class Simulator:
         if any(agenda.choices() for agenda in agendas.values()):
             raise PlanError("The schedule deadlocks. This is a fault in LoftNN; please report it.")
         return spans, transfers
+
+    def _add_gathering(self, clocks: dict[int, float]) -> None:
+        """Brings the outputs to the first rank of the last stage, and their gradients back."""
+        cluster, sizes = self._cost_model.cluster, self._cost_model.costs.sizes
+        lead, *others = row_shares(self._plan.stages[-1])
+        if not all_in_flight(self._plan):  # the first pass is a call of its own
+            end = max(clock + cluster.delay_seconds[rank, lead] for rank, clock in clocks.items())
+            clocks.update(dict.fromkeys(clocks, float(end)))
+
+        def seconds(rank: int, *link: int) -> float:
+            rows = sum(len(stages[-1].get(rank, ())) for stages in self._pieces)
+            size = rows * sizes.output_per_row
+            return float(size / cluster.bytes_per_second[link] + cluster.delay_seconds[link])
+
+        clocks[lead] = max([clocks[lead], *(clocks[r] + seconds(r, r, lead) for r in others)])
+        clocks.update({rank: clocks[lead] + seconds(rank, lead, rank) for rank in others})
 
     def _add_sums(self, clocks: dict[int, float], spans: list[Span]) -> None:
         cost_model = self._cost_model

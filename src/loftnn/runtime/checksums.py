@@ -1,13 +1,16 @@
 """Short descriptions of a batch, by which ranks can tell that they were given the same one."""
 
 import math
+import zlib
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from loftnn.graph.inputs import Batch
+from loftnn.graph.samples import is_handle, unwrapped
 from loftnn.net.packing import digest
+from loftnn.trees import flatten, tensors_in
 
 _SAMPLED_VALUES = 4096
 
@@ -17,7 +20,9 @@ def shapes(batch: Batch) -> str:
 
 
 def checksums(batch: Batch) -> list[Any]:
-    return [_checksum(tensor.detach()) for tensor in batch.tensors]
+    lists = [flatten(unwrapped(tensor))[0] for tensor in batch.tensors if is_handle(tensor)]
+    texts = [[zlib.crc32(ascii(x).encode()) for x in found if type(x) is str] for found in lists]
+    return [*(_checksum(x.detach()) for x in (*batch.tensors, *tensors_in(lists))), *texts]
 
 
 def _checksum(tensor: Tensor) -> Any:

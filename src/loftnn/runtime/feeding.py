@@ -1,17 +1,27 @@
 """Getting each piece its inputs and targets, from one shared batch or from the ranks' own."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from loftnn.comm.call import Call
 from loftnn.errors import InputError
-from loftnn.graph.inputs import Batch
+from loftnn.graph.inputs import Batch, copied
+from loftnn.graph.samples import (
+    concatenated,
+    handle_for,
+    is_handle,
+    is_sequence,
+    rows_of,
+    unwrapped,
+)
 from loftnn.planning.pieces import Pieces, Sources, overlaps, shared_rows
 from loftnn.planning.schedule import Instruction
+from loftnn.runtime.outputs import receive_nest, send_nest
 from loftnn.runtime.programs import Program
 from loftnn.runtime.work import GlobalBatch
+from loftnn.trees import map_tensors
 
 
 class Feed:
@@ -47,7 +57,7 @@ class LocalFeed(Feed):
                 for source, reader, rows in routes:
                     if source == self._call.rank != reader:
                         tensors = self._own_rows(microbatch, rows, places)
-                        self._call.send(reader, self._tag(stage, rows), tensors)
+                        send_nest(self._call, reader, self._tag(stage, rows), tensors)
 
     def piece(self, forward: Instruction, only: Collection[int] | None = None) -> Batch:
         call, batched = self._call, self._whole.batched_tensors
@@ -56,33 +66,34 @@ class LocalFeed(Feed):
         parts = [
             self._own_rows(microbatch, common, places)
             if source == call.rank
-            else call.receive(source, self._tag(forward.stage, common))
+            else receive_nest(call, source, self._tag(forward.stage, common))
             for source, own in self._sources[microbatch].items()
             if places and (common := shared_rows(own, rows))
         ]
         piece = self._whole.piece(rows, call.device, ())
         tensors = piece.tensors
         for place, found in zip(sorted(places), zip(*parts, strict=True), strict=True):
-            moved = [tensor.to(call.device) for tensor in found]
+            moved = [map_tensors(lambda x: x.to(call.device), value) for value in found]
             if not batched[place] and not all(torch.equal(moved[0], other) for other in moved[1:]):
                 raise InputError(
                     f"The {self._name} hold a tensor of shape {list(moved[0].shape)} that has no "
                     "rows, and differs between ranks. Give it one row for each sample."
                 )
-            tensors[place] = torch.cat(moved) if batched[place] else moved[0].clone()
+            joined = concatenated(moved) if batched[place] else moved[0].clone()
+            tensors[place] = (
+                copied(handle_for(joined), call.device) if is_sequence(joined) else joined
+            )
         return piece.with_tensors(tensors)
 
     def _tag(self, stage: int, rows: range) -> str:
         return f"{self._name} from row {rows.start} for stage {stage}"
 
-    def _own_rows(self, microbatch: int, rows: range, places: Collection[int]) -> list[Tensor]:
+    def _own_rows(self, microbatch: int, rows: range, places: Collection[int]) -> list[Any]:
         assert self._own is not None
         start, batched = rows.start + self._offsets[microbatch], self._whole.batched_tensors
-        tensors = [tensor.detach() for tensor in self._own.tensors]
-        return [
-            tensors[n][start : start + len(rows)] if batched[n] else tensors[n]
-            for n in sorted(places)
-        ]
+        values = [unwrapped(x) if is_handle(x) else x.detach() for x in self._own.tensors]
+        own = range(start, start + len(rows))
+        return [rows_of(values[n], own) if batched[n] else values[n] for n in sorted(places)]
 
 
 def feeds_for(

@@ -2,17 +2,19 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from loftnn.errors import InputError
 from loftnn.graph.inputs import Batch
-from loftnn.runtime.loss_reduction import LossWatcher
+from loftnn.runtime.loss_reduction import UNEVEN, LossWatcher
+from loftnn.runtime.loss_rows import Doubt
 from loftnn.runtime.work import Work
+from loftnn.trees import tensors_in
 
 Loss = Callable[[Any, Any], Any]  # from outputs and targets
 
@@ -23,11 +25,17 @@ class PieceLoss:
 
     Backward runs on `value * scale`. The batch's loss is the sum of those, over the sum of
     `weight / expected_weight`. A sum over samples has no weight, and is not divided.
+
+    Pieces whose `signature` differs had their losses computed in different ways. With an `error`,
+    the piece counts for nothing.
     """
 
     value: Tensor
     weight: float | None
     expected_weight: float
+    doubt: Doubt | None = None
+    signature: int = 0
+    error: Exception | None = None
 
     @property
     def scale(self) -> float:
@@ -46,13 +54,47 @@ class Objective:
         if not (loss_weight is None or callable(loss_weight)):
             raise InputError(f"loss_weight must be a function of the targets, not {loss_weight!r}.")
         self._loss_fn, self._loss_weight = loss_fn, loss_weight
-        self._warned = False
+        self.functions = loss_fn, loss_weight
+
+    def of_batch(
+        self, outputs: Any, targets: Any, on_leaf: Callable[[Tensor], object] = id
+    ) -> Tensor:
+        """The loss of a whole batch. `on_leaf` hears of each parameter that it uses."""
+        with LossWatcher(1, 1, on_leaf):
+            return self._value(outputs, targets)
 
     def of_piece(self, outputs: Any, piece: Batch, work: Work, watcher: LossWatcher) -> PieceLoss:
-        targets = piece.nest()
+        targets, inner = piece.nest(), {watcher.of(x).doubt for x in tensors_in(outputs)}
+        # Guessing the total well keeps gradients near their final size, which 16 bits need.
+        guess = work.expected_items
         watcher.add_constants(piece)
-        with watcher:
-            value = self._loss_fn(outputs, targets)
+        try:
+            with watcher:
+                value = self._value(outputs, targets)
+        except Exception as error:
+            failure = Doubt(f"raises {type(error).__name__} on a piece", failed=True)
+            return PieceLoss(torch.zeros(()), 0.0, guess, failure, error=error)
+        if piece.rows == work.rows:
+            return PieceLoss(value, None, 1.0)
+        reduced = watcher.of(value)
+        signature, doubt = watcher.tracker.of(value) if watcher.tracker else (0, None)
+        if reduced.doubt and not (doubt and doubt.certain):
+            inside = reduced.doubt in inner
+            certain = self._loss_weight is None and (reduced.doubt == UNEVEN or not inside)
+            doubt = Doubt(reduced.doubt, certain, inside)
+        elif piece.has_lists and not doubt:
+            doubt = Doubt("takes a list that may not be of samples")
+        if reduced.is_sum:
+            if self._loss_weight is not None:
+                raise InputError("loss_fn is a sum, which loss_weight does not apply to. Drop one.")
+            return PieceLoss(value, None, 1.0, doubt, signature)
+        count = piece.rows * guess / work.rows if reduced.count is None else reduced.count
+        if self._loss_weight is not None:
+            count = _checked(self._loss_weight(targets))
+        return PieceLoss(value, count, guess, doubt, signature)
+
+    def _value(self, outputs: Any, targets: Any) -> Tensor:
+        value = self._loss_fn(outputs, targets)
         if not isinstance(value, Tensor) or value.numel() != 1:
             got = f"shape {list(value.shape)}" if isinstance(value, Tensor) else repr(type(value))
             raise InputError(
@@ -64,29 +106,7 @@ class Objective:
                 "loss_fn uses parameters that another stage holds. Compute that term in the "
                 "model's forward, or use the optimizer's weight_decay."
             )
-        if piece.rows == work.rows:
-            return PieceLoss(value, None, 1.0)
-        reduced = watcher.of(value)
-        if reduced.is_sum:
-            if self._loss_weight is not None:
-                raise InputError("loss_fn is a sum, which loss_weight does not apply to. Drop one.")
-            return PieceLoss(value, None, 1.0)
-        # Guessing the total well keeps gradients near their final size, which 16 bits need.
-        guess = work.expected_items
-        if self._loss_weight is not None:
-            return PieceLoss(value, _checked(self._loss_weight(targets)), guess)
-        if reduced.doubt and not self._warned:
-            self._warned = True
-            code = getattr(self._loss_fn, "__code__", None)
-            warnings.warn_explicit(
-                f"This loss {reduced.doubt}. LoftNN computes it for each piece of the batch and "
-                "averages by samples, so the gradient may differ from one process's. If it is a "
-                "mean, pass loss_weight: a function from the targets to how many items it is over.",
-                UserWarning,
-                *((code.co_filename, code.co_firstlineno) if code else (repr(self._loss_fn), 0)),
-            )
-        count = piece.rows * guess / work.rows if reduced.count is None else reduced.count
-        return PieceLoss(value, count, guess)
+        return value
 
 
 def summarise(losses: Sequence[PieceLoss]) -> list[list[Any]]:

@@ -1,23 +1,26 @@
 """Telling how a loss reduces over samples, by watching the torch calls that compute it."""
 
-import functools
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from loftnn.graph.inputs import Batch
-from loftnn.trees import Structure
+from loftnn.graph.neutral import arguments_of, name_of
+from loftnn.runtime.loss_rows import RowTracker
+from loftnn.trees import Structure, tensors_in
 
 _BY_CLASS = ("cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd")
 _REDUCTIONS = {0: "none", 1: "mean", 2: "sum"}  # as a captured graph has them
 _KEEPING = {"neg", "float", "double", "to", "type_as", "clone", "contiguous", "mean", "sum", "view"}
 _KEEPING |= {"reshape", "squeeze", "unsqueeze", "alias", "getitem"}
 _CONVERSIONS = ("to", "float", "double", "type_as", "clone", "detach")
+_SELECTIONS = ("getitem", "index", "masked_select")
+UNEVEN = "adds means over different numbers of items"
 _GUARDS = ("clamp", "clamp_min", "clip", "add")  # that keep a count away from zero
 _WHOLE_COUNT = "num_items_in_batch"  # the keyword of Hugging Face models, which may be a number
 
@@ -35,15 +38,18 @@ class Reduced:
 class LossWatcher(TorchFunctionMode):
     """Follows the reductions in the loss of a piece, which has `rows` out of `whole_rows`.
 
-    `on_leaf` hears of each trainable parameter that the loss uses.
+    `on_leaf` hears of each parameter that the loss uses. `tracker` follows the samples.
     """
 
-    def __init__(self, rows: int, whole_rows: int, on_leaf: Callable[[Tensor], None]) -> None:
+    def __init__(
+        self, rows: int, whole_rows: int, on_leaf: Callable[[Tensor], object] = id
+    ) -> None:
         super().__init__()
         self._rows, self._whole_rows, self._on_leaf = rows, whole_rows, on_leaf
         self._reduced = WeakIdKeyDictionary()
         self._without_samples = WeakIdKeyDictionary()  # computed from parameters alone
-        self._pooled = WeakIdKeyDictionary()  # its elements depend on the size of the piece
+        self._selected = WeakIdKeyDictionary()  # a mask has chosen its elements
+        self.tracker: RowTracker | None = None
         self._sizes: set[int] = {rows}
         self._constants = WeakIdKeyDictionary()  # the same for every piece; true for the count
         self._whole_count: float | None = None
@@ -62,20 +68,40 @@ class LossWatcher(TorchFunctionMode):
         found: Reduced = self._reduced.get(loss, Reduced())
         return found
 
+    def assume(self, value: Tensor, reduced: Reduced) -> None:
+        """Notes how an earlier stage has reduced a value."""
+        self._reduced[value] = reduced
+
+    def weights_of(self, leaves: Sequence[Any]) -> list[float | None]:
+        """How much each of the piece's outputs counts in their mean, or None for a sum."""
+        found = (self.of(x) if isinstance(x, Tensor) else Reduced() for x in leaves)
+        return [None if r.is_sum else self._rows if r.count is None else r.count for r in found]
+
+    def track(self, outputs: Sequence[Any], dims: Sequence[int | None], targets: Batch) -> None:
+        """Follows the samples from here on. `dims` has their dimension in each output."""
+        self.tracker = RowTracker(self._rows, lambda x: isinstance(x, Tensor) and self.of(x).is_sum)
+        for leaf, dim in zip(outputs, dims, strict=True):
+            for tensor in tensors_in(leaf):
+                self.tracker.add(tensor, dim, tensor in self._reduced)
+        for tensor, batched in zip(targets.tensors, targets.batched_tensors, strict=True):
+            self.tracker.add(tensor, 0 if batched else None)
+
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-        if not (isinstance(result, Tensor) and tensors):
-            return result
-        for tensor in tensors:
-            if isinstance(tensor, nn.Parameter) and tensor.requires_grad:
+        name = name_of(func)
+        for tensor in tensors if name != "get" else ():
+            if isinstance(tensor, nn.Parameter):
                 self._on_leaf(tensor)
-        name = getattr(func, "__name__", "").partition(".")[0].strip("_")
+        result = func(*args, **kwargs)
         name = "div" if name in ("itruediv", "truediv", "true_divide", "idiv") else name
         name = name[1:] if name in ("iadd", "isub", "imul", "radd", "rsub", "rmul") else name
+        if self.tracker:
+            self.tracker.follow(name, func, args, kwargs, result)
+        if not (isinstance(result, Tensor) and tensors):
+            return result
         if all(isinstance(x, nn.Parameter) or x in self._without_samples for x in tensors):
             self._without_samples[result] = True
         elif tensors[0] in self._constants and (
@@ -87,30 +113,20 @@ class LossWatcher(TorchFunctionMode):
             self._reduced[result] = self._arithmetic(name, args)
         elif result.dim() == 0 and any(x.dim() for x in tensors):
             self._reduced[result] = self._reduction(name, func, args, kwargs, tensors)
-        elif self._pools(name, args, kwargs, tensors):
-            self._pooled[result] = True
+        elif any(x in self._selected for x in tensors) or (
+            name in _SELECTIONS and any(x.dtype == torch.bool for x in tensors_in(args[1:]))
+        ):
+            self._selected[result] = True
         return result
-
-    def _pools(self, name: str, args: Sequence[Any], kwargs: Any, tensors: list[Tensor]) -> bool:
-        second = args[1] if len(args) > 1 else kwargs.get("dim")
-        numbers = second if isinstance(second, (tuple, list)) else [second]
-        numbers = [number for number in numbers if isinstance(number, (int, float))]
-        return (
-            any(x in self._pooled or x in self._reduced for x in tensors)
-            or (name == "mean" and 0 in numbers)
-            or (name == "div" and self._rows in numbers and self._rows > 2)
-        )
 
     def _reduction(
         self, name: str, func: Any, args: Sequence[Any], kwargs: Any, tensors: list[Tensor]
     ) -> Reduced:
         for tensor in tensors:
             self._sizes |= {tensor.numel(), *tensor.shape[:1]}
-        given = _arguments(func, args, kwargs)
+        given = arguments_of(func, args, kwargs)
         reduction = _REDUCTIONS.get(given.get("reduction"), given.get("reduction"))  # type: ignore[arg-type]
         if name == "sum" or reduction == "sum":
-            if name == "sum" and tensors[0] in self._pooled:
-                return Reduced(doubt="sums values that depend on the size of the batch")
             return Reduced(is_sum=True)
         if name in _BY_CLASS and not given["target"].is_floating_point():
             target, weights = given["target"], given["weight"]
@@ -118,8 +134,9 @@ class LossWatcher(TorchFunctionMode):
             count = len(kept) if weights is None else weights[kept.long()].sum().item()
             return Reduced(count=count, uneven=count != target.numel())
         if name == "mean" or reduction:
-            size = tensors[0].numel()  # after a mask, it is no multiple of the rows
-            return Reduced(count=size, uneven=bool(size % self._rows) or not size)
+            size = tensors[0].numel()
+            uneven = tensors[0] in self._selected or bool(size % self._rows) or not size
+            return Reduced(count=size, uneven=uneven)
         return Reduced(doubt=f"ends in {name}, which is no mean over samples")
 
     def _arithmetic(self, name: str, args: Sequence[Any]) -> Reduced:
@@ -175,21 +192,5 @@ def _added(first: Reduced, second: Reduced) -> Reduced:
     if first.count == second.count or second.doubt:
         return replace(second, uneven=first.uneven or second.uneven)
     if first.uneven or second.uneven:
-        return Reduced(doubt="adds means over different numbers of items")
+        return Reduced(doubt=UNEVEN)
     return Reduced()
-
-
-@functools.cache
-def _parameters(func: Any) -> dict[str, Any]:
-    """The names of a torch function's parameters, with their defaults."""
-    if schema := getattr(func, "_schema", None):
-        return {argument.name: argument.default_value for argument in schema.arguments}
-    try:
-        return {name: p.default for name, p in inspect.signature(func).parameters.items()}
-    except (TypeError, ValueError):
-        return {}
-
-
-def _arguments(func: Any, args: Sequence[Any], kwargs: Any) -> dict[str, Any]:
-    defaults = _parameters(func)
-    return {**defaults, **dict(zip(defaults, args, strict=False)), **kwargs}

@@ -9,21 +9,32 @@ from torch import Tensor
 from loftnn.comm.call import Call
 from loftnn.graph.capture import ModelOutline
 from loftnn.graph.inputs import is_plain
+from loftnn.graph.samples import concatenated, is_sequence, rows_of
+from loftnn.graph.sizes import ACROSS_ROWS
 from loftnn.planning.pieces import Pieces, Sources, overlaps
-from loftnn.trees import flatten, map_tensors
+from loftnn.serialization import from_json, to_json
+from loftnn.trees import Structure, flatten, map_tensors
 
 Outputs = Sequence[tuple[range, Any]]
+# For each output of a piece, how much it counts in their mean. None makes that a sum.
+Weights = Sequence[float | None]
 
 
 def join(outputs: Outputs, outline: ModelOutline) -> Any:
     """Joins them in row order. A tensor without rows, such as a loss, is averaged over them."""
     ordered = sorted(outputs, key=lambda output: output[0].start)
-    counts = [len(rows) for rows, _ in ordered]
-    leaves, structures = zip(*(flatten(nest) for _, nest in ordered), strict=True)
-    dims = _row_dims(ordered[0][1], outline)
-    return structures[0].build(
-        _joined(parts, dim, counts) for dim, *parts in zip(dims, *leaves, strict=True)
-    )
+    structure, dims = form_of(ordered[0][1], outline)
+    parts = [structure.leaves_of(nest) or [] for _, nest in ordered]
+    weights = [[len(rows)] * len(dims) for rows, _ in ordered]
+    return structure.build(join_leaves(parts, dims, weights))
+
+
+def join_leaves(
+    parts: Sequence[Sequence[Any]], dims: Sequence[int | None], weights: Sequence[Weights]
+) -> list[Any]:
+    """Each output of the whole batch, or None for one that the pieces' do not make up."""
+    columns = zip(zip(*parts, strict=True), dims, zip(*weights, strict=True), strict=True)
+    return [_joined(*column) for column in columns]
 
 
 def with_scalars_scaled(
@@ -39,25 +50,61 @@ def with_scalars_scaled(
     return map_tensors(scaled, nest)
 
 
-def _row_dims(nest: Any, outline: ModelOutline) -> Sequence[int | None]:
-    leaves, structure = flatten(nest)
-    if structure == outline.output_structure:
-        return outline.output_row_dims
-    # The data chose another branch than the trial.
-    return [0 if isinstance(leaf, Tensor) and leaf.dim() else None for leaf in leaves]
+def form_of(nest: Any, outline: ModelOutline) -> tuple[Structure, Sequence[int | None]]:
+    """The structure of a piece's outputs, and the dimension of samples of each leaf."""
+    if outline.output_structure.leaves_of(nest) is not None:
+        return outline.output_structure, outline.output_row_dims
+    leaves, structure = flatten(nest)  # the data chose another branch than the trial
+    return structure, [0 if isinstance(x, Tensor) and x.dim() else None for x in leaves]
 
 
-def _joined(parts: list[Any], dim: int | None, counts: list[int]) -> Any:
+def part_of(leaves: Sequence[Any], dims: Sequence[int | None], rows: range, wanted: range) -> Any:
+    """The outputs for some of a piece's `rows`. What could not travel becomes None."""
+    values = []
+    for leaf, dim in zip(leaves, dims, strict=True):
+        if not (isinstance(leaf, Tensor) or is_plain(leaf) or is_sequence(leaf)):
+            leaf = None
+        elif dim not in (None, ACROSS_ROWS) and wanted != rows and not is_plain(leaf):
+            each = (leaf.shape[dim] if isinstance(leaf, Tensor) else len(leaf)) // len(rows)
+            first = (wanted.start - rows.start) * each
+            leaf = rows_of(leaf, range(first, first + len(wanted) * each), dim or 0)
+        values.append(leaf)
+    return values
+
+
+def _joined(parts: Sequence[Any], dim: int | None, weights: Weights) -> Any:
     first = parts[0]
-    if not isinstance(first, Tensor):
+    if is_sequence(first):
+        return concatenated(parts)
+    if not all(isinstance(part, Tensor) for part in parts):
         return first if is_plain(first) else None
-    if dim is not None:
-        return torch.cat(parts, dim)
-    if first.dim() and any(part.shape != first.shape for part in parts):
-        return torch.cat(parts)
-    if not first.is_floating_point() or all(torch.equal(part, first) for part in parts):
-        return first
-    return sum(part * (count / sum(counts)) for part, count in zip(parts, counts, strict=True))
+    if dim is None and all(part.shape == first.shape for part in parts):
+        if weights[0] is None:
+            return sum(parts)
+        if not first.is_floating_point() or (
+            not first.requires_grad and all(torch.equal(part, first) for part in parts)
+        ):
+            return first
+        total = sum(filter(None, weights))
+        return sum(
+            (x * (w / total) for x, w in zip(parts, weights, strict=True) if w),
+            0 if total else first,
+        )
+    dim = dim or 0
+    others = {(part.dim() > dim, part.shape[:dim], part.shape[dim + 1 :]) for part in parts}
+    if dim == ACROSS_ROWS or len(others) > 1 or not first.dim():
+        return first if len(parts) == 1 else None
+    return torch.cat(list(parts), dim)
+
+
+def send_nest(call: Call, peer: int, tag: str, nest: Any) -> None:
+    tensors: list[Tensor] = []
+    call.send(peer, tag, [to_json(nest, "A batch or its output", tensors), *tensors])
+
+
+def receive_nest(call: Call, peer: int, tag: str) -> Any:
+    nest, *tensors = call.receive(peer, tag)
+    return from_json(nest, tensors)
 
 
 def deliver(
@@ -74,19 +121,14 @@ def deliver(
     kept = {}
     for _, receiver, wanted in (route for route in routes if route[0] == call.rank):
         rows, nest = next(output for output in own if wanted.start in output[0])
-        leaves = flatten(nest)[0]
-        values: list[Any] = [x if isinstance(x, Tensor) or is_plain(x) else None for x in leaves]
-        for place, dim in enumerate(_row_dims(nest, outline)):
-            if dim is not None and wanted != rows and values[place] is not None:
-                each = values[place].shape[dim] // len(rows)
-                first = (wanted.start - rows.start) * each
-                values[place] = values[place].narrow(dim, first, len(wanted) * each)
+        structure, dims = form_of(nest, outline)
+        values = part_of(structure.leaves_of(nest) or [], dims, rows, wanted)
         if receiver != call.rank:
-            call.send(receiver, f"outputs from row {wanted.start}", values)
+            send_nest(call, receiver, f"outputs from row {wanted.start}", values)
         else:
-            kept[wanted] = nest if wanted == rows else outline.output_structure.build(values)
+            kept[wanted] = nest if wanted == rows else structure.build(values)
     for sender, receiver, rows in routes:
         if receiver == call.rank != sender:
-            values = call.receive(sender, f"outputs from row {rows.start}")
+            values = receive_nest(call, sender, f"outputs from row {rows.start}")
             kept[rows] = outline.output_structure.build(values)
     return list(kept.items())

@@ -2,8 +2,8 @@
 
 import bisect
 import functools
-import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -14,6 +14,7 @@ from loftnn.graph.capture import Capture, ModelOutline
 from loftnn.graph.graph import Graph
 from loftnn.graph.inputs import Batch
 from loftnn.graph.linears import find_linears
+from loftnn.graph.nodes import Node
 from loftnn.graph.partition import (
     Partition,
     StageCode,
@@ -56,6 +57,14 @@ class Program:
     @functools.cached_property
     def wiring(self) -> Wiring:
         return Wiring(tuple(self.partition.crossings if self.partition else ()), tuple(self.ties))
+
+    @functools.cached_property
+    def scalars_sent(self) -> dict[int, list[Node]]:
+        """For each stage, the single numbers that it hands on, such as a term of the loss."""
+        found = defaultdict[int, list[Node]](list)
+        for (stage, _), nodes in self.partition.crossings.items() if self.partition else ():
+            found[stage] += [node for node in nodes if node.shape == ()]
+        return found
 
     @functools.cached_property
     def parameters(self) -> set[Tensor]:
@@ -156,13 +165,6 @@ class Programs:
             raise PlanError(
                 f"In this mode a stage that does not own {min(written)!r} writes to it. Put "
                 "the model in the mode that it trains in before you give it to LoftNN."
-            )
-        if graph.mixes_rows_at is not None:
-            warnings.warn(
-                f"The model mixes the samples of a batch after layer {graph.mixes_rows_at} "
-                f"({graph.layer_name(graph.mixes_rows_at)}). Like BatchNorm, that code sees "
-                "one piece of the batch at a time.",
-                stacklevel=2,
             )
         code = {stage: self._code(partition, stage) for stage in self.stages}
         ties = find_ties(self.owners, partition.state_used, homes_of(self.plan))

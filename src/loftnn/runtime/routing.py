@@ -13,6 +13,7 @@ from loftnn.graph.flow import TransferMode
 from loftnn.graph.graph import Graph
 from loftnn.graph.nodes import Node
 from loftnn.graph.sizes import ROWS
+from loftnn.runtime.loss_reduction import Reduced
 
 Peer = tuple[int, int]  # a rank, and one of its stages
 
@@ -28,6 +29,8 @@ class Piece:
 
     rows: range
     produced: dict[Node, Any] = field(default_factory=dict)
+    reductions: dict[Node, Reduced] = field(default_factory=dict)  # of the scalars that cross
+    outputs: Any = None  # while they wait for the gradient of a gathered loss
     roots: list[Tensor] = field(default_factory=list)
     root_gradients: list[Tensor] = field(default_factory=list)
     sent: dict[Peer, list[Tensor]] = field(default_factory=dict)

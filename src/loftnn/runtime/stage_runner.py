@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import torch
@@ -15,22 +15,26 @@ from loftnn.comm.codecs import MASK_MAGNITUDE, decode, encode
 from loftnn.comm.reducer import Replicas
 from loftnn.errors import InputError
 from loftnn.graph import randomness
+from loftnn.graph.capture import ModelOutline
 from loftnn.graph.deferred import add_in_place
-from loftnn.plan import codec_between
-from loftnn.planning.pieces import Pieces
-from loftnn.planning.schedule import WAITS_FOR, Agenda, Instruction, Op
+from loftnn.graph.inputs import Batch
+from loftnn.plan import codec_between, replicas_of
+from loftnn.planning.pieces import Pieces, Sources
+from loftnn.planning.schedule import WAITS_FOR, Agenda, Instruction, Op, all_in_flight, halves
 from loftnn.runtime.feeding import Feed
+from loftnn.runtime.gathered_loss import GatheredLoss
 from loftnn.runtime.gradients import Gradients
 from loftnn.runtime.loss import Objective, PieceLoss
-from loftnn.runtime.loss_reduction import LossWatcher
-from loftnn.runtime.outputs import with_scalars_scaled
+from loftnn.runtime.loss_reduction import LossWatcher, Reduced
+from loftnn.runtime.loss_rows import Doubt
+from loftnn.runtime.outputs import form_of, with_scalars_scaled
 from loftnn.runtime.programs import Program
 from loftnn.runtime.routing import Peer, Piece
 from loftnn.runtime.shards import Shards
 from loftnn.runtime.tied_weights import TIED_OPS, TiedWeights
 from loftnn.runtime.trace import recorded
 from loftnn.runtime.transaction import Transaction
-from loftnn.runtime.work import Work
+from loftnn.runtime.work import Purpose, Work
 from loftnn.trees import map_tensors, tensors_in
 
 _BACKWARD_PASSES = (Op.BACKWARD, Op.BACKWARD_INPUTS, Op.BACKWARD_WEIGHTS)
@@ -62,9 +66,12 @@ class SplitBatch:
 
     work: Work
     program: Program
+    sources: Sources
     pieces: Pieces
     feeds: Sequence[Feed]  # of the inputs, and of the targets if there are any
-    loss_inside: bool  # whether the model may compute the loss itself
+    outline: ModelOutline | None  # if the pieces' losses must be weighed
+    gathered: GatheredLoss | None  # if the loss is computed once instead
+    forgives: Callable[[Doubt], bool]  # whether a piece may go on after its loss has raised
 
 
 class StageRunner:
@@ -76,9 +83,10 @@ class StageRunner:
         self._call, self._stages, self._batch, self._transaction = call, stages, batch, transaction
         self.work, self._program, self._plan = batch.work, batch.program, batch.program.plan
         self._pieces = defaultdict[int, dict[int, Piece]](dict)  # by stage and microbatch
-        self._shards = None
+        # Only training is lossy, so that an evaluation tells how good the model itself is.
+        self._is_lossy, self._shards = self.work.purpose is Purpose.TRAINING, None
         if self._program.sharded:
-            self._shards = Shards(call, self._program, stages.numbers[0], self.work.backward)
+            self._shards = Shards(call, self._program, stages.numbers[0], self._is_lossy)
         self.losses: list[PieceLoss] = []
         self.outputs: list[tuple[range, Any]] = []
         self.microbatch_seconds = 0.0  # of computing, on average
@@ -92,6 +100,30 @@ class StageRunner:
         self._gradients = Gradients(
             self._call, self._program, self._transaction.trainable, replicas
         )
+        gathered = self._batch.gathered
+        if not gathered or gathered.is_computed or self.work.dry:
+            self._follow(instructions)
+        elif self.work.backward and (self.work.step_batches[1:] or not all_in_flight(self._plan)):
+            self._compute_gathered(gathered)  # from what the dry passes have left
+            self._follow(instructions)
+        else:
+            forward, backward = halves(instructions)
+            self._follow(forward)
+            self._compute_gathered(gathered)
+            self._follow(backward)
+        self._gradients.join()
+
+    def _compute_gathered(self, gathered: GatheredLoss) -> None:
+        ranks, work = replicas_of(self._plan)[-1], self.work
+        if self._call.rank in ranks:
+            loss = gathered.compute(self._call, ranks, work.backward, self._include_parameter)
+            if loss is not None:
+                self.losses.append(PieceLoss(loss, None, 1.0))
+            if loss is not None and work.select:
+                self.outputs.append((range(work.rows), work.select(gathered.joined)))
+            gathered.joined = None
+
+    def _follow(self, instructions: Sequence[Instruction]) -> None:
         agenda, recorder = Agenda(instructions), self._call.connections.recorder
         while choices := agenda.choices():
             self._call.check()
@@ -103,7 +135,6 @@ class StageRunner:
                     agenda.remove(instruction)
                 else:
                     self._call.wait_for_any([(choice.peer, choice.tag) for choice in choices])
-        self._gradients.join()
 
     def _is_ready(self, instruction: Instruction) -> bool:
         return not self._expects(instruction) or self._call.has_arrived(
@@ -133,11 +164,12 @@ class StageRunner:
     def _receive(self, instruction: Instruction) -> None:
         partition = self._program.partition
         assert partition is not None
-        message = decode(self._call.receive(instruction.peer, instruction.tag))
+        reductions, *message = decode(self._call.receive(instruction.peer, instruction.tag))
         nodes = partition.crossings[instruction.peer_stage, instruction.stage]
         self._piece(instruction).incoming(
             partition.graph, nodes, _peer(instruction), instruction.rows, message
         )
+        self._piece(instruction).reductions.update({nodes[n]: Reduced(*r) for n, *r in reductions})
 
     def _forward(self, instruction: Instruction) -> None:
         microbatch, stage = instruction.microbatch, instruction.stage
@@ -150,8 +182,13 @@ class StageRunner:
         seed = randomness.seed_from(self.work.seed, microbatch, self._call.rank, *later)
         randomness.reseed(seed, self._call.device)
         watcher = LossWatcher(len(piece.rows), self.work.rows, self._include_parameter)
-        if watched := self._batch.loss_inside and is_last:
+        # The model may compute the loss itself, or a term of it.
+        outline, scalars = self._batch.outline, self._program.scalars_sent.get(stage, ())
+        if watched := outline and (scalars or (is_last and outline.has_scalars)):
             watcher.add_constants(inputs)
+        received = piece.assemble(partition.graph) if partition else {}
+        for node, reduced in piece.reductions.items():
+            watcher.assume(received[node], reduced)
         with self._computing(), watcher if watched else contextlib.nullcontext():
             if partition is None:
                 outputs = inputs.call_model(self._program.state.given)
@@ -161,10 +198,12 @@ class StageRunner:
                 swap = self._gradients.deferred[stage].swap if defers else add_in_place
                 piece.produced, computed = code(
                     inputs.tensors,
-                    piece.assemble(partition.graph),
+                    received,
                     self._shards.around(swap) if self._shards else swap,
                 )
                 if not is_last:
+                    found = {node: watcher.of(piece.produced[node]) for node in scalars}
+                    piece.reductions = {n: r for n, r in found.items() if r != Reduced()}
                     return
                 outputs = partition.graph.build_output(computed)
         with self._computing():
@@ -174,12 +213,15 @@ class StageRunner:
         work, piece = self.work, self._piece(instruction)
         if self._plan.channels_last:  # the caller's code may count on the usual layout
             outputs = map_tensors(lambda x: x.contiguous() if x.dim() == 4 else x, outputs)
-        loss = None
-        if work.batch.targets is not None:
-            targets = self._batch.feeds[1].piece(instruction)
-            loss = self._stages.objective.of_piece(outputs, targets, work, watcher)
-            self.losses.append(PieceLoss(loss.value.detach(), loss.weight, loss.expected_weight))
-        if work.keep_outputs or work.delivers:
+        loss, batch = None, self._batch
+        if batch.gathered:
+            targets = batch.feeds[1].piece(instruction, None if batch.sources else ())
+            owners = batch.sources[instruction.microbatch] if batch.sources else {}
+            batch.gathered.add(work.place, piece.rows, outputs, watcher, targets, owners)
+            piece.outputs = outputs if work.backward else None
+        elif work.batch.targets is not None:
+            loss = self._loss_of(outputs, batch.feeds[1].piece(instruction), watcher)
+        if work.keep_outputs or (work.delivers and not batch.gathered):
             kept = work.select(outputs) if work.select else outputs
             if work.select and loss:  # scalars are joined by rows, and should count as losses do
                 kept = with_scalars_scaled(
@@ -202,13 +244,27 @@ class StageRunner:
                 "differentiable, or evaluate instead of training."
             )
 
+    def _loss_of(self, outputs: Any, targets: Batch, watcher: LossWatcher) -> PieceLoss:
+        if outline := self._batch.outline:
+            structure, dims = form_of(outputs, outline)
+            is_one_row = self.work.batch.inputs.rows == 1  # its outline has no dimensions
+            leaves = structure.leaves_of(outputs) or []
+            watcher.track(leaves, [0] * len(dims) if is_one_row else dims, targets)
+        loss = self._stages.objective.of_piece(outputs, targets, self.work, watcher)
+        if loss.error and not (loss.doubt and self._batch.forgives(loss.doubt)):
+            raise loss.error
+        self.losses.append(replace(loss, value=loss.value.detach()))
+        return loss
+
     def _include_parameter(self, parameter: Tensor) -> None:
         """Adds a parameter that the loss uses to the transaction, if it is not the model's."""
-        if self.work.backward and parameter not in self._program.parameters:
+        is_own = parameter.requires_grad and not parameter.is_meta
+        if self.work.backward and is_own and parameter not in self._program.parameters:
             if len(self._stages.replicas.ranks) > 1:
                 raise InputError(
                     "loss_fn has trainable parameters of its own, which the replicas of the last "
-                    "stage would not keep equal. Move them into the model."
+                    "stage would not keep equal. Move them into the model; examples/gan.py "
+                    "shows that for two networks."
                 )
             self._transaction.include(parameter)
 
@@ -221,9 +277,12 @@ class StageRunner:
         message = self._piece(instruction).outgoing(
             partition.graph, nodes, _peer(instruction), rows, first
         )
-        # Only training is lossy, so that an evaluation tells how good the model itself is.
-        codec = codec_between(self._plan, self._call.rank, peer) if self.work.backward else None
-        self._call.send(peer, instruction.tag, encode(message, codec, MASK_MAGNITUDE))
+        codec = codec_between(self._plan, self._call.rank, peer) if self._is_lossy else None
+        known = self._piece(instruction).reductions
+        reductions = [[n, *astuple(known[node])] for n, node in enumerate(nodes) if node in known]
+        self._call.send(
+            peer, instruction.tag, encode([reductions, *message], codec, MASK_MAGNITUDE)
+        )
 
     def _receive_gradient(self, instruction: Instruction) -> None:
         if self._expects(instruction):
@@ -231,9 +290,17 @@ class StageRunner:
             self._piece(instruction).add_gradients(_peer(instruction), gradients)
 
     def _backward(self, instruction: Instruction) -> None:
-        is_last = instruction is self._last_backward[instruction.stage]
+        is_last, piece = (
+            instruction is self._last_backward[instruction.stage],
+            self._piece(instruction),
+        )
+        if (gathered := self._batch.gathered) and piece.outputs is not None:
+            for root, gradient in gathered.roots(self.work.place, piece.rows, piece.outputs):
+                piece.roots.append(root)
+                piece.root_gradients.append(gradient)
+            piece.outputs = None
         with self._computing(), self._gradients.backward(instruction.stage, is_last):
-            self._piece(instruction).backward()
+            piece.backward()
 
     def _backward_weights(self, instruction: Instruction) -> None:
         with self._computing(), torch.autocast(self._call.device.type, enabled=False):

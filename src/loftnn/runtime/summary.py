@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,7 +36,11 @@ class Summary(NamedTuple):
     squared_norm: float = 0.0
     busy_seconds: float = 0.0  # for each microbatch, in all its stages
     delivery_seconds: Sequence[tuple[int, float]] = ()  # to each rank that it has sent to
-    trainable: int | None = None  # this and the next two are digests
+    doubts: Sequence[Sequence[Any]] = ()  # each a `Doubt` about the loss of a piece
+    signatures: Sequence[int] = ()  # of how the pieces' losses were computed
+    has_hooks: bool = False  # on parameters
+    trainable: int | None = None  # this and the rest are digests
+    optimizer: int | None = None
     loaded: str | None = None
     written: str = ""
 
@@ -52,8 +56,13 @@ class Result(NamedTuple):
     losses: list[Sequence[Any]]  # of all pieces of the step so far
 
 
-def exchange(call: Call, own: Summary, plan: Plan) -> list[Summary]:
-    """Every rank calls this, and gets the summaries of all. Raises if replicas disagree."""
+def exchange(
+    call: Call, own: Summary, plan: Plan, optimizer: Mapping[str, str] | None
+) -> list[Summary]:
+    """Every rank calls this, and gets the summaries of all. Raises if replicas disagree.
+
+    `optimizer` is the description that this rank's summary has the digest of.
+    """
     summaries = [Summary(*found) for found in call.exchange(own)]
     for stage in plan.stages:
         for field, meaning, remedy in _SAME_ON_REPLICAS:
@@ -62,14 +71,26 @@ def exchange(call: Call, own: Summary, plan: Plan) -> list[Summary]:
                     f"{format_ranks(stage.ranks).capitalize()} hold one stage, but differ in "
                     f"the {meaning}. {remedy}"
                 )
+        if len({summaries[rank].optimizer for rank in row_shares(stage)}) > 1:
+            found = call.exchange(optimizer or {})
+            for (low, high), topic in itertools.product(
+                itertools.pairwise(sorted(row_shares(stage))),
+                dict.fromkeys(itertools.chain(*found)),
+            ):
+                first, second = (found[rank].get(topic, "none") for rank in (low, high))
+                if found[low] and found[high] and first != second:
+                    raise InputError(
+                        f"Ranks {low} and {high} hold one stage, but differ in {topic}: {first} on "
+                        f"rank {low}, {second} on rank {high}. Pass the same on every rank."
+                    )
     return summaries
 
 
-def gradient_norm(summaries: Sequence[Summary], plan: Plan) -> float:
+def gradient_norm(squared_norms: Sequence[float], plan: Plan) -> float:
     """The norm over all stages. Replicas count once, and each shard counts."""
     homes = (plan.stages[home] for home in dict.fromkeys(homes_of(plan)))
     counted = (stage.ranks if stage.shard else stage.ranks[:1] for stage in homes)
-    return math.sqrt(sum(summaries[rank].squared_norm for ranks in counted for rank in ranks))
+    return math.sqrt(sum(squared_norms[rank] for ranks in counted for rank in ranks))
 
 
 def fitting_in_flight(summaries: Sequence[Summary], plan: Plan) -> tuple[int, ...] | None:

@@ -1,11 +1,12 @@
 """Keeping a step's effects apart until it commits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from loftnn.graph.state import ModelState
+from loftnn.graph.state import GRADIENT_HOOKS, ModelState
 
 
 class BufferWatch:
@@ -33,10 +34,18 @@ class Transaction:
     For a batch with `backward` it sets the earlier gradients of the `owned` tensors aside, so
     that `.grad` holds this batch's alone until `commit`. One that `continues` a step takes them
     for its own.
+
+    The script's hooks on those parameters, and on the `borrowed` ones, see no piece's gradient.
+    `commit` runs them on the whole batch's.
     """
 
     def __init__(
-        self, state: ModelState, owned: Sequence[str], backward: bool, continues: bool
+        self,
+        state: ModelState,
+        owned: Sequence[str],
+        backward: bool,
+        continues: bool,
+        borrowed: Collection[str] = (),
     ) -> None:
         self._continues, parameters = continues, state.local_parameters(owned)
         # In the order in which backward reaches them.
@@ -46,11 +55,18 @@ class Transaction:
         self._earlier: dict[Tensor, Tensor | None] = {}
         for parameter in parameters.values() if backward else ():
             self.include(parameter)
+        used = [*parameters.values(), *map(state.__getitem__, borrowed)] if backward else []
+        tables = (getattr(parameter, kind) for parameter in used for kind in GRADIENT_HOOKS)
+        self._hooks = [(table, dict(table)) for table in tables if table]
+        self.has_hooks = bool(self._hooks)
 
     def __enter__(self) -> None:
-        pass
+        for table, _ in self._hooks:
+            table.clear()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        for table, hooks in self._hooks:
+            table.update(hooks)
         if kind is not None:
             self.buffers.restore()
             for parameter, earlier in self._earlier.items():
@@ -67,13 +83,20 @@ class Transaction:
         return [p for p, version in self._versions.items() if p._version != version]
 
     @torch.no_grad()
-    def commit(self, factor: float) -> None:
+    def commit(self, factor: float, run_hooks: bool) -> None:
         """Scales this batch's gradients by `factor`, and adds them to the earlier ones."""
         for parameter, earlier in self._earlier.items():
             new = parameter.grad
             if new is not None and factor != 1.0:
                 new.mul_(factor)
+            is_hooked = run_hooks and self.has_hooks and new is not None
+            hooks: Any = parameter._backward_hooks or {}
+            for hook in [*hooks.values()] * is_hooked:
+                if (changed := hook(new)) is not None:
+                    new = parameter.grad = changed
             if new is None:
                 parameter.grad = earlier
             elif earlier is not None:
                 parameter.grad = new.add_(earlier) if earlier.is_sparse else earlier.add_(new)
+            for hook in [*(parameter._post_accumulate_grad_hooks or {}).values()] * is_hooked:
+                hook(parameter)

@@ -1,5 +1,6 @@
 """What the executor is given: a model with an example batch, and then one batch after another."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -34,13 +35,22 @@ class Workload:
     def graph(self) -> Graph:
         return self.captures.for_batch(self.example).graph
 
+    def as_one_row(self) -> "Workload":
+        """The workload of a model that takes its batch only whole."""
+        whole = copy.copy(self)
+        whole.rows, whole.local_rows = 1, dict.fromkeys(self.local_rows, 1)
+        whole.example = self.example.resized(self.rows, torch.device("cpu")).as_one_row()
+        return whole
 
-def split_sample(sample: Any) -> tuple[Batch, Batch]:
+
+def split_sample(
+    sample: Any, captures: CaptureCache, is_list: Callable[[Any], bool] = bool
+) -> tuple[Batch, Batch]:
     """The inputs and the targets of a script's `sample`."""
     if not isinstance(sample, (tuple, list)) or len(sample) != 2:
         raise InputError("sample must be one batch as a pair: (inputs, targets).")
-    inputs = Batch.of_inputs(sample[0])
-    return inputs, Batch.of_targets(sample[1], inputs.rows)
+    inputs = captures.read(sample[0], sample[1], is_list)
+    return inputs, Batch.of_targets(sample[1], inputs)
 
 
 @dataclass(frozen=True)
@@ -96,7 +106,14 @@ class Work:
     status_sources: Sequence[StatusSource] = ()  # asked as late as possible, for the commit
     select: Callable[[Any], Any] | None = None  # trims a piece's outputs, and has them delivered
     step_batches: Sequence[GlobalBatch] = ()  # with this one
+    optimizer: Mapping[str, str] | None = None  # a description, which the replicas compare
+    dry: bool = False  # it only leaves its outputs for a gathered loss, and changes no buffer
     earlier_losses: Sequence[Sequence[Any]] = ()  # of the pieces of those before it
+
+    @property
+    def place(self) -> int:
+        """Of this batch among those of its step."""
+        return next((n for n, batch in enumerate(self.step_batches) if batch is self.batch), 0)
 
     @property
     def is_first(self) -> bool:
@@ -126,4 +143,4 @@ class Work:
 
     @property
     def backward(self) -> bool:
-        return self.purpose is Purpose.TRAINING
+        return self.purpose is Purpose.TRAINING and not self.dry

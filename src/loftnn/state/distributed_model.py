@@ -20,6 +20,7 @@ from loftnn.graph.state import ModelState
 from loftnn.progress_bar import progress
 from loftnn.runtime.clipping import squared_norm
 from loftnn.runtime.ownership import Holders, Rows, whole_on
+from loftnn.state.absent import mark_absent
 from loftnn.state.transfer import fetch
 from loftnn.state.weights import Weights, WeightsLike
 
@@ -37,6 +38,7 @@ class DistributedModel:
         self.job, self.state = job, state
         # A digest of state that the script loaded, until the replicas have compared theirs.
         self.loaded: str | None = None
+        self.has_followers = False  # whether some ranks do not run the script
         self._warning: Any = None
         for module in state.modules.values():
             # transformers picks kernels in `train` and `eval` for the device of the first
@@ -120,6 +122,8 @@ class DistributedModel:
             needed = name in keep or (name in self.owned and name not in slices)
             if not (needed or state[name].is_meta):
                 state.replace(name, torch.empty_like(state[name], device="meta"))
+            if not needed:
+                mark_absent(state[name], name, self.has_followers)
         for name in (name for name in (*self.owned, *state.buffers) if name not in slices):
             state.materialise(name, device)
             if name in arrived:

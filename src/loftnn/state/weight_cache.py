@@ -11,8 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from loftnn.errors import InputError
-from loftnn.files import atomic_write, write_text
-from loftnn.measure.cache import cache_folder
+from loftnn.files import atomic_write, cache_folder, write_text
 from loftnn.net.packing import digest
 
 FORMAT_VERSION = 1
