@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 # What LoftNN says under the pipeline and under the replicas, where it is not exact.
 NO_CUT, MIXES, COUNTS = "cannot be cut", "mixes the samples", "no mean or sum|different numbers"
 TOLD = {
-    "Mixtral with its balance loss": (NO_CUT, COUNTS),
+    "Mixtral with its balance loss": (COUNTS, COUNTS),
     "BERT with two pretraining losses": (COUNTS, COUNTS),
     "DeBERTa-v2": (r"cannot be cut.*modeling_deberta_v2.py:\d+", EXACT),
     "CLIP with its own loss": (f"CLIPModel {MIXES}",) * 2,
@@ -47,9 +47,9 @@ def test_a_model_of_the_zoo_is_exact_or_told_of(name):
     @on_ranks(2)
     def results(rank):
         steady, task = functools.partial(zoo.build, name, steady=True), zoo.build(name)
-        slow = functools.partial(torch.optim.SGD, lr=1e-3)
+        slow = functools.partial(torch.optim.SGD, lr=0.1)
         plans = [pipeline_for(task), plan_of([], [[2, 1]], 2)]
-        found = [outcome(steady, plan, 1, slow, tolerance=2e-4) for plan in plans]
+        found = [outcome(steady, plan, 1, slow, tolerance=1e-4) for plan in plans]
         warnings.simplefilter("error", loftnn.InexactWarning)
         if name not in TOLD:  # its dropout and BatchNorm raise no alarm either
             with trainer_for(task, plans[0], slow) as trainer:
@@ -58,7 +58,7 @@ def test_a_model_of_the_zoo_is_exact_or_told_of(name):
             with trainer_for(task, None, slow) as trainer:
                 assert trainer.step(task.inputs, task.targets) > 0
         else:
-            assert outcome(steady, None, 1, slow, tolerance=2e-4) == EXACT
+            assert outcome(steady, None, 1, slow, tolerance=1e-4) == EXACT
         return found
 
     for said, expected in zip(results[0], TOLD.get(name, [f"^{EXACT}$"] * 2), strict=True):

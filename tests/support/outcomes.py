@@ -1,4 +1,4 @@
-"""Training beside one process, to tell whether LoftNN is exact, tells of a difference, or neither."""
+"""Training beside one process, to see that LoftNN is exact or else tells of the difference."""
 
 import copy
 import warnings
@@ -41,14 +41,17 @@ def outcome(make, plan, steps=2, optimizer=sgd, tolerance=1e-9, **options):
     changes = {
         name: value.double() - before[name].double() for name, value in twin.state_dict().items()
     }
+    parameters = dict(twin.named_parameters())
     largest = max(change.abs().max().item() for change in changes.values() if change.numel())
     assert largest > 0
     for name, value in twin.state_dict().items():
-        slack = (
-            tolerance * (largest + 0.01 * value.double().abs().max().item()) if value.numel() else 0
-        )
+        rounding = 4 * torch.finfo(value.dtype).eps if name in parameters else tolerance
         torch.testing.assert_close(
-            state[name], value, rtol=0, atol=slack, msg=lambda text, name=name: f"{name}: {text}"
+            state[name],
+            value,
+            rtol=rounding,
+            atol=tolerance * largest,
+            msg=lambda text, name=name: f"{name}: {text}",
         )
     return EXACT
 

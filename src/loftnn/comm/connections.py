@@ -18,7 +18,7 @@ from loftnn import accelerator
 from loftnn.comm.consistency import ConsistencyCheck
 from loftnn.comm.mailbox import LEFT, Mailbox
 from loftnn.comm.recorder import Recorder
-from loftnn.errors import InputError, LoftError
+from loftnn.errors import InexactWarning, InputError, LoftError
 from loftnn.net.control import Control, Event, Peer
 from loftnn.net.identity import PeerId
 from loftnn.net.link import BACKGROUND, Link, PairStore, Stamp
@@ -120,7 +120,7 @@ class Connections:
     def broadcast_error(self, error: BaseException, call: int | None = None) -> None:
         """Makes all ranks raise: in the call with that number, or else from now on."""
         who = f"Rank {self._own.identity.global_rank}"
-        if isinstance(error, LoftError):
+        if isinstance(error, (LoftError, InexactWarning)):
             kind, text = type(error).__name__, str(error)
         elif isinstance(error, KeyboardInterrupt):
             kind, text = "PeerLostError", f"{who} was interrupted (Ctrl-C)."

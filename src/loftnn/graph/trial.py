@@ -24,7 +24,15 @@ from loftnn.graph.samples import is_handle, unwrapped
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.state import BATCH_NORMS
 from loftnn.graph.steps import Position, StepLog
-from loftnn.graph.watching import Function, has_hooks, is_layer, watch_functions, watch_modules
+from loftnn.graph.surroundings import without_collectives
+from loftnn.graph.watching import (
+    Function,
+    collects_outputs,
+    has_hooks,
+    is_layer,
+    watch_functions,
+    watch_modules,
+)
 from loftnn.trees import Structure, flatten
 
 
@@ -144,6 +152,7 @@ def run_trial(stand_ins: StandIns, batch: Batch, rows: int, brief: bool = False)
         observer.is_brief = brief
         with (
             watch_functions(observer.around_function, observer.on_new_function),
+            without_collectives(observer.on_collective),
             without_saving(),
             observer,
         ):
@@ -211,6 +220,11 @@ class _Observer(TorchFunctionMode):
 
     def on_new_function(self) -> None:
         self._mark_untraceable("it defines an autograd function while it runs")
+
+    def on_collective(self, name: str) -> None:
+        module = self._stack[-1][0].module
+        reason = f"{type(module).__name__} {self._names[module]!r} calls torch.distributed ({name})"
+        self.trial.untraceable.setdefault(self.trial.records[0].module, reason)
 
     def around_function(self, function: Function, args: Any, run: Callable[[], Any]) -> Any:
         _unobserved(self._enter)(function, args)
@@ -336,7 +350,11 @@ def _attributes(module: nn.Module) -> dict[str, list[Any]]:
     for name, value in vars(module).items():
         if type(value) is OrderedDict and not value:  # most are empty tables of hooks
             continue
-        if isinstance(value, Tensor):
+        if name == "_output_capturing_hooks_installed":
+            continue
+        if name == "_forward_hooks":
+            parts[name] = [hook for hook in value.values() if not collects_outputs(hook)]
+        elif isinstance(value, Tensor):
             parts[name] = [value, _version(value)]
         elif isinstance(value, (dict, list, set)) and name != "_buffers":
             parts[name] = list(value.values() if isinstance(value, dict) else value)

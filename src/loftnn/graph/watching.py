@@ -31,13 +31,21 @@ def is_layer(module: nn.Module) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(vars(module)[name] for name in _HOOKS)
+    """Whether it has any but those that only collect outputs, which a graph can hold."""
+    tables = (vars(module)[name] for name in _HOOKS)
+    return any(table and not all(map(collects_outputs, table.values())) for table in tables)
+
+
+def collects_outputs(hook: Any) -> bool:
+    """Whether it is one of those with which transformers gathers hidden states and the like."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
 def drop_hooks(module: nn.Module) -> None:
     """Removes a module's hooks. Call it only inside `sandbox.substituted`, which restores them."""
-    for name in _HOOKS:
-        vars(module)[name].clear()
+    for table in (vars(module)[name] for name in _HOOKS):
+        for key in [key for key, hook in table.items() if not collects_outputs(hook)]:
+            del table[key]
 
 
 def watch_modules(

@@ -201,8 +201,8 @@ def _batch_norm(plan: Plan, problem: Problem) -> Iterator[str]:
     if math.isfinite(costs.norm_values) and sizes != [problem.rows]:
         seen = " to ".join(map(str, dict.fromkeys((sizes[0], sizes[-1]))))
         yield (
-            f"BatchNorm sees {seen} of the {problem.rows} rows at a time, so its statistics are not "
-            "those of one process. To keep the batch whole, pass "
+            f"BatchNorm sees {seen} of the {problem.rows} rows at a time, so its statistics are "
+            "not those of one process. To keep the batch whole, pass "
             "PlanOptions(parallelism='none', num_microbatches=1), or 'pipeline' if the model needs "
             "more memory. BatchNorm in eval mode is exact under any plan."
         )

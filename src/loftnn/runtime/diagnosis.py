@@ -21,7 +21,7 @@ from loftnn.runtime.loss import Objective
 from loftnn.runtime.loss_rows import Doubt
 from loftnn.runtime.probe import Ending, Observation, Probe
 from loftnn.runtime.work import GlobalBatch
-from loftnn.trees import flatten
+from loftnn.trees import flatten, tensors_in
 
 # For outputs; gradients get `_GRADIENT_SLACK` times as much.
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 3e-5}
@@ -161,7 +161,7 @@ class Diagnosis:
         return Restrictions.whole_batch(self._needs_all(few), indivisible=True)
 
     def _calm_down(self) -> bool:
-        """Has the modules that draw from Python or NumPy run in eval mode. Tells if there are any."""
+        """Puts modules that draw from Python or NumPy in eval mode. Tells if there are any."""
         inputs = few_rows(self._batch, 3, self._shortened).inputs
         try:
             trial = run_trial(StandIns(self._state, self._device), inputs, inputs.rows)
@@ -171,7 +171,7 @@ class Diagnosis:
         return bool(self._calm)
 
     def _mixes_despite_randomness(self, probe: Probe) -> bool | None:
-        """If draws still differ from row to row, whether the last sample changes the others' outputs.
+        """If draws still differ between rows, whether the last one changes the others' outputs.
 
         Two batches of one shape get the same draws. None tells that the usual comparison works.
         """
@@ -264,7 +264,11 @@ class Diagnosis:
                 f"since backward adds to it or mixes samples.{suspect}"
             )
         culprit = self._first_to_differ(probe, as_replicas) or whole.read_aside
-        if culprit is not None or difference.kind == "outputs":
+        pairs = zip(*(tensors_in(run.outputs) for run in (pieces, whole)), strict=False)
+        rows_differ = any(
+            b.dim() and not _is_close(a, b, self._tolerance(probe, True)) for a, b in pairs
+        )
+        if culprit is not None or rows_differ or difference.kind == "outputs":
             return self._mixing(culprit or state.model)
         return (
             f"The loss of {self._named(state.model)} is no mean or sum over samples, so pieces of "

@@ -140,6 +140,14 @@ class Exactness:
         unsettled = self._check.open_doubts(work.batch, doubts)
         if unsettled and self._check.settle(call, work.batch, unsettled, compared):
             return True
+        # Then its numbers come from the data, and a few rows may have agreed by chance.
+        varies = _UNLIKE_PIECES in unsettled and not (
+            has_failed or self._check.objective.is_weighed
+        )
+        if varies and self._check.settle(
+            call, work.batch, [_UNLIKE_PIECES._replace(certain=True)], ()
+        ):
+            return True
         if error:
             raise error
         if has_failed:

@@ -58,7 +58,7 @@ class GatheredLoss:
         targets: Batch,
         owners: dict[int, range],
     ) -> None:
-        """Keeps a piece's outputs. With local data, `owners` has the rows that each rank brought."""
+        """Keeps a piece's outputs. With local data, `owners` has the rows of each rank."""
         if not self.is_computed:
             leaves = self._leaves(nest)
             own = list(map(unwrapped, targets.tensors)) if owners else None

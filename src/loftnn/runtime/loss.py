@@ -54,7 +54,7 @@ class Objective:
         if not (loss_weight is None or callable(loss_weight)):
             raise InputError(f"loss_weight must be a function of the targets, not {loss_weight!r}.")
         self._loss_fn, self._loss_weight = loss_fn, loss_weight
-        self.functions = loss_fn, loss_weight
+        self.functions, self.is_weighed = (loss_fn, loss_weight), loss_weight is not None
 
     def of_batch(
         self, outputs: Any, targets: Any, on_leaf: Callable[[Tensor], object] = id

@@ -39,6 +39,7 @@ _ELEMENTWISE |= {"masked_fill", "masked_select", "where", "setitem", "kl_div", "
 # These take each sample of their first argument by itself.
 _LAYERS = ("linear", "matmul", "conv1d", "conv2d", "conv3d", "embedding", "one_hot", "interpolate")
 _LAYERS += ("layer_norm", "group_norm", "avg_pool2d", "max_pool2d")  # type: ignore[assignment]
+_COUNTING = ("bincount", "unique", "histc", "searchsorted", "index_add", "scatter_add")
 _MOST_READ = 1 << 16  # values of a constant that count in a signature
 
 
@@ -155,7 +156,8 @@ class RowTracker:
                 return None if index.dtype == torch.bool and index in kinds else unknown
             if index == slice(None) or (index is ... and first.dim() > 1):
                 return None
-            return unknown if index is None else Doubt("picks samples by their place", True)
+            is_place = isinstance(index, (int, slice))
+            return Doubt("picks samples by their place", True) if is_place else unknown
         if name in ("transpose", "permute"):
             dims = flatten(args[1:])[0]
             moves = 0 in [d % first.dim() for d in dims] if name == "transpose" else dims[:1] != [0]
@@ -177,7 +179,9 @@ class RowTracker:
             is_aligned = len({x.shape[:1] for x in rowwise}) == len({x.dim() for x in rowwise}) == 1
             foreign = [x for x in given if x not in kinds and x.dim() >= max(1, first.dim())]
             return None if is_aligned and all(len(x) == 1 for x in foreign) else unknown
-        return unknown
+        is_turned = name in ("t", "get", "movedim", "swapaxes", "ctc_loss")
+        keeps = result.shape[:1] == first.shape[:1] and name not in _COUNTING
+        return unknown._replace(certain=not (keeps or is_turned))
 
 
 @functools.cache

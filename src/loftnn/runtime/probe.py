@@ -208,7 +208,7 @@ class Probe:
     def _watch_gradients(
         self, tensors: dict[str, Tensor], found: Observation, factor: float
     ) -> list[Tensor]:
-        """Has each gradient projected and freed. Small frozen weights count too, as they may thaw."""
+        """Has each gradient projected and freed. Small frozen weights count too: they may thaw."""
         names = {}
         for name in self._state.parameters:
             weight = tensors[name]
