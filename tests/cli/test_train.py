@@ -71,6 +71,13 @@ def test_vision_trains_on_an_image_folder(tmp_path):
     vision_model("resnet18", 2).load_state_dict(load_file(tmp_path / "model.safetensors"))
 
 
+@pytest.mark.parametrize(("option", "values"), [("--lr", (0.01, 0.02)), ("--seed", (1, 2))])
+def test_ranks_with_different_settings_all_say_which(option, values, tmp_path):
+    for status, output in in_ranks(2, lambda rank: [*SHORT, option, values[rank]], tmp_path):
+        said = f"differ in {option}: {values[0]} on rank 0, {values[1]} on rank 1"
+        assert status == 1 and said in " ".join(output.split()) and "Traceback" not in output
+
+
 def test_a_rank_that_cannot_start_tells_the_others(tmp_path):
     (tmp_path / "file").touch()
     results = in_ranks(2, [*SHORT, "--out", tmp_path / "file"], tmp_path)

@@ -209,3 +209,21 @@ def test_distilbert_gives_its_one_process_losses_on_three_ranks(tmp_path):
             found = run(Strategy(plan=plan_of(cuts, [[1], [1], [1]], 2)), "ours", resume)
             assert found == pytest.approx({key: expected[key] for key in found}, rel=1e-4)
             assert (1, 2, "loss") in found
+
+
+class Contrastive(InParts):
+    def training_step(self, batch, batch_idx):
+        left, right = self.body(batch[0]).chunk(2, 1)
+        loss = functional.cross_entropy(left @ right.T, torch.arange(len(left)))
+        self.log("contrast", loss)
+        return loss
+
+
+@pytest.mark.slow
+def test_a_step_whose_loss_couples_samples_is_exact(tmp_path):
+    expected = script(Contrastive, "auto", tmp_path / "plain")[0]
+
+    @on_ranks(3)
+    def _(rank):
+        strategy = Strategy(plan=plan_of([2], [[1], [1, 2]], 2))
+        assert script(Contrastive, strategy, tmp_path / "ours")[0] == pytest.approx(expected, 1e-4)

@@ -308,3 +308,29 @@ def test_ctrl_c_and_a_failing_loss_are_no_lost_ranks():
                 Call.receive = lambda *_: os.kill(os.getpid(), signal.SIGINT)
             with pytest.raises(KeyboardInterrupt if rank else loftnn.PeerLostError):
                 train(trainer, 3)
+
+
+def test_a_coupled_loss_stays_exact_across_a_kill_and_a_rejoin(tmp_path):
+    @on_ranks(3, restarting=[0])
+    def _(rank):
+        task = models.build(models.mlp, 12)
+        task.loss_fn = lambda out, y: torch.nn.functional.cross_entropy(out, y).sqrt()
+        twin, options = copy.deepcopy(task.model), loftnn.PlanOptions(num_microbatches=3)
+        with trainer_for(task, options, recovery=Recovery(2)) as trainer:
+            since_whole = 0
+            while not trainer.should_stop:
+                if (rank, trainer.steps) == (0, 3) and not (tmp_path / "killed").exists():
+                    (tmp_path / "killed").touch()
+                    die()
+                trainer.step(task.inputs, task.targets)
+                since_whole = (since_whole + 1) * (trainer.steps > 4 and len(trainer.ranks) == 3)
+                if since_whole > 2:
+                    trainer.request_stop()
+                time.sleep(0.02)
+            for _ in range(trainer.steps):
+                twin.zero_grad()
+                backward(task, twin)
+                sgd(twin.parameters()).step()
+            torch.testing.assert_close(
+                trainer.state_dict(), twin.state_dict(), rtol=1e-6, atol=1e-6
+            )

@@ -15,7 +15,7 @@ import loftnn
 for module in pkgutil.walk_packages(loftnn.__path__, "loftnn."):
     if module.name != "loftnn.__main__":
         importlib.import_module(module.name)
-for name in ("encodings.idna", "oddities", "pytest", "ranks", "reference", "unbroken"):
+for name in ("encodings.idna", "oddities", "outcomes", "pytest", "ranks", "reference", "unbroken"):
     importlib.import_module(name)
 
 # The first export imports much of torch, and a Hugging Face model imports its code when built.

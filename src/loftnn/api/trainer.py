@@ -16,7 +16,7 @@ from loftnn.api.generation import generate
 from loftnn.comm.job import Job, uncaught_error
 from loftnn.configuration import ProcessConfiguration, Recovery, Sites, checked_process
 from loftnn.engine import commands
-from loftnn.engine.engine import Engine, Settings
+from loftnn.engine.engine import Command, Engine, Settings
 from loftnn.engine.optimizer import LocalOptimizer, SchedulerFactory
 from loftnn.engine.replanner import Replanner
 from loftnn.errors import InputError, LoftError
@@ -158,19 +158,19 @@ class Trainer:
     def step(self, inputs: Any, targets: Any = None) -> float:
         """One optimizer step on the batch. Every rank gets the whole batch's loss."""
         samples, self._accumulated = (*self._accumulated, (inputs, targets)), []
-        return float(self._runner.run(commands.Step(samples)))
+        return float(self._run(commands.Step(samples)))
 
     def step_scheduler(self, metric: float | None = None) -> None:
         """Steps a scheduler whose interval is "manual". All ranks call this."""
-        self._runner.run(commands.StepScheduler(None if metric is None else float(metric)))
+        self._run(commands.StepScheduler(None if metric is None else float(metric)))
 
     def evaluate(self, inputs: Any, targets: Any = None) -> float:
         """The batch's loss in eval mode, on every rank."""
-        return float(self._runner.run(commands.Evaluate(((inputs, targets),))))
+        return float(self._run(commands.Evaluate(((inputs, targets),))))
 
     def predict(self, inputs: Any) -> Any:
         """The model's outputs in eval mode, for this rank's inputs."""
-        return self._runner.run(commands.Predict(((inputs, None),)))
+        return self._run(commands.Predict(((inputs, None),)))
 
     def generate(self, input_ids: Any, max_new_tokens: int | None = None, **options: Any) -> Any:
         """What the model's own `generate` gives, on every rank with data. All of those call this.
@@ -179,14 +179,14 @@ class Trainer:
         """
         if max_new_tokens is not None:
             options["max_new_tokens"] = max_new_tokens
-        return generate(self._engine, self._runner.run, input_ids, options)
+        return generate(self._engine, self._run, input_ids, options)
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the whole model's state on the CPU, on every rank. All ranks call this.
 
         With sites, it first calls `merge`.
         """
-        return dict(self._runner.run(commands.GatherState()))
+        return dict(self._run(commands.GatherState()))
 
     def merge(self, wait_seconds: float = 0.0) -> bool:
         """With sites: waits for those in contact to call it too, and merges with them.
@@ -197,25 +197,25 @@ class Trainer:
             raise InputError("merge() is for a Trainer with sites=. Other ranks have one model.")
         if not (isinstance(wait_seconds, (int, float)) and 0 <= wait_seconds < math.inf):
             raise InputError(f"wait_seconds is {wait_seconds!r}. Give a number of 0 or more.")
-        return bool(self._runner.run(Merge(wait_seconds)))
+        return bool(self._run(Merge(wait_seconds)))
 
     def save(self, path: PathLike, extra: Any = None) -> None:
         """Writes a checkpoint into that folder, on the lowest rank. All ranks call this.
 
         `extra` is the script's own, such as its epoch: numbers and strings in lists and dicts.
         """
-        self._runner.run(commands.Save(str(checked_path(path)), to_json(extra, "extra")))
+        self._run(commands.Save(str(checked_path(path)), to_json(extra, "extra")))
 
     def save_pretrained(self, path: PathLike) -> None:
         """Writes a folder for `from_pretrained`, on the lowest rank. All ranks call this.
 
         For a peft model it writes the adapter.
         """
-        self._runner.run(commands.SavePretrained(str(checked_path(path))))
+        self._run(commands.SavePretrained(str(checked_path(path))))
 
     def load(self, path: PathLike) -> Any:
         """Goes on from a checkpoint of any plan, and gives its `extra`. All ranks call this."""
-        extra = self._runner.run(commands.Load(str(checked_path(path))))
+        extra = self._run(commands.Load(str(checked_path(path))))
         self._accumulated = []
         return extra
 
@@ -225,10 +225,10 @@ class Trainer:
         if self._engine.tracer is not None:
             raise InputError("A trace is already under way. End its `with` block first.")
         trace = Trace([], None)
-        self._runner.run(commands.StartTrace())
+        self._run(commands.StartTrace())
         try:
             yield trace
-            vars(trace).update(vars(self._runner.run(commands.EndTrace())))
+            vars(trace).update(vars(self._run(commands.EndTrace())))
         finally:
             self._engine.tracer = None
 
@@ -259,6 +259,10 @@ class Trainer:
         if not isinstance(error, SystemExit):
             self._engine.job.abort(error)
         self._leave()
+
+    def _run(self, command: Command) -> Any:
+        self._engine.state.follow_changes()
+        return self._runner.run(command)
 
     def _exit(self) -> None:
         self.__exit__(None, uncaught_error(), None)

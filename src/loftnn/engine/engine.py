@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from loftnn import process_memory, serialization
-from loftnn.comm.consistency import CLOSING
 from loftnn.engine.applying import CheckedPlan, build_executor, check_plan, spare_bytes
 from loftnn.engine.hooks import StepHook, StopRequest
 from loftnn.engine.local_data import LocalData
@@ -108,8 +107,6 @@ class Engine:
 
     def run(self, command: Command) -> Any:
         """Every rank calls this with the same kind of command, in the same order."""
-        if command.name != CLOSING:
-            self.state.follow_changes()
         if self.local_data:
             command = command.announce(self.local_data)
         return command.run(self)

@@ -105,7 +105,7 @@ class RowTracker:
     def _constant(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             is_cheap = value.is_cpu and not value.is_sparse and 0 < value.numel() <= _MOST_READ
-            if value in self._traits or not is_cheap or value.is_complex():
+            if value in self._traits or value.requires_grad or not is_cheap or value.is_complex():
                 return None
             return f"{value.detach().double().abs().mean().item():.5g}"
         if isinstance(value, (int, float)):
@@ -125,6 +125,8 @@ class RowTracker:
         rowwise = [x for x, kind in kinds.items() if kind is _Kind.ROWS]
         if name.startswith("new_") or (name.endswith("_like") and rowwise):
             return None
+        if name == "grad":
+            return Doubt("takes a gradient")
         by_size = (
             name in ("mul", "div") and type(args[-1]) in (int, float) and args[-1] in self._sizes
         )

@@ -5,7 +5,7 @@ import hashlib
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from importlib.metadata import version
 
@@ -19,6 +19,7 @@ from loftnn.graph.capture import CaptureCache
 from loftnn.graph.eager import EagerCall
 from loftnn.graph.graph import Graph
 from loftnn.graph.nodes import map_nodes
+from loftnn.graph.randomness import seed_from
 from loftnn.planning.restrictions import Restrictions, Splits
 from loftnn.progress_bar import progress
 from loftnn.runtime.diagnosis import Diagnosis
@@ -49,8 +50,8 @@ class SplitCheck:
         self.restrictions = Restrictions()
         self.planned_for: Restrictions | None = None
         self.is_off = False  # then it finds out nothing more
-        self._attempts = Counter[Hashable]()
-        self._settled: set[Hashable] = set()
+        self._attempts = Counter[int]()
+        self._settled: set[int] = set()
         self._told: set[str] = set()
 
     def is_due(self, batch: GlobalBatch, training: bool) -> bool:
@@ -140,10 +141,14 @@ class SplitCheck:
 
     def share(self, call: Call) -> None:
         """Every rank calls this after a change of ranks, so that a new one knows what others do."""
-        for told in call.exchange(asdict(self.restrictions)):
-            self.restrictions = Restrictions(**told) | self.restrictions
-        self._attempts.clear()
-        self._settled.clear()
+        planned_for = self.planned_for and asdict(self.planned_for)
+        own = [asdict(self.restrictions), planned_for, [*self._attempts.items()], [*self._settled]]
+        found, self.restrictions = call.exchange(own), Restrictions()
+        for known, planned_for, attempts, settled in found:
+            self.restrictions |= Restrictions(**known)
+            self.planned_for = Restrictions(**planned_for) if planned_for else self.planned_for
+            self._attempts |= Counter(dict(attempts))
+            self._settled.update(settled)
 
     def warn(self, splits: Splits, *others: str | None) -> None:
         """Tells once of each reason for which those splits are not exact."""
@@ -159,11 +164,11 @@ class SplitCheck:
                 warnings.warn(message, InexactWarning, stacklevel=2)
                 self._told.add(text)
 
-    def _key(self, batch: GlobalBatch) -> Hashable:
-        return batch.inputs.batched, *self._state.train_modes()
+    def _key(self, batch: GlobalBatch) -> int:
+        return seed_from(batch.inputs.batched, bytes(self._state.train_modes()))
 
-    def _doubt_key(self, batch: GlobalBatch, doubt: Doubt) -> Hashable:
-        return batch.inputs.batched, batch.targets and batch.targets.batched, doubt
+    def _doubt_key(self, batch: GlobalBatch, doubt: Doubt) -> int:
+        return seed_from(batch.inputs.batched, batch.targets and batch.targets.batched, *doubt)
 
 
 def _examiner(batch: GlobalBatch) -> int:
