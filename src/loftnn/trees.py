@@ -71,7 +71,10 @@ def flatten(nest: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
 
 def tensors_in(nest: Any) -> list[Tensor]:
     """The leaves that are tensors, in order."""
-    return [leaf for leaf in flatten(nest)[0] if isinstance(leaf, Tensor)]
+    if isinstance(nest, Tensor):
+        return [nest]
+    items = nest if isinstance(nest, (tuple, list)) else (children_of(nest) or {}).values()
+    return [tensor for item in items for tensor in tensors_in(item)]
 
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:

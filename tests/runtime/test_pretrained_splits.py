@@ -31,13 +31,14 @@ def test_detr_with_labels_trains_as_one_process_does_and_a_split_is_told_of():
         assert "DetrForObjectDetection" in outcome(detr, plan_of([], [[2, 1]], 1), 1, slow)
 
 
-def test_the_plan_for_a_pretrained_resnet_tells_what_batch_norm_sees():
-    def resnet():
-        torch.manual_seed(0)
-        model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-        inputs = {"pixel_values": zoo.pictures(128), "labels": zoo.classes()}
-        return Task(model.train(), inputs, None, zoo.own_loss)
+def resnet():
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    inputs = {"pixel_values": zoo.pictures(128), "labels": zoo.classes()}
+    return Task(model.train(), inputs, None, zoo.own_loss)
 
+
+def test_the_plan_for_a_pretrained_resnet_tells_what_batch_norm_sees():
     options = loftnn.PlanOptions(num_microbatches=2)
     for text in on_ranks(2)(lambda rank: explanation(resnet, options)):
         assert "of the 6 rows at a time" in text and "To keep the batch whole" in text

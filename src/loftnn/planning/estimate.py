@@ -164,6 +164,8 @@ class Estimator:
         It keeps the best way from each of `starts`. With `bounds` on the total for each start, it
         keeps every way within them that no other beats in both span and total.
         """
+        if group.ranks[1:] and self._cost_model.costs.restrictions.replicas:
+            return None
         if len(starts) and starts[0] == 0 and not self._may_be_first(group):
             starts = starts[1:]
         later = [self._across_link(group, rest) for rest in rests]
@@ -252,8 +254,6 @@ class Estimator:
     def _groups(self, ranks: Ranks) -> list[Group]:
         """The shares to try on those ranks: by speed, and if it may matter, by memory or equal."""
         cost_model, limits = self._cost_model, self.limits(ranks)
-        if len(ranks) > 1 and cost_model.costs.restrictions.replicas:
-            return self.sharded(ranks)
         if own := self.local_group(ranks):
             return [own] if all(own.counts) else []
         if len(ranks) == 1:

@@ -48,6 +48,7 @@ class Diagnosis:
         self._usual = torch.float64 if torch.float64 in floats else torch.float32
         self._calm: list[nn.Module] = []
         self._shortened = True
+        self._has_looked = self._sets_attributes = False  # see `_calm_down`
         self.is_plain = False  # whether the model has passed at once, without its loss
 
     def restrictions(self, doubt: Doubt | None = None) -> Restrictions:
@@ -68,11 +69,18 @@ class Diagnosis:
             )
         pieces = probe.run(_counts(probe), ending, whole)
         difference = self._difference(whole, pieces, probe)
+        if difference and not self._has_looked and self._calm_down():
+            return self.restrictions(doubt)
         uses_outputs = difference and difference.kind == "outputs"
         if targets and not doubt and (whole.kept_by or pieces.has_odd_loss or uses_outputs):
             return self.restrictions(ANY_LOSS)
         self.is_plain = not (
-            doubt or difference or whole.buffers or whole.kept_by or pieces.has_odd_loss
+            self._calm
+            or doubt
+            or difference
+            or whole.buffers
+            or whole.kept_by
+            or pieces.has_odd_loss
         )
         found = self._side_channel(whole, doubt)
         if difference or whole.buffers or doubt:
@@ -84,13 +92,12 @@ class Diagnosis:
         self, ending: Ending, doubt: Doubt | None, differs: bool, is_aside: bool
     ) -> Restrictions:
         """Compares again, as precisely as it can, and tells the kinds of split apart."""
-        is_random = self._calm_down()
         probe, whole = self._whole(5, torch.float64, ending)
         if whole.error:
             probe, whole = self._whole(5, self._usual, ending)
         if whole.error:
             return self._explain_failure(whole, ending, doubt)
-        if is_random and (mixes := self._mixes_despite_randomness(probe)) is not None:
+        if self._calm and (mixes := self._mixes_despite_randomness(probe)) is not None:
             return (
                 Restrictions.whole_batch(self._mixing(self._state.model))
                 if mixes
@@ -100,8 +107,9 @@ class Diagnosis:
         splits = [_counts(probe), _counts(probe)[::-1], [1, rows - 1]]  # one may agree by luck
         for counts in splits if differs else splits[:1]:
             for place in range(2):
-                if place and not (causes[0] or whole.buffers):
-                    break  # nothing carries over from one piece to the next
+                if place and not (whole.buffers or self._sets_attributes):
+                    causes[1] = causes[0]  # nothing carries over from one piece to the next
+                    break
                 pieces = probe.run(counts, ending, whole, as_replicas=bool(place))
                 if difference := self._difference(whole, pieces, probe, is_last_word=True):
                     causes[place] = self._cause(difference, probe, whole, pieces, bool(place))
@@ -162,12 +170,13 @@ class Diagnosis:
 
     def _calm_down(self) -> bool:
         """Puts modules that draw from Python or NumPy in eval mode. Tells if there are any."""
-        inputs = few_rows(self._batch, 3, self._shortened).inputs
+        self._has_looked, inputs = True, few_rows(self._batch, 3, self._shortened).inputs
         try:
             trial = run_trial(StandIns(self._state, self._device), inputs, inputs.rows)
         except Exception:
             return False
         self._calm = [vars(m).get("owner", m) for m in trial.random]
+        self._sets_attributes = bool(trial.assigned)
         return bool(self._calm)
 
     def _mixes_despite_randomness(self, probe: Probe) -> bool | None:

@@ -183,6 +183,8 @@ class Probe:
             weights = [w.weights_of(own) for w, own in zip(watchers, leaves, strict=True)]
             joined = structure.build(outputs.join_leaves(leaves, outline.output_row_dims, weights))
         found.outputs = _bare(joined)
+        if watch.with_sizes:
+            return
         if ending is Ending.OUTPUTS or not targets:
             roots = [x for x in tensors_in(joined) if x.requires_grad and not x.is_sparse]
             root = sum(
@@ -245,7 +247,7 @@ class _Watch(Neutral):
 
     def __init__(self, dtype: torch.dtype | None, found: Observation, with_sizes: bool) -> None:
         super().__init__(dtype)
-        self.found, self._with_sizes = found, with_sizes
+        self.found, self.with_sizes = found, with_sizes
         self._stack: list[nn.Module] = []
         self._makers = WeakIdKeyDictionary()  # None for the inputs and the weights themselves
         self._outputs: set[int] | None = None  # while the loss runs
@@ -266,7 +268,7 @@ class _Watch(Neutral):
         self._outputs = set(map(id, tensors_in(nest)))
 
     def begin_backward(self) -> None:
-        self._in_backward, self._with_sizes = True, False
+        self._in_backward = True
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -316,7 +318,7 @@ class _Watch(Neutral):
             pass  # the model caught an exception
 
     def _note_size(self, culprit: nn.Module, event: Any, nest: Any) -> None:
-        if self._with_sizes:
+        if self.with_sizes:
             with torch._C.DisableTorchFunction(), torch.no_grad():
                 floats = (x for x in tensors_in(nest) if x.is_floating_point() and x.dim())
                 sizes = [x.double().clamp(-1e6, 1e6).square().sum().item() for x in floats]
