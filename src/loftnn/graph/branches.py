@@ -126,10 +126,11 @@ class Branches(TorchFunctionMode):
     def _answer(self, condition: Tensor) -> bool:
         if condition in self._answers:
             heads, tails = self._answers[condition]
-            if heads != tails:
+            if heads != tails and self._open:
                 self._keeping = condition if heads else ~condition
                 self.drops_layers = self._open[-1][0]
-            return bool(heads)
+            if heads == tails or self._open:
+                return bool(heads)
         if (site := Site.here()) in self._checks:
             _CHECK(condition, self._checks[site], str(site))
             return self._checks[site]

@@ -1,9 +1,11 @@
 """Capturing a model as a verified graph, and again when the batch or the model has changed."""
 
+import contextlib
 import functools
+import gc
 import math
 import warnings
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -157,7 +159,7 @@ class CaptureCache:
         for module in self._changed(related[-1]) if related else ():
             if not list(module.children()) and module is not self.state.model:
                 self._changing_modules[module] = "its attributes change between steps"
-        with progress("Capturing the model"):
+        with progress("Capturing the model"), _without_full_collections():
             try:
                 while not (capture := self._capture(batch, context, related)):
                     pass
@@ -305,6 +307,17 @@ class CaptureCache:
                     name = f"{state.module_names[module]}.{vars(method)['name']}"
                     state.module_names[method] = name.removeprefix(".")
         return len(state.methods) > count
+
+
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """A capture makes many objects, and each full collection would walk all of torch's too."""
+    before = gc.get_threshold()
+    gc.set_threshold(*before[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def _trial_rows(batch: Batch) -> Sequence[int]:

@@ -15,6 +15,7 @@ from loftnn.graph.methods import routed
 from loftnn.graph.state import ModelState
 
 _PLAIN_CONTAINERS = frozenset((dict, OrderedDict, list, set))
+_CONSTANTS = frozenset((type(None), bool, int, float, str))
 _MOST_SHIFT = 4096  # into its pool, so that two layers of one shape differ
 
 
@@ -113,9 +114,7 @@ def substituted(state: ModelState, tensors: Mapping[str, Tensor]) -> Iterator[No
     empty: list[Any] = []
 
     def stand_in(value: Any) -> Any:
-        if type(value) in _PLAIN_CONTAINERS and not value:  # most are, and copying them is slow
-            empty.append(value)
-        elif id(value) not in others and isinstance(value, (dict, list, set)):
+        if id(value) not in others and isinstance(value, (dict, list, set)):
             copied = others[id(value)] = copy.copy(value)
             if isinstance(copied, (dict, list)):
                 for key in list(copied) if isinstance(copied, dict) else range(len(copied)):
@@ -128,7 +127,11 @@ def substituted(state: ModelState, tensors: Mapping[str, Tensor]) -> Iterator[No
     originals = {module: dict(vars(module)) for module in (*state.modules.values(), *state.methods)}
     try:
         for module, attributes in originals.items():
-            vars(module).update({key: stand_in(value) for key, value in attributes.items()})
+            for key, value in attributes.items():
+                if type(value) in _PLAIN_CONTAINERS and not value:  # most are, and copying is slow
+                    empty.append(value)
+                elif type(value) not in _CONSTANTS:
+                    vars(module)[key] = stand_in(value)
         with routed(state.methods):
             yield
     finally:

@@ -58,6 +58,7 @@ class ModelState:
         self.compile = _compiler_of(given)
         self.channels_last = False  # how parameters with four dimensions are to be stored
         self.methods: list[Method] = []  # that a capture may leave eager by themselves
+        self.surroundings: list[Any] | None = None  # see `surroundings.restored`
         self.slices: dict[str, nn.Parameter] = {}  # this rank's rows of sharded parameters
         self.modules: dict[str, nn.Module] = dict(model.named_modules())
         self.module_names = {module: name for name, module in self.modules.items()}
@@ -79,7 +80,7 @@ class ModelState:
                 "model, and training would lose that. Change the model first, and then build the "
                 "Trainer or the wrapper. To go on from this one, take its state dict along."
             )
-        self.modules = dict(self.model.named_modules())
+        self.modules, self.surroundings = dict(self.model.named_modules()), None
         self.module_names |= {module: name for name, module in self.modules.items()}
         self.has_norm = any(isinstance(module, BATCH_NORMS) for module in self.modules.values())
         self._parts = self._list_parts()

@@ -37,7 +37,10 @@ def restored(state: ModelState, others: Iterable[Any] | None = None) -> Iterator
     With `others`, it searches from those functions and objects instead.
     """
     search = _Search(state)
-    search.visit_all(_roots(state) if others is None else others, -1)
+    if others is not None or state.surroundings is not None:
+        search.visit_all(state.surroundings or () if others is None else others, -1)
+    else:  # few of a large model's many roots lead anywhere, so only those are searched again
+        state.surroundings = [root for root in _roots(state) if search.leads_on(root)]
     try:
         yield
     finally:
@@ -48,7 +51,7 @@ def restored(state: ModelState, others: Iterable[Any] | None = None) -> Iterator
 def scripts_code(state: ModelState) -> list[str]:
     """The code of the script's own that the model can reach, in a form that tells of a change."""
     search = _Search(state)
-    search.visit_all(_roots(state), -1)
+    search.visit_all(_roots(state) if state.surroundings is None else state.surroundings, -1)
     return sorted(repr((code.co_code, code.co_names)) for code in search.code)
 
 
@@ -80,6 +83,12 @@ class _Search:
         self.undos: list[Undo] = []
         self.code: list[types.CodeType] = []
         self._seen: dict[int, Any] = {id(module): module for module in state.module_names}
+
+    def leads_on(self, root: Any) -> bool:
+        """Visits a root, and tells whether that has found something to restore."""
+        count = len(self.undos)
+        self.visit(root, 0)
+        return len(self.undos) > count
 
     def visit_all(self, values: Iterable[Any], depth: int) -> None:
         for value in list(values):

@@ -201,7 +201,8 @@ class _Tracer:
                 self._make_eager(module)
             self._repeater.install()
             modules = [*state.modules.values(), *state.methods]
-            watch_modules(modules, self.branches.enter, self.branches.leave)
+            if self._trials[0].answers:  # else there is no LayerDrop
+                watch_modules(modules, self.branches.enter, self.branches.leave)
             watch_modules([m for m in modules if m not in self._whole], self._enter, self._leave)
             output = self._batch.with_tensors(inputs).call_model(state.model)
         self.trace.drops_layers = self.branches.drops_layers
