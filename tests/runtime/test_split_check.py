@@ -430,3 +430,8 @@ def test_the_explanation_gives_the_rows_that_batch_norm_sees():
 
     assert "BatchNorm sees 4 of the 12 rows at a time" in results[0]
     assert "PlanOptions(parallelism='none', num_microbatches=1)" in results[0]
+
+
+def test_outputs_that_are_all_nan_on_stand_ins_pass_for_nothing():
+    task = in_body(lambda m, x: x @ m.inner.weight.sqrt())()
+    assert "all outputs of the model are NaN" in restrictions_of(task).unchecked

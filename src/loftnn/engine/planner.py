@@ -118,11 +118,8 @@ class Planner:
             if self.sample and self.check.is_due(self.sample, training=True):
                 self.check.examine(call, self.sample, functools.partial(graph_if_any, workload))
             known = self.check.restrictions
-            if (
-                known.unchecked
-                and options == PlanOptions(compression=options.compression)
-                and not job.recovers
-            ):
+            is_free = options == PlanOptions(compression=options.compression) and not job.recovers
+            if known.unchecked and is_free and not all(call.exchange(workload.runs_on_stand_ins())):
                 return
             known = known if exact else Restrictions(coupled=known.coupled)
             target = target_for(workload, options, optimizer, known, own_loop=self._own_loop)

@@ -130,7 +130,7 @@ class CaptureCache:
                 StandIns(self.state, self.device),
             )
             rows = 2 if batch.rows > 2 else 3
-            if not _runs(stand_ins, batch, rows) and _runs(stand_ins, plain, rows):
+            if not runs(stand_ins, batch, rows) and runs(stand_ins, plain, rows):
                 return plain
         return batch
 
@@ -324,7 +324,8 @@ def _trial_rows(batch: Batch) -> Sequence[int]:
     return _TRIAL_ROWS if batch.rows > 1 else (1,)
 
 
-def _runs(stand_ins: StandIns, batch: Batch, rows: int) -> bool:
+def runs(stand_ins: StandIns, batch: Batch, rows: int) -> bool:
+    """Whether the model takes that many rows of the batch without raising."""
     try:
         run_trial(stand_ins, batch, rows, brief=True)
     except Exception:

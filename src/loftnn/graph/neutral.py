@@ -25,9 +25,12 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _DRAWS = {"rand": HEADS, "uniform": HEADS, "randn": 0.5, "normal": 0.5, "exponential": 1.0}
 _DRAWS |= {"bernoulli": 1.0, "randint": 0, "random": 0, "multinomial": 0, "poisson": 1.0}
 _ASSIGNMENTS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__")
+_CHANGED = {*_DROPOUTS, *_RATES, *_RECURRENT, *_DRAWS, *(f"{name}_like" for name in _DRAWS)}
+_CHANGED |= {"batch_norm", "embedding", "rrelu", "gumbel_softmax", "randperm"}
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+@functools.lru_cache(4096)
 def name_of(func: Any) -> str:
     """A torch function's name, alike for its variants: as a method, in place, and in a graph."""
     return str(getattr(func, "__name__", "")).partition(".")[0].strip("_")
@@ -88,6 +91,8 @@ class Neutral(LoadedCoins):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if not (self._dtype or name_of(func) in _CHANGED):
+            return func(*args, **(kwargs or {}))
         name, args, kwargs = name_of(func), list(args), dict(kwargs or {})
         if self._dtype and name not in ("get", "set", "result_type"):
             if name in ("float", "half", "bfloat16"):

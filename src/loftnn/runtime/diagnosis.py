@@ -27,6 +27,7 @@ from loftnn.trees import flatten, tensors_in
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 3e-5}
 _GRADIENT_SLACK, _LAST_WORD_SLACK = 30, 30
 ANY_LOSS = Doubt("is no mean or sum over samples")
+_UNCHECKED = "LoftNN could not check whether the batch may be split. On stand-in weights,"
 _IN_LOSS_FN = "A loss that couples samples is exact if loss_fn computes it from outputs with rows."
 
 
@@ -60,6 +61,8 @@ class Diagnosis:
         probe, whole = self._whole(3, self._usual, ending)
         if whole.error:
             return self._explain_failure(whole, ending, doubt)
+        if _nan_shares(whole) == {1.0} and whole.gradients:
+            return Restrictions(unchecked=f"{_UNCHECKED} all outputs of the model are NaN.")
         if whole.collective:
             name, module = whole.collective
             return Restrictions(
@@ -142,7 +145,9 @@ class Diagnosis:
             batch = few_rows(self._batch, rows, shortened)
             for own in widening:
                 probe = Probe(self._state, self._device, batch, self._objective, own, self._calm)
-                if not (whole := probe.run([rows], ending)).error:
+                whole = probe.run([rows], ending)
+                # The tokens that are left may have no label that counts.
+                if not (whole.error or (shortened and _nan_shares(whole) != {0.0})):
                     self._shortened = shortened
                     return probe, whole
         return probe, whole
@@ -162,10 +167,7 @@ class Diagnosis:
             found = plain.restrictions()
             return found if found != Restrictions() else Restrictions(coupled=_coupling(doubt))
         if whole.error:
-            return Restrictions(
-                unchecked=f"LoftNN could not check whether the batch may be split. On stand-in "
-                f"weights, {self._raising(whole)}"
-            )
+            return Restrictions(unchecked=f"{_UNCHECKED} {self._raising(whole)}")
         return Restrictions.whole_batch(self._needs_all(few), indivisible=True)
 
     def _calm_down(self) -> bool:
@@ -324,6 +326,12 @@ def _counts(probe: Probe) -> list[int]:
     """Two unequal pieces."""
     rows = probe.batch.inputs.rows
     return [(rows - 1) // 2, rows - (rows - 1) // 2]
+
+
+def _nan_shares(run: Observation) -> set[float]:
+    """Which share of each output, and of the loss, is NaN."""
+    floats = (x for x in tensors_in([run.outputs, run.loss]) if x.is_floating_point() and x.numel())
+    return {x.to_dense().isnan().double().mean().item() for x in floats} or {0.0}
 
 
 def _coupling(doubt: Doubt) -> str:

@@ -9,7 +9,7 @@ from loftnn.net.packing import digest
 from loftnn.runtime.work import GlobalBatch
 from loftnn.trees import tensors_in
 
-_LONGEST = 32  # tokens of a row
+_LONGEST = 12  # tokens of a row
 _SEARCHED_ROWS = 16
 
 

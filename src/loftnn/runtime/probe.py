@@ -87,6 +87,10 @@ class Probe:
     ) -> None:
         self._state, self._device, self.batch, self._objective = state, device, batch, objective
         self.dtype, self._calm, self.has_narrowed = dtype, calm, False
+        given = (*state.weights(), *tensors_in(batch.inputs.nest()))
+        self._widens = {x.dtype for x in given if x.is_floating_point()} | {dtype} != {
+            torch.float32
+        }
         norms = (module for module in state.modules.values() if isinstance(module, _NormBase))
         statistics = {name for module in norms for name in state.within(module)}
         self._buffers = [name for name in state.buffers if name not in statistics]
@@ -104,7 +108,7 @@ class Probe:
         To join several, it needs what the `whole` gave.
         """
         found, state = Observation(), self._state
-        watch = _Watch(self.dtype, found, with_sizes)
+        watch = _Watch(self.dtype if self._widens else None, found, with_sizes, whole is None)
         with (
             StandIns(state, self._device, self.dtype, lively=True).installed(True) as tensors,
             surroundings.restored(state, self._objective.functions),
@@ -159,7 +163,8 @@ class Probe:
                 watch.begin_forward(
                     [*tensors_in(piece.nest()), *map(tensors.get, state.parameters)]
                 )
-                with watch, watcher:
+                has_scalars = whole and any(not x.dim() for x in tensors_in(whole.outputs))
+                with watch, watcher if has_scalars else contextlib.nullcontext():
                     parts.append(piece.call_model(state.model))
                 watchers.append(watcher)
                 found.has_odd_loss |= any(watcher.of(x).doubt for x in tensors_in(parts[-1]))
@@ -243,10 +248,16 @@ class Probe:
 
 
 class _Watch(Neutral):
-    """Notes which module makes each tensor that follows from the inputs or from the weights."""
+    """Notes which module makes each tensor that follows from the inputs or from the weights.
 
-    def __init__(self, dtype: torch.dtype | None, found: Observation, with_sizes: bool) -> None:
+    It does that only if it `follows` them, which takes time.
+    """
+
+    def __init__(
+        self, dtype: torch.dtype | None, found: Observation, with_sizes: bool, follows: bool
+    ) -> None:
         super().__init__(dtype)
+        self._follows = follows
         self.found, self.with_sizes = found, with_sizes
         self._stack: list[nn.Module] = []
         self._makers = WeakIdKeyDictionary()  # None for the inputs and the weights themselves
@@ -273,7 +284,7 @@ class _Watch(Neutral):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if self._in_backward:
+        if self._in_backward or not (self._follows or self._outputs is not None):
             return super().__torch_function__(func, types, args, kwargs)
         given = [x for x in tensors_in((args, kwargs)) if x in self._makers]
         if self._outputs is not None:

@@ -9,9 +9,10 @@ from typing import Any, Protocol
 import torch
 
 from loftnn.errors import InputError
-from loftnn.graph.capture import CaptureCache
+from loftnn.graph.capture import CaptureCache, runs
 from loftnn.graph.graph import Graph
 from loftnn.graph.inputs import Batch
+from loftnn.graph.sandbox import StandIns
 
 
 class Workload:
@@ -34,6 +35,9 @@ class Workload:
 
     def graph(self) -> Graph:
         return self.captures.for_batch(self.example).graph
+
+    def runs_on_stand_ins(self) -> bool:
+        return runs(StandIns(self.state, self.device), self.example, 2)
 
     def as_one_row(self) -> "Workload":
         """The workload of a model that takes its batch only whole."""
