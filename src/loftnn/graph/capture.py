@@ -1,9 +1,7 @@
 """Capturing a model as a verified graph, and again when the batch or the model has changed."""
 
 import contextlib
-import functools
 import gc
-import math
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,61 +17,21 @@ from loftnn.graph.eager import SizesUnclear, Untraceable, outermost_eager
 from loftnn.graph.graph import Graph
 from loftnn.graph.inputs import Batch
 from loftnn.graph.methods import Method, methods_of
-from loftnn.graph.neutral import HEADS, LoadedCoins, Neutral
-from loftnn.graph.partition import Partition
-from loftnn.graph.samples import is_sequence
+from loftnn.graph.outline import ModelOutline
 from loftnn.graph.sandbox import StandIns
-from loftnn.graph.sizes import ACROSS_ROWS, shapes_of
+from loftnn.graph.sizes import shapes_of
 from loftnn.graph.state import ModelState, settings_of
 from loftnn.graph.steps import StepLog
 from loftnn.graph.tracing import trace
-from loftnn.graph.trial import Trial, reached_by_backward, run_trial, without_saving
+from loftnn.graph.trial import Trial, run_trial
+from loftnn.graph.verification import verify, verify_dropping
 from loftnn.graph.watching import has_hooks
 from loftnn.progress_bar import progress
-from loftnn.trees import Structure, flatten, tensors_in
+from loftnn.trees import tensors_in
 
 _KEPT_CAPTURES = 32
 _CAPTURES_BEFORE_WARNING = 12
 _TRIAL_ROWS = (3, 2)
-
-
-@dataclass(frozen=True)
-class ModelOutline:
-    """What splitting a batch needs to know about a model."""
-
-    norm_values: float  # the fewest values that a BatchNorm gets for a channel from one row
-    output_structure: Structure
-    # For each output, its dimension of samples if any, or `ACROSS_ROWS`. A list of samples is one.
-    output_row_dims: tuple[int | None, ...]
-    has_scalars: bool  # whether some output is a scalar, such as a loss
-    differentiates: bool = False  # whether the forward pass takes gradients itself
-
-    @classmethod
-    def of(cls, trials: Sequence[Trial], graph: Graph | None = None) -> "ModelOutline":
-        """Without a graph, it takes trials on two numbers of rows."""
-        outline = cls.of_outputs(trials[0].output, trials[:2][-1].output)
-        dims = graph.output_row_dims() if graph else outline.output_row_dims
-        return replace(
-            outline,
-            norm_values=trials[0].norm_values,
-            output_row_dims=dims,
-            differentiates=trials[0].differentiates,
-        )
-
-    @classmethod
-    def of_outputs(cls, first: Any, second: Any) -> "ModelOutline":
-        """From the outputs for two numbers of rows."""
-        structure = flatten(first)[1].common(flatten(second)[1])
-        ours, theirs = (structure.leaves_of(nest) or [] for nest in (first, second))
-        scalars = any(isinstance(leaf, Tensor) and not leaf.dim() for leaf in ours)
-        return cls(math.inf, structure, tuple(map(_growing_dim, ours, theirs)), scalars)
-
-
-def _growing_dim(first: Any, second: Any) -> int | None:
-    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
-        return 0 if is_sequence(first) else None
-    dims = [n for n, (a, b) in enumerate(zip(first.shape, second.shape, strict=False)) if a != b]
-    return ACROSS_ROWS if dims[1:] else min(dims, default=None)
 
 
 class _Context(NamedTuple):
@@ -275,9 +233,9 @@ class CaptureCache:
             try:
                 traced = trace(stand_ins, batch, dynamic, trials, whole, repeating, self._checks)
                 graph = Graph(self.state, traced, trial, whole)
-                _verify(graph, stand_ins, trial)
+                verify(graph, stand_ins, trial)
                 if traced.drops_layers:
-                    _verify_dropping(graph, stand_ins, trial, traced.drops_layers)
+                    verify_dropping(graph, stand_ins, trial, traced.drops_layers)
                 return graph
             except Untraceable as error:
                 if repeating and error.module is None:  # see whether it fails without repeats too
@@ -358,55 +316,3 @@ def _shortened(batch: Batch) -> Batch:
 def _settings(module: nn.Module) -> Any:
     """The hooks, children and attributes of a module that a graph treats as constant."""
     return has_hooks(module), [*module._modules.values()], settings_of(module)
-
-
-def _verify(graph: Graph, stand_ins: StandIns, trial: Trial) -> None:
-    """Raises unless the graph gives the model's outputs and reaches the same parameters.
-
-    This catches whatever the more specific checks miss.
-    """
-    batch = trial.batch.resized(trial.batch.rows, stand_ins.device)
-    if not graph.sizes.accepts(shapes_of(batch.tensors)):
-        return  # the trial took another branch than the whole batch does
-    differs = functools.partial(Untraceable, "its graph gives other outputs than it does itself")
-    with stand_ins.installed() as tensors, without_saving(), LoadedCoins():
-        try:
-            _, computed = Partition(graph, [0]).code(0)(batch.tensors, {})
-        except Exception as error:
-            raise Untraceable(f"its graph raises {type(error).__name__}: {error}") from error
-    got, expected = flatten(graph.build_output(computed))[0], flatten(trial.output)[0]
-    if len(got) != len(expected):
-        raise differs()
-    if reached_by_backward(got, tensors) != trial.reached:
-        raise Untraceable("its graph would run another backward pass than it does itself")
-    for ours, theirs in zip(got, expected, strict=True):
-        if isinstance(theirs, Tensor) and not is_close(ours, theirs):
-            raise differs()
-
-
-def _verify_dropping(graph: Graph, stand_ins: StandIns, trial: Trial, owner: nn.Module) -> None:
-    """Raises unless the graph also gives the model's outputs when coins drop some layers."""
-
-    def outputs(run: Callable[[Batch], Any], coins: Sequence[float]) -> list[Tensor]:
-        with stand_ins.installed(), without_saving(), Neutral(coins=coins):
-            return tensors_in(run(trial.batch.resized(trial.batch.rows, stand_ins.device)))
-
-    code = Partition(graph, [0]).code(0)
-    for coins in ((0.0, HEADS), (HEADS, 0.0)):
-        ours = outputs(lambda batch: code(batch.tensors, {})[1], coins)
-        theirs = outputs(lambda batch: batch.call_model(graph.state.model), coins)
-        if len(ours) != len(theirs) or not all(map(is_close, ours, theirs)):
-            raise Untraceable("it branches at random, and does more than skip a layer", owner)
-
-
-def is_close(ours: Any, theirs: Tensor) -> bool:
-    """Whether `ours` equals `theirs` in shape, in `requires_grad`, and in value up to rounding."""
-    if not isinstance(ours, Tensor) or ours.shape != theirs.shape:
-        return False
-    if ours.requires_grad != theirs.requires_grad:
-        return False
-    if not theirs.is_floating_point() or not theirs.numel():
-        return torch.allclose(ours, theirs, equal_nan=True)
-    scale = theirs.detach().nan_to_num(0, 0, 0).abs().max().item()
-    tolerance = torch.finfo(theirs.dtype).eps ** 0.5 * scale
-    return torch.allclose(ours.to(theirs.dtype), theirs, rtol=0, atol=tolerance, equal_nan=True)

@@ -9,11 +9,11 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from loftnn.accelerator import is_gpu
-from loftnn.graph.capture import is_close
 from loftnn.graph.inputs import Batch
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.state import ModelState
 from loftnn.graph.trial import without_saving
+from loftnn.graph.verification import is_close
 from loftnn.trees import tensors_in
 
 

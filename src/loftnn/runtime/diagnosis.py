@@ -19,7 +19,8 @@ from loftnn.planning.restrictions import Restrictions
 from loftnn.runtime.few_rows import few_rows, may_index_rows
 from loftnn.runtime.loss import Objective
 from loftnn.runtime.loss_rows import Doubt
-from loftnn.runtime.probe import Ending, Observation, Probe
+from loftnn.runtime.observation import Observation
+from loftnn.runtime.probe import Ending, Probe
 from loftnn.runtime.work import GlobalBatch
 from loftnn.trees import flatten, tensors_in
 

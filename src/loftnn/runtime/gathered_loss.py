@@ -14,8 +14,8 @@ from torch import Tensor
 
 from loftnn.comm.call import Call
 from loftnn.errors import InexactWarning
-from loftnn.graph.capture import ModelOutline
 from loftnn.graph.inputs import Batch
+from loftnn.graph.outline import ModelOutline
 from loftnn.graph.samples import concatenated, handle_for, is_sequence, rows_of, unwrapped
 from loftnn.planning.pieces import shared_rows
 from loftnn.runtime import outputs
@@ -44,6 +44,7 @@ class GatheredLoss:
         self, objective: Objective, batches: Sequence[GlobalBatch], outline: ModelOutline
     ) -> None:
         self._objective, self._batches, self._outline = objective, batches, outline
+        self._form: Any = outline.output_structure, outline.output_row_dims  # as last seen
         self._held: list[_Held] = []
         self._gradients: dict[tuple[int, int], list[Tensor | None]] = {}
         self.is_computed = False
@@ -104,8 +105,7 @@ class GatheredLoss:
         return [(x, gradient) for x, gradient in pairs if x.requires_grad and gradient is not None]
 
     def _leaves(self, nest: Any) -> list[Any]:
-        structure, dims = outputs.form_of(nest, self._outline)
-        self._structure, self._dims = structure, dims
+        structure, dims = self._form = outputs.form_of(nest, self._outline)
         leaves: list[Any] = outputs.part_of(
             structure.leaves_of(nest) or [], dims, range(0), range(0)
         )
@@ -136,8 +136,7 @@ class GatheredLoss:
         """The loss of those pieces, with the rows in the order that one process would have."""
         like = self._batches[pieces[0].place].targets
         assert like is not None
-        structure = getattr(self, "_structure", self._outline.output_structure)
-        dims, parts = getattr(self, "_dims", self._outline.output_row_dims), []
+        (structure, dims), parts = self._form, []
         for piece in pieces:
             rows = range(piece.start, piece.stop)
             for rank, *span in piece.owners or [[0, piece.start, piece.stop]]:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from loftnn.comm.call import Call
-from loftnn.graph.capture import ModelOutline
 from loftnn.graph.inputs import is_plain
+from loftnn.graph.outline import ModelOutline
 from loftnn.graph.samples import concatenated, is_sequence, rows_of
 from loftnn.graph.sizes import ACROSS_ROWS
 from loftnn.planning.pieces import Pieces, Sources, overlaps

@@ -10,11 +10,12 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from loftnn.errors import PlanError
-from loftnn.graph.capture import Capture, ModelOutline
+from loftnn.graph.capture import Capture
 from loftnn.graph.graph import Graph
 from loftnn.graph.inputs import Batch
 from loftnn.graph.linears import find_linears
 from loftnn.graph.nodes import Node
+from loftnn.graph.outline import ModelOutline
 from loftnn.graph.partition import (
     Partition,
     StageCode,

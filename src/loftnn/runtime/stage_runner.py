@@ -15,9 +15,9 @@ from loftnn.comm.codecs import MASK_MAGNITUDE, decode, encode
 from loftnn.comm.reducer import Replicas
 from loftnn.errors import InputError
 from loftnn.graph import randomness
-from loftnn.graph.capture import ModelOutline
 from loftnn.graph.deferred import add_in_place
 from loftnn.graph.inputs import Batch
+from loftnn.graph.outline import ModelOutline
 from loftnn.plan import codec_between, replicas_of
 from loftnn.planning.pieces import Pieces, Sources
 from loftnn.planning.schedule import WAITS_FOR, Agenda, Instruction, Op, all_in_flight, halves
