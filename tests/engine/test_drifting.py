@@ -65,6 +65,33 @@ def test_a_new_module_without_parameters_and_writes_to_the_weights_are_followed(
         check_step(task, trainer, twin)
 
 
+class Centring(nn.Module):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+def test_a_new_module_is_checked_and_planned_for():
+    @on_ranks(2)
+    def _(rank):
+        task, options = mlp(), loftnn.PlanOptions(parallelism="pipeline")
+        twin, trainer = copy.deepcopy(task.model), trainer_for(task, options)
+        for middle in (nn.Tanh(), nn.Sequential(nn.Tanh(), Centring())):
+            task.model[1] = twin[1] = middle
+            check_step(task, trainer, twin)
+        assert trainer.plan.num_microbatches == 1
+
+
+def test_a_follower_may_start_in_another_mode():
+    @on_ranks(2)
+    def _(rank):
+        task = mlp()
+        task.model.train(rank == 0)
+        batch, expected = (task.inputs, task.targets), backward(task, copy.deepcopy(task.model))
+        options = {"sample": None if rank else batch, "data": "local"}
+        with loftnn.Trainer(task.model, task.loss_fn, sgd, **options) as trainer:
+            assert not trainer.follow() if rank else trainer.step(*batch) == pytest.approx(expected)
+
+
 READS = [
     lambda teacher, student: teacher.mul_(0.9).add_(student, alpha=0.1),
     lambda teacher, student: teacher.data.lerp_(student.data, 0.1),
@@ -89,6 +116,8 @@ def test_reading_the_weights_of_another_stage_is_refused():
                     InputError, match=f"'{there}.weight', which another stage holds"
                 ):
                     read(teacher[there].weight, task.model[there].weight)
+        with pytest.warns(UserWarning, match="lacks the weights"):
+            assert copy.deepcopy(task.model.state_dict())[f"{there}.bias"].is_meta
         assert copy.deepcopy(task.model)[there].weight.shape == teacher[there].weight.shape
 
 
@@ -103,6 +132,11 @@ def test_a_write_that_a_rank_without_data_would_miss_is_refused():
                 return trainer.follow()
             with pytest.raises(InputError, match="writes to '6.weight', which a rank without data"):
                 task.model[6].weight.data.clamp_(-0.1, 0.1)
+            with pytest.raises(InputError, match="writes to '6.bias'"):
+                nn.init.normal_(task.model[6].bias)
+            task.model[5] = nn.Tanh()
+            with pytest.raises(InputError, match="the ranks without data cannot follow"):
+                trainer.step(*sample)
 
 
 def test_a_discriminator_inside_the_generators_loss_gets_the_way_that_works():

@@ -5,9 +5,10 @@ import functools
 import warnings
 
 import models
+import numpy as np
 import pytest
 import torch
-from models import Task, build
+from models import build
 from oddities import Three
 from outcomes import EXACT, explanation, outcome
 from ranks import on_ranks
@@ -58,7 +59,19 @@ def two_counts(out, y):
     return functional.cross_entropy(out, y.masked_fill(y < 4, -100)) + out.square().mean()
 
 
+def supervised_contrast(out, y):
+    same = (y[:, None] == y[None]) & ~torch.eye(len(out), dtype=torch.bool)
+    return -((out @ out.T).log_softmax(1) * same).sum(1).mean()
+
+
+def normalised_weights(out, y):
+    counts = np.bincount(y.numpy(), minlength=10) + 1.0
+    weights = torch.from_numpy(counts / counts.sum())[y]
+    return (functional.cross_entropy(out, y, reduction="none") * weights).mean()
+
+
 COUPLED = {
+    "weights from NumPy": normalised_weights,
     "contrastive": contrastive,
     "Dice": dice,
     "RMSE": lambda out, y: functional.mse_loss(out[:, 0], y.double()).sqrt(),
@@ -166,19 +179,112 @@ class Centred(nn.Module):
         return loss
 
 
-def test_a_loss_with_a_state_is_computed_once_from_its_second_step_on():
+def test_a_loss_with_a_state_sees_each_batch_once():
+    @on_ranks(2)
+    def _(rank):
+        for plan in (plan_of([], [[1]], 3), plan_of([], [[1, 1]], 1)):
+            assert outcome(lambda: with_loss(Centred()), plan, steps=3) == EXACT
+
+
+def hardest_positive(out, y):
+    distances = torch.cdist(out, out.detach()) * (y[:, None] == y)
+    return functional.cross_entropy(out, y) + distances.amax(1).mean()
+
+
+@pytest.mark.parametrize("loss_fn", [supervised_contrast, hardest_positive])
+def test_a_loss_over_pairs_is_gathered_although_a_few_rows_have_no_pair(loss_fn):
+    def task():
+        built = with_loss(loss_fn, rows=16)
+        built.targets = torch.arange(16) % 8
+        return built
+
+    assert on_ranks(1)(lambda rank: outcome(task, plan_of([], [[1]], 2))) == [EXACT]
+
+
+def test_a_coupled_term_whose_weight_starts_at_zero_is_noticed_when_it_counts():
     @on_ranks(1)
     def _(rank):
-        task = with_loss(Centred())
-        trainer = trainer_for(task, plan_of([], [[1]], 3))
-        trainer.step(task.inputs, task.targets)
-        plain = Task(
-            copy.deepcopy(task.model), task.inputs, task.targets, copy.deepcopy(task.loss_fn)
+        weight = [0.0]
+
+        def loss_fn(out, y):
+            others = out[torch.arange(len(out)).flip(0)]
+            return (
+                functional.cross_entropy(out, y)
+                + weight[0] * (others * torch.linspace(0, 1, len(out))[:, None]).mean()
+            )
+
+        task = with_loss(loss_fn)
+        twin, trainer = copy.deepcopy(task.model), trainer_for(task, plan_of([], [[1]], 2))
+        for weight[0] in (0.0, 0.5):
+            check_step(task, trainer, twin)
+
+
+def test_a_number_from_the_data_is_noticed_between_accumulated_batches():
+    @on_ranks(1)
+    def _(rank):
+        task = with_loss(lambda out, y: functional.cross_entropy(out, y) / (1 + y.max().item()))
+        task.targets = task.targets.sort()[0]
+        expected, trainer = backward(task, copy.deepcopy(task.model)), trainer_for(task, None)
+        trainer.accumulate(task.inputs[:6], task.targets[:6])
+        assert trainer.step(task.inputs[6:], task.targets[6:]) == pytest.approx(expected)
+
+
+def test_accumulated_batches_with_other_constants_are_told_of():
+    @on_ranks(1)
+    def _(rank):
+        task = with_loss(lambda out, targets: targets[1] * dice(out, targets[0]))
+        trainer = trainer_for(task, plan_of([], [[1]], 1))
+        trainer.accumulate(task.inputs, (task.targets, 0.3))
+        with pytest.warns(loftnn.InexactWarning, match="batches cannot be joined"):
+            trainer.step(task.inputs, (task.targets, 0.6))
+
+
+class Noise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        return x + torch.rand(x.shape, generator=self.generator, dtype=x.dtype)
+
+
+def test_a_generator_of_the_models_own_draws_the_same_in_both_passes():
+    def task():
+        built = with_loss(COUPLED["RMSE"])
+        built.model.insert(1, Noise())
+        return built
+
+    assert on_ranks(1)(lambda rank: outcome(task, plan_of([], [[1]], 2))) == [EXACT]
+
+
+def test_a_model_that_differentiates_may_have_a_coupled_loss():
+    def forces(model, x):
+        energy = model.b(model.a(x.requires_grad_()).tanh()).sum()
+        return model.c(torch.autograd.grad(energy, x, create_graph=True)[0])
+
+    def task():
+        built = with_loss(COUPLED["RMSE"])
+        built.model = Three(forces)
+        return built
+
+    assert on_ranks(1)(lambda rank: outcome(task, plan_of([], [[1]], 2))) == [EXACT]
+
+
+def test_a_loss_that_calls_torch_distributed_is_told_of_and_never_hangs():
+    def logging(out, y):
+        loss = COUPLED["RMSE"](out, y)
+        torch.distributed.all_reduce(loss.detach().clone())
+        return loss
+
+    @on_ranks(2)
+    def _(rank):
+        task = functools.partial(with_loss, logging)
+        assert "couples samples and calls torch.distributed" in outcome(
+            task, plan_of([], [[1, 1]], 1)
         )
-        assert trainer.step(task.inputs, task.targets) == pytest.approx(
-            backward(plain, plain.model)
-        )
-        torch.testing.assert_close(task.loss_fn.centre, plain.loss_fn.centre)
+        built = task()
+        with pytest.raises(loftnn.LoftError, match="not every rank computes it"):
+            trainer_for(built, plan_of([3], [[1], [1]], 1)).step(built.inputs, built.targets)
 
 
 def test_both_passes_draw_the_same_masks_and_update_batch_norm_once():

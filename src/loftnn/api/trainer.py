@@ -261,7 +261,7 @@ class Trainer:
         self._leave()
 
     def _run(self, command: Command) -> Any:
-        self._engine.state.follow_changes()
+        self._engine.follow_changes()
         return self._runner.run(command)
 
     def _exit(self) -> None:

@@ -111,6 +111,14 @@ class Engine:
             command = command.announce(self.local_data)
         return command.run(self)
 
+    def follow_changes(self) -> None:
+        """Takes up what the script has changed in the model, or refuses it."""
+        unable = "a recovery would repeat earlier steps with it" if self.job.recovers else None
+        if self.model.has_followers:
+            unable = "the ranks without data cannot follow that"
+        if self.state.follow_changes(unable):
+            self.first_modes = self.first_modes._replace(training=Modes.of(self.model).training)
+
     def hook(self, kind: type[_Hook]) -> _Hook:
         return next(hook for hook in self.hooks if isinstance(hook, kind))
 

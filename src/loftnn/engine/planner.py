@@ -115,7 +115,7 @@ class Planner:
             if channels_last is None:
                 channels_last = all(call.exchange(wants_channels_last(workload, optimizer)))
             workload.state.channels_last = channels_last
-            if self.sample and self.check.is_due(self.sample, training=True):
+            if self.sample and all(call.exchange(self.check.is_due(self.sample, training=True))):
                 self.check.examine(call, self.sample, functools.partial(graph_if_any, workload))
             known = self.check.restrictions
             is_free = options == PlanOptions(compression=options.compression) and not job.recovers

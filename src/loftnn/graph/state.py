@@ -59,16 +59,20 @@ class ModelState:
         self.channels_last = False  # how parameters with four dimensions are to be stored
         self.methods: list[Method] = []  # that a capture may leave eager by themselves
         self.surroundings: list[Any] | None = None  # see `surroundings.restored`
+        self.changes = 0  # how often the script has replaced modules
         self.slices: dict[str, nn.Parameter] = {}  # this rank's rows of sharded parameters
         self.modules: dict[str, nn.Module] = dict(model.named_modules())
         self.module_names = {module: name for name, module in self.modules.items()}
         self.has_norm = any(isinstance(module, BATCH_NORMS) for module in self.modules.values())
         self._find_tensors()
 
-    def follow_changes(self) -> None:
-        """Takes note of modules that the script has replaced. It raises if parameters are new."""
+    def follow_changes(self, unable: str | None = None) -> bool:
+        """Takes note of modules that the script has replaced, and tells whether there were any.
+
+        It raises if parameters are new, or if it is `unable` to follow for that reason.
+        """
         if self._parts == self._list_parts():
-            return
+            return False
         now = dict(self.model.named_parameters(remove_duplicate=False))
         known = {name for name, first in self.first_name.items() if first in self._identities}
         buffers = {name for name, _ in self.model.named_buffers(remove_duplicate=False)}
@@ -80,10 +84,17 @@ class ModelState:
                 "model, and training would lose that. Change the model first, and then build the "
                 "Trainer or the wrapper. To go on from this one, take its state dict along."
             )
+        if unable:
+            raise InputError(
+                f"The script has replaced a module since LoftNN got the model, but {unable}. "
+                "Change the model first, and then build the Trainer."
+            )
+        self.changes += 1
         self.modules, self.surroundings = dict(self.model.named_modules()), None
         self.module_names |= {module: name for name, module in self.modules.items()}
         self.has_norm = any(isinstance(module, BATCH_NORMS) for module in self.modules.values())
         self._parts = self._list_parts()
+        return True
 
     def _list_parts(self) -> list[int]:
         tables = (t for m in self.modules.values() for t in (m._modules, m._parameters))

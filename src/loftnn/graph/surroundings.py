@@ -13,7 +13,7 @@ from typing import Any
 from unittest.mock import Mock, patch
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from loftnn.graph.state import ModelState
 
@@ -23,6 +23,7 @@ _INSTALLED = (
     "<frozen",
 )
 _DEPTH, _MOST_ITEMS = 6, 64  # a larger container is restored, but not searched
+_LARGEST_COPY = 1 << 24
 _MISSING = object()
 _COLLECTIVES = re.compile("_?(broadcast|all|reduce|gather|scatter|send|recv|barrier)(?!.*hook)")
 
@@ -46,6 +47,33 @@ def restored(state: ModelState, others: Iterable[Any] | None = None) -> Iterator
     finally:
         for undo in search.undos:
             undo()
+
+
+class Snapshot:
+    """The state of some functions and objects, with the values of the tensors that they keep."""
+
+    def __init__(self, state: ModelState, roots: Iterable[Any]) -> None:
+        self._state, self._roots = state, list(roots)
+        self._search = self._searched()
+        kept = (x for x in self._search.tensors if not x.is_inference() and not x.requires_grad)
+        self._values = [(x, x._version, x.clone()) for x in kept if x.numel() <= _LARGEST_COPY]
+
+    def has_other_tensors(self) -> bool:
+        """Whether one has been written to, or has been replaced."""
+        now = set(map(id, self._searched().tensors))
+        return any(x._version != version or id(x) not in now for x, version, _ in self._values)
+
+    def restore(self) -> None:
+        for undo in self._search.undos:
+            undo()
+        for tensor, version, value in self._values:
+            if tensor._version != version:
+                tensor.detach().copy_(value)
+
+    def _searched(self) -> "_Search":
+        search = _Search(self._state)
+        search.visit_all(self._roots, -1)
+        return search
 
 
 def scripts_code(state: ModelState) -> list[str]:
@@ -81,6 +109,7 @@ class _Search:
 
     def __init__(self, state: ModelState) -> None:
         self.undos: list[Undo] = []
+        self.tensors: list[Tensor] = []
         self.code: list[types.CodeType] = []
         self._seen: dict[int, Any] = {id(module): module for module in state.module_names}
 
@@ -98,7 +127,9 @@ class _Search:
         if depth > _DEPTH or id(value) in self._seen:
             return
         self._seen[id(value)] = value
-        if isinstance(value, (types.MethodType, staticmethod, classmethod)):
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+        elif isinstance(value, (types.MethodType, staticmethod, classmethod)):
             self.visit_all([value.__func__, getattr(value, "__self__", None)], depth - 1)
         elif isinstance(value, functools.partial):
             self.visit_all([value.func, *value.args, *value.keywords.values()], depth - 1)

@@ -122,6 +122,12 @@ class Diagnosis:
         if counts[0] == 1 and pieces.error:
             return Restrictions(single_rows=f"On a single sample, {self._raising(pieces)}")
         is_certain = bool(doubt and doubt.certain)
+        if whole.loss_calls and (any(causes) or is_certain):  # one rank alone would wait for ever
+            return Restrictions(
+                unchecked=f"loss_fn couples samples and calls torch.distributed "
+                f"({whole.loss_calls}), so it is computed for each piece, and averaged. Without "
+                "that call, it would get the outputs of the whole batch."
+            )
         if (
             doubt
             and (any(causes) or is_certain)

@@ -1,16 +1,18 @@
 """Holding one plan to what the split check has found: going on, gathering, warning or refusing."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 
 from loftnn.comm.call import Call
 from loftnn.errors import InputError, PlanError
 from loftnn.graph.graph import Graph
+from loftnn.graph.surroundings import Snapshot
 from loftnn.plan import ranks_of, replicas_of
 from loftnn.planning.pieces import Pieces, stages_with_data
 from loftnn.planning.restrictions import Restrictions, Splits
 from loftnn.runtime.gathered_loss import GatheredLoss
+from loftnn.runtime.loss import PieceLoss
 from loftnn.runtime.loss_rows import Doubt
 from loftnn.runtime.programs import Programs
 from loftnn.runtime.split_check import SplitCheck
@@ -34,6 +36,8 @@ class Exactness:
     def __init__(self, check: SplitCheck, programs: Programs, rank_count: int) -> None:
         self._check, self._programs, self._plan = check, programs, programs.plan
         self._splits, self._rank_count = Splits.of(self._plan), rank_count
+        self._snapshot: Snapshot | None = None
+        self._signatures: dict[Hashable, set[int]] = {}  # in this step, by the shape of a row
 
     @property
     def least_rows(self) -> int:
@@ -85,6 +89,22 @@ class Exactness:
             outline = self._programs.for_batch(inputs)[1]()
         return GatheredLoss(check.objective, [work.batch for work in works], outline)
 
+    def remember_loss(self, works: Sequence[Work]) -> Snapshot | None:
+        """What undoes the effects of a loss function on itself, until one step has gone through."""
+        check, work = self._check, works[0]
+        self._snapshot = None
+        if not check.has_trained and work.batch.targets and self.is_part(work):
+            self._snapshot = Snapshot(self._programs.workload.state, check.objective.functions)
+        return self._snapshot
+
+    def own_doubts(self, losses: Sequence[PieceLoss]) -> list[Doubt]:
+        """What this rank has to tell the others about its pieces."""
+        doubts = list({piece.doubt for piece in losses if piece.doubt})
+        is_apart = losses and not self._check.restrictions.coupled
+        if is_apart and self._snapshot and self._snapshot.has_other_tensors():
+            doubts.append(Doubt("keeps a state"))
+        return doubts
+
     def refuse(self, work: Work) -> None:
         """Raises if the batch could not run at all under this plan."""
         known, targets = self._check.restrictions, work.batch.targets
@@ -129,10 +149,20 @@ class Exactness:
         `error` is what this rank's loss has raised. Unless the split explains it, it is raised now.
         """
         doubts = [Doubt(*doubt) for found in summaries for doubt in found.doubts]
-        if len({signature for found in summaries for signature in found.signatures}) > 1:
+        if work.is_first:
+            self._signatures.clear()
+        signatures = self._signatures.setdefault(work.batch.inputs.row_shapes(), set())
+        signatures.update(signature for found in summaries for signature in found.signatures)
+        if len(signatures) > 1:
             doubts.append(_UNLIKE_PIECES)
-        if not doubts:
-            return False
+        if doubts and self._are_right(call, work, doubts, error):
+            return True
+        self._check.has_trained |= work.backward and work.is_last
+        return False
+
+    def _are_right(
+        self, call: Call, work: Work, doubts: list[Doubt], error: Exception | None
+    ) -> bool:
         known, has_failed = self._check.restrictions, any(doubt.failed for doubt in doubts)
         if known.microbatches and known.replicas and not has_failed:
             return False  # it has been told of

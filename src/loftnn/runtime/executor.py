@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,8 +16,10 @@ from loftnn.comm.call import Call
 from loftnn.comm.consistency import alike
 from loftnn.comm.job import Job
 from loftnn.errors import InputError
-from loftnn.graph import randomness
+from loftnn.graph import randomness, surroundings
 from loftnn.graph.inputs import Batch
+from loftnn.graph.outline import ModelOutline
+from loftnn.graph.sandbox import substituted
 from loftnn.net.packing import digest
 from loftnn.plan import replicas_of
 from loftnn.planning.pieces import Pieces, Sources, cut_into_pieces, cut_local_rows, rows_for_norm
@@ -87,12 +90,15 @@ class Executor:
         """
         buffers = BufferWatch(self._state, self._state.buffers if works[1:] else ())
         while True:
+            loss_state = self._exactness.remember_loss(works)
             try:
                 return self._run_step(works)
             except BaseException as error:
                 buffers.restore()
                 if not isinstance(error, _Again):
                     raise
+            if loss_state:
+                loss_state.restore()
             for parameter in self._state.local_parameters(self._programs.owned).values():
                 parameter.grad = None if works[1:] else parameter.grad
 
@@ -102,8 +108,11 @@ class Executor:
                 self._exactness.examine(call, work)
         gathered, result = self._exactness.gathered_loss(works), None
         if gathered and works[0].backward and (works[1:] or not all_in_flight(self.plan)):
-            for work in works:
-                self._run_batch(replace(work, dry=True, select=None, status_sources=()), gathered)
+            # Counters and generators of the model must be as they were for the second pass.
+            with surroundings.restored(self._state), substituted(self._state, {}):
+                for work in works:
+                    dry = replace(work, dry=True, select=None, status_sources=())
+                    self._run_batch(dry, gathered)
         for work in works:
             earlier = result.losses if result else ()
             result = self._run_batch(replace(work, earlier_losses=earlier), gathered)
@@ -117,6 +126,7 @@ class Executor:
             "the inputs' shape": checksums.shapes(batch.inputs),
             "the samples of the step, with those accumulated": [work.rows],
             "the targets": compared and checksums.checksums(compared),
+            "how often modules were replaced": [self._state.changes],
             "which modules are in train mode": [randomness.seed_from(self._state.train_modes())],
         }
         return self._job.call(work.purpose.value, invariants, _SAME_BATCH)
@@ -134,14 +144,7 @@ class Executor:
         batch, stages, plan, exactness = work.batch, self._stages, self.plan, self._exactness
         exactness.refuse(work)
         program, outline = self._programs.for_batch(batch.inputs)
-        real = batch.local or batch
-        given = tensors_in([part.nest() for part in (real.inputs, real.targets) if part])
-        needy = [tensor for tensor in given if tensor.requires_grad and work.backward]
-        if needy and not (all(x.is_leaf for x in needy) and outline().differentiates):
-            raise InputError(
-                "An input or a target requires a gradient, which LoftNN does not hand back. "
-                "Detach it, or make what computes it part of the model."
-            )
+        _check_gradients_wanted(work, outline)
         is_split, least_rows = exactness.is_split(work), exactness.least_rows
         if self._state.has_norm and is_split:
             least_rows = max(least_rows, rows_for_norm(outline().norm_values))
@@ -186,7 +189,8 @@ class Executor:
                 instructions = self._instructions(*schedule)
                 if not work.is_last:
                     instructions = [i for i in instructions if i.op is not Op.REDUCE]
-                with randomness.protected(call.device), torch.set_grad_enabled(work.backward):
+                records = work.backward or (work.dry and outline().differentiates)
+                with randomness.protected(call.device), torch.set_grad_enabled(records):
                     runner.run(instructions)
                 if work.dry:
                     transaction.buffers.restore()
@@ -253,7 +257,7 @@ class Executor:
         return own._replace(
             losses=loss.summarise(runner.losses),
             loss_dtype=dtype_name(runner.losses[0].value.dtype) if runner.losses else "float32",
-            doubts=list({piece.doubt for piece in runner.losses if piece.doubt}),
+            doubts=self._exactness.own_doubts(runner.losses),
             signatures=list({piece.signature for piece in runner.losses if piece.scale}),
             squared_norm=squared_norm(trainable),
             # A GPU runs behind the clock of the host, so it tells no time.
@@ -273,3 +277,15 @@ class Executor:
             )
         if work.backward:
             self._in_flight = summary.fitting_in_flight(summaries, self.plan) or self._in_flight
+
+
+def _check_gradients_wanted(work: Work, outline: Callable[[], ModelOutline]) -> None:
+    """Only an input that the model itself differentiates by may require a gradient."""
+    real = work.batch.local or work.batch
+    given = tensors_in([part.nest() for part in (real.inputs, real.targets) if part])
+    needy = [tensor for tensor in given if tensor.requires_grad and work.backward]
+    if needy and not (all(x.is_leaf for x in needy) and outline().differentiates):
+        raise InputError(
+            "An input or a target requires a gradient, which LoftNN does not hand back. "
+            "Detach it, or make what computes it part of the model."
+        )

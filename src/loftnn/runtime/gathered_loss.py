@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from loftnn.comm.call import Call
+from loftnn.comm.consistency import alike
 from loftnn.errors import InexactWarning
 from loftnn.graph.inputs import Batch
 from loftnn.graph.outline import ModelOutline
@@ -117,15 +118,18 @@ class GatheredLoss:
         shapes = {
             (b.inputs.row_shapes(), b.targets and b.targets.row_shapes()) for b in self._batches
         }
+        constants = [_constants(batch) for batch in self._batches]
         try:
-            return self._loss_of(pieces, device, on_leaf)
+            if all(alike(found, constants[0]) for found in constants):
+                return self._loss_of(pieces, device, on_leaf)
         except Exception:
             if len(shapes) == 1:
                 raise
         losses = [self._loss_of(group, device, on_leaf) for group in groups]
         warnings.warn(
-            "The loss couples samples, and the accumulated batches have shapes that cannot be "
-            "joined. So it is computed for each, and averaged by samples. Pad them to one size.",
+            "The loss couples samples, and the accumulated batches cannot be joined. So it is "
+            "computed for each, and averaged by samples. Pad them to one size, and give every "
+            "target that differs between them one row for each sample.",
             InexactWarning,
             stacklevel=2,
         )
@@ -165,3 +169,10 @@ class GatheredLoss:
         tensors = (handle_for(x) if is_sequence(x) else x for x in piece.targets)
         pairs = zip(tensors, whole.batched_tensors, strict=True)
         return [rows_of(tensor, own) if batched else tensor for tensor, batched in pairs]
+
+
+def _constants(batch: GlobalBatch) -> list[Any]:
+    """The values of the targets that have no rows."""
+    assert batch.targets is not None
+    pairs = zip(batch.targets.leaves, batch.targets.batched, strict=True)
+    return [x.tolist() if isinstance(x, Tensor) else x for x, batched in pairs if not batched]

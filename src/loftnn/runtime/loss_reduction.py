@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from loftnn.errors import InputError
 from loftnn.graph.inputs import Batch
 from loftnn.graph.neutral import arguments_of, name_of
 from loftnn.runtime.loss_rows import RowTracker
@@ -49,6 +50,7 @@ class LossWatcher(TorchFunctionMode):
         self._reduced = WeakIdKeyDictionary()
         self._without_samples = WeakIdKeyDictionary()  # computed from parameters alone
         self._selected = WeakIdKeyDictionary()  # a mask has chosen its elements
+        self.is_alone = False  # whether some ranks of the job do not compute the loss
         self.tracker: RowTracker | None = None
         self._sizes: set[int] = {rows}
         self._constants = WeakIdKeyDictionary()  # the same for every piece; true for the count
@@ -92,6 +94,12 @@ class LossWatcher(TorchFunctionMode):
         kwargs = kwargs or {}
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         name = name_of(func)
+        is_collective = (getattr(func, "__module__", None) or "").startswith("torch.distributed")
+        if is_collective and self.is_alone and kwargs.get("group") is None:
+            raise InputError(
+                f"The loss calls torch.distributed ({name}), but not every rank computes it, so "
+                "that would hang. Remove the call: a loss_fn may couple samples freely."
+            )
         for tensor in tensors if name != "get" else ():
             if isinstance(tensor, nn.Parameter):
                 self._on_leaf(tensor)

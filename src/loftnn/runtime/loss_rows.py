@@ -40,7 +40,9 @@ _ELEMENTWISE |= {"masked_fill", "masked_select", "where", "setitem", "kl_div", "
 _LAYERS = ("linear", "matmul", "conv1d", "conv2d", "conv3d", "embedding", "one_hot", "interpolate")
 _LAYERS += ("layer_norm", "group_norm", "avg_pool2d", "max_pool2d")  # type: ignore[assignment]
 _COUNTING = ("bincount", "unique", "histc", "searchsorted", "index_add", "scatter_add")
-_MOST_READ = 1 << 16  # values of a constant that count in a signature
+_TURNING = ("t", "get", "movedim", "swapaxes", "transpose", "permute", "unsqueeze", "getitem")
+_MOST_READ = 1 << 14  # values of a constant that count in a signature
+_checksums = WeakIdKeyDictionary()  # of constants, each with its version
 
 
 class Doubt(NamedTuple):
@@ -53,6 +55,7 @@ class Doubt(NamedTuple):
     certain: bool = False
     inside: bool = False  # it lies in the model's forward
     failed: bool = False  # the piece has no loss
+    form: int = 0  # a digest of the loss's calls, and of which constants are zero
 
 
 class _Kind(Enum):
@@ -64,6 +67,8 @@ class _Trait(NamedTuple):
     kind: _Kind
     signature: int = 0  # of the calls and the constants that have led here
     doubt: Doubt | None = None
+    form: int = 0
+    turned: bool = False  # the samples may lie on another dimension than 0
 
 
 class RowTracker:
@@ -77,11 +82,14 @@ class RowTracker:
         """Starts from a tensor with its samples along `dim`."""
         if is_pooled or dim is not None:
             doubt = Doubt("takes an output whose samples are not on dimension 0") if dim else None
-            self._traits[tensor] = _Trait(_Kind.POOLED if is_pooled else _Kind.ROWS, 0, doubt)
+            self._traits[tensor] = _Trait(
+                _Kind.POOLED if is_pooled else _Kind.ROWS, 0, doubt, 0, bool(dim)
+            )
 
     def of(self, loss: Tensor) -> tuple[int, Doubt | None]:
         """The signature of what has computed the loss, and the doubt about that if any."""
-        return tuple(self._traits.get(loss, _Trait(_Kind.POOLED)))[1:]
+        trait = self._traits.get(loss, _Trait(_Kind.POOLED))
+        return trait.signature, trait.doubt and trait.doubt._replace(form=trait.form)
 
     def follow(self, name: str, func: Any, args: Sequence[Any], kwargs: Any, result: Any) -> None:
         results = tensors_in(args[0] if name == "setitem" else result)
@@ -91,23 +99,28 @@ class RowTracker:
             return
         self._sizes.update(n for x in tensors if x.dim() for n in (x.numel(), len(x)))
         doubts = [trait.doubt for trait in traits]
-        doubts.append(self._doubt(name, func, args, kwargs, tensors, results[0]))
+        doubts.append(own := self._doubt(name, func, args, kwargs, tensors, results[0]))
+        rowwise = [trait for trait in traits if trait.kind is _Kind.ROWS]
+        turned = any(trait.turned for trait in rowwise)
+        if rowwise[1:] and (own or turned) and not _pairs_by_row(name, tensors):
+            # Whether two samples meet may depend on their labels, which a few rows do not show.
+            doubts.append(Doubt(f"lets samples meet in {name}", True))
+        turned = turned or bool(own and name in _TURNING and not tensors[1:])
         doubt = max(filter(None, doubts), key=lambda doubt: doubt.certain, default=None)
         counts = name not in (*_RESHAPING, "getitem") and not name.startswith("new_")
         counts = counts and not (name == "div" and self._is_sum(args[0]))  # by a count of samples
         constants = [self._constant(x) for x in leaves if counts] if name != "to" else []
         signature = zlib.crc32(repr((name, [t.signature for t in traits], constants)).encode())
+        zeros = [value in ("0", "0 0") for value in constants]
+        form = zlib.crc32(repr((name, [trait.form for trait in traits], zeros)).encode())
         pools = not (results[0].dim() or (self._rows == 1 and name == "squeeze"))
         kind = _Kind.POOLED if pools or all(t.kind is _Kind.POOLED for t in traits) else _Kind.ROWS
         for tensor in results:
-            self._traits[tensor] = _Trait(kind, signature, doubt)
+            self._traits[tensor] = _Trait(kind, signature, doubt, form, turned)
 
     def _constant(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            is_cheap = value.is_cpu and not value.is_sparse and 0 < value.numel() <= _MOST_READ
-            if value in self._traits or value.requires_grad or not is_cheap or value.is_complex():
-                return None
-            return f"{value.detach().double().abs().mean().item():.5g}"
+            return None if value in self._traits or value.requires_grad else _checksum(value)
         if isinstance(value, (int, float)):
             return f"{value:.6g}"
         return value if isinstance(value, str) else None
@@ -155,7 +168,8 @@ class RowTracker:
         if name == "getitem":
             index = args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]
             if isinstance(index, Tensor):
-                return None if index.dtype == torch.bool and index in kinds else unknown
+                is_mask = index.dtype == torch.bool and index in kinds
+                return None if is_mask else unknown._replace(certain=index in kinds)
             if index == slice(None) or (index is ... and first.dim() > 1):
                 return None
             is_place = isinstance(index, (int, slice))
@@ -166,7 +180,7 @@ class RowTracker:
             return unknown if moves or not dims else None
         if name in _RESHAPING:
             keeps = result.dim() and (len(result) == len(first) or not len(result) % self._rows)
-            return None if keeps else unknown
+            return None if keeps else unknown._replace(certain=bool(result.dim()))
         if name in _LAYERS:
             return None if len(rowwise) == 1 and first is args[0] and result.dim() else unknown
         if "cross_entropy" in name or (name.endswith("_loss") and name != "ctc_loss"):
@@ -181,9 +195,29 @@ class RowTracker:
             is_aligned = len({x.shape[:1] for x in rowwise}) == len({x.dim() for x in rowwise}) == 1
             foreign = [x for x in given if x not in kinds and x.dim() >= max(1, first.dim())]
             return None if is_aligned and all(len(x) == 1 for x in foreign) else unknown
-        is_turned = name in ("t", "get", "movedim", "swapaxes", "ctc_loss")
+        is_turned = name in (*_TURNING, "ctc_loss")
         keeps = result.shape[:1] == first.shape[:1] and name not in _COUNTING
         return unknown._replace(certain=not (keeps or is_turned))
+
+
+def _pairs_by_row(name: str, operands: Sequence[Tensor]) -> bool:
+    """Whether a call pairs the rows of its operands in one way, whatever their values are."""
+    if name in ("bmm", "matmul"):
+        return all(tensor.dim() > 2 for tensor in operands)
+    return name in ("getitem", *_ARRANGING) or "cross_entropy" in name or name.endswith("_loss")
+
+
+def _checksum(constant: Tensor) -> str | None:
+    """It is the same for tensors of one value, whatever their sizes are."""
+    if constant.is_sparse or constant.is_meta or constant.is_complex() or not constant.numel():
+        return None
+    version = 0 if constant.is_inference() else constant._version
+    if _checksums.get(constant, [None])[0] != version:  # reading it would hold up a GPU
+        values = constant.flatten()[:: 1 + constant.numel() // _MOST_READ].double()
+        weights = torch.arange(len(values), device=values.device).mul(0.618).frac().add(0.5)
+        sums = values.abs().mean(), (values.square() * weights).sum() / weights.double().sum()
+        _checksums[constant] = version, " ".join(f"{x:.6g}" for x in torch.stack(sums).tolist())
+    return str(_checksums[constant][1])
 
 
 @functools.cache

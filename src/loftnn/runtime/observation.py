@@ -32,6 +32,7 @@ class Observation:
     reads_parameters: bool = False  # the loss does, those of the model
     has_parameters: bool = False  # the loss has trainable ones of its own
     collective: tuple[str, nn.Module] | None = None
+    loss_calls: str | None = None  # a collective
     doubt: Doubt | None = None  # about the loss of a piece
     error: Exception | None = None
     running: nn.Module | None = None
@@ -133,3 +134,5 @@ class Watch(Neutral):
     def on_collective(self, name: str) -> None:
         if self.running is not None:
             self.found.collective = self.found.collective or (name, self.running)
+        elif not self._in_backward:
+            self.found.loss_calls = name

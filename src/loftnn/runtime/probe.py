@@ -217,7 +217,8 @@ def _backward(root: Tensor, factor: float, weights: list[Tensor], watch: Watch) 
         watch.begin_backward()
         seed = torch.full_like(root, factor)
         start, *ends = map(torch.autograd.graph.get_gradient_edge, (root, *weights))
-        with watch:  # given edges, torch keeps the mode for what is computed again
+        # Given edges, torch keeps the mode for what is computed again. Patches are by thread.
+        with torch.autograd.set_multithreading_enabled(False), watch:
             torch.autograd.backward([start], [seed], inputs=ends)
 
 

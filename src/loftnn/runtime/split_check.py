@@ -49,6 +49,7 @@ class SplitCheck:
         self.objective, self.optimizers = objective, optimizers
         self.restrictions = Restrictions()
         self.planned_for: Restrictions | None = None
+        self.has_trained = False
         self.is_off = False  # then it finds out nothing more
         self._attempts = Counter[int]()
         self._settled: set[int] = set()
@@ -70,11 +71,13 @@ class SplitCheck:
         captured, found = graph(), None
         if own := _own(call, batch):
             found = self.examined(own, captured), len(distinct_rows(own.inputs)) > 1
-        told = call.exchange(found and [asdict(found[0]), found[1]])[_examiner(batch)]
+        # Before its first step, a follower may have other modes than the ranks with data.
+        told = call.exchange(found and [asdict(found[0]), found[1], self._key(batch)])
+        told = told[_examiner(batch)]
         restrictions = Restrictions(**told[0])
         self.restrictions = replace(self.restrictions, unchecked=None) | restrictions
         is_final = told[1] and not restrictions.unchecked
-        self._attempts[self._key(batch)] += _MOST_ATTEMPTS if is_final else 1
+        self._attempts[told[2]] += _MOST_ATTEMPTS if is_final else 1
 
     def examined(self, batch: GlobalBatch, graph: Graph | None) -> Restrictions:
         """What this process finds by itself. A plain graph that has passed is not tried again."""
@@ -165,7 +168,8 @@ class SplitCheck:
                 self._told.add(text)
 
     def _key(self, batch: GlobalBatch) -> int:
-        return seed_from(batch.inputs.batched, bytes(self._state.train_modes()))
+        state = self._state
+        return seed_from(batch.inputs.batched, bytes(state.train_modes()), state.changes)
 
     def _doubt_key(self, batch: GlobalBatch, doubt: Doubt) -> int:
         return seed_from(batch.inputs.batched, batch.targets and batch.targets.batched, *doubt)

@@ -245,6 +245,7 @@ class StageRunner:
             )
 
     def _loss_of(self, outputs: Any, targets: Batch, watcher: LossWatcher) -> PieceLoss:
+        watcher.is_alone = len(self._stages.replicas.ranks) < len(self._call.ranks)
         if outline := self._batch.outline:
             structure, dims = form_of(outputs, outline)
             is_one_row = self.work.batch.inputs.rows == 1  # its outline has no dimensions

@@ -31,7 +31,7 @@ class Absent(Tensor):
             marks = (vars(x)[_MARK] for x in given if isinstance(x, Absent) and _MARK in vars(x))
             mark = parameter, writes_are_lost = next(marks, ("a parameter", False))
             if writes_in_place(func) and name != "requires_grad":
-                _check_write(args, parameter, writes_are_lost)
+                _check_write([*args, *(kwargs or {}).values()], parameter, writes_are_lost)
             elif any(x.dim() and not x.is_meta for x in given) and name != "set":
                 raise _elsewhere(parameter)
             try:
@@ -42,6 +42,9 @@ class Absent(Tensor):
                 if type(tensor) is Tensor and tensor.is_meta:
                     tensor.__class__, vars(tensor)[_MARK] = Absent, mark
             return result
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return self.detach()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return torch.empty_like(self).__reduce_ex__(protocol)
