@@ -210,6 +210,7 @@ def muon(named):
     return torch.optim.Muon([pair for pair in named if pair[1].dim() == 2], lr=0.02)
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_needs_whole_matrices_or_all_parameters_is_exact_or_told_of():
     @on_ranks(2)
     def _(rank):
@@ -249,6 +250,7 @@ def test_l_bfgs_in_an_own_loop_is_exact_on_replicas_and_told_of_on_a_pipeline():
             search(cut.parameters(), lambda: cut(other.inputs, other.targets)[1])
 
 
+@pytest.mark.slow
 def test_replicas_whose_optimizer_or_loss_differ_get_an_error_that_names_it():
     @on_ranks(3)
     def _(rank):

@@ -95,6 +95,7 @@ def test_lists_among_the_inputs_and_the_targets_are_exact_across_a_cut():
     assert results == [[EXACT] * len(TASKS)] * 3
 
 
+@pytest.mark.slow
 def test_other_lengths_need_no_new_capture():
     @on_ranks(3)
     def _(rank):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import warnings
 
 import models
@@ -105,6 +106,7 @@ def with_loss(loss_fn, rows=ROWS, **options):
     return task
 
 
+@pytest.mark.slow
 def test_each_kind_of_coupled_loss_is_exact_under_a_hybrid_plan():
     @on_ranks(3)
     def results(rank):
@@ -128,6 +130,7 @@ PLANS = {
 }
 
 
+@pytest.mark.slow
 def test_a_coupled_loss_is_exact_under_each_kind_of_plan():
     @on_ranks(3)
     def results(rank):
@@ -135,6 +138,48 @@ def test_a_coupled_loss_is_exact_under_each_kind_of_plan():
         return {name: [outcome(task, plan) for task in tasks] for name, plan in PLANS.items()}
 
     assert results == [{name: [EXACT] * 2 for name in PLANS}] * 3
+
+
+def over(numerator, guard):
+    return lambda out, y: (
+        numerator(out.square().sum(1), y > 6).sum() / guard((y > 6).double().sum())
+    )
+
+
+NUMERATORS = [lambda errors, mask: errors * mask, lambda errors, _: errors]
+GUARDS = [
+    lambda count: count.clamp(min=1),
+    lambda count: torch.clamp_min(0.3 * count, 1.0),
+    lambda count: count + 1,
+    lambda count: 1e-4 + count,
+    lambda count: count.add_(0.5),
+    lambda count: count,
+    lambda count: max(count, 1),
+    lambda count: (count + 1) * 2,
+    lambda count: count.clamp(1, 2),
+]
+
+
+@pytest.mark.parametrize("microbatches", [2, 6])
+def test_a_guarded_count_is_that_of_the_whole_batch_even_if_a_piece_has_none(microbatches):
+    def task(loss_fn):
+        built = with_loss(loss_fn)
+        built.targets = built.targets.sort()[0]
+        return built
+
+    @on_ranks(2)
+    def _(rank):
+        for numerator, guard in itertools.product(NUMERATORS, GUARDS):
+            make = functools.partial(task, over(numerator, guard))
+            assert outcome(make, plan_of([], [[1, 1]], microbatches)) == EXACT
+
+
+def test_an_evaluation_of_dice_is_that_of_the_whole_batch():
+    @on_ranks(1)
+    def _(rank):
+        task = with_loss(dice)
+        got = trainer_for(task, plan_of([], [[1]], 3)).evaluate(task.inputs, task.targets)
+        assert got == pytest.approx(backward(task, task.model), rel=1e-9)
 
 
 def test_targets_that_number_the_rows_of_the_batch_are_exact():
@@ -419,6 +464,7 @@ def test_an_unknown_operation_is_tried_once_and_then_keeps_the_ordinary_path():
         assert list(task.loss_fn.rows) == [6, 6]
 
 
+@pytest.mark.slow
 def test_the_planner_hears_of_a_coupled_loss_and_explains_it():
     @on_ranks(2)
     def results(rank):

@@ -18,6 +18,7 @@ from oddities import Body, Three, plain
 from outcomes import EXACT, explanation, outcome
 from ranks import on_ranks
 from reference import plan_of, trainer_for, wrapper_for
+from tiers import quick_only
 from torch import nn
 from torch.nn import functional
 
@@ -83,6 +84,13 @@ class Codebook(nn.Module):
 def clips_its_gradient(_, x):
     x.register_hook(lambda gradient: gradient / gradient.norm().clamp(min=0.01))
     return x + 0
+
+
+def carries_a_state(module, x):
+    if getattr(module, "carried", torch.empty(0)).shape == x.shape:
+        x = x + module.carried
+    module.carried = x.detach()
+    return x
 
 
 def differentiates(model, x):
@@ -228,8 +236,10 @@ CASES = {
     "a table of as many rows": (packed("table", torch.eye(12, 6).double()), None, PART, PART),
 }
 
+QUICK = ["a mean over the batch", "a penalty in backward", "a count of samples", "a global list"]
 
-@pytest.mark.parametrize("name", CASES)
+
+@pytest.mark.parametrize("name", quick_only(QUICK, CASES))
 def test_what_a_split_would_change_is_told_of_and_the_planner_is_exact(name):
     expected = CASES[name][1:]
 
@@ -250,6 +260,7 @@ def test_what_a_split_would_change_is_told_of_and_the_planner_is_exact(name):
             ), said
 
 
+@pytest.mark.slow
 def test_targets_without_rows_keep_the_batch_whole_or_are_refused():
     @on_ranks(2)
     def _(rank):
@@ -296,6 +307,32 @@ def test_a_sample_of_equal_rows_hides_nothing():
     task = in_body(lambda _, x: x - x.mean(0))()
     task.inputs = torch.zeros_like(task.inputs)
     assert MIXES in restrictions_of(task).microbatches
+
+
+def test_a_state_that_starts_afresh_at_each_new_size_is_found():
+    assert MIXES in restrictions_of(in_body(carries_a_state)()).microbatches
+
+
+def test_padding_to_the_longest_sample_is_found_although_the_first_rows_are_as_long():
+    task = task_of(body=lambda m, batch: plain(m, batch[0] / batch[1].max()))
+    task.inputs = [task.inputs, torch.tensor([9] * 10 + [4, 2])]
+    assert "mixes the samples" in restrictions_of(task).replicas
+
+
+def test_a_weight_that_switches_mixing_on_is_checked_when_it_does():
+    @on_ranks(1)
+    def _(rank):
+        task = task_of(body=lambda m, batch: plain(m, torch.lerp(batch[0].flip(0), *batch)))
+        x, task.inputs = task.inputs, [task.inputs, 1.0]
+        trainer = trainer_for(task, MICROBATCHES)
+        trainer.step(task.inputs, task.targets)
+        with pytest.warns(loftnn.InexactWarning, match="mixes the samples"):
+            trainer.step([x, 0.6], task.targets)
+
+
+def test_a_masked_mean_in_forward_is_exact():
+    make = own_loss_of(lambda out: (out * (out > 0)).sum() / (out > 0).sum().clamp(min=1))
+    assert on_ranks(3)(lambda rank: outcome(make, REPLICAS)) == [EXACT] * 3
 
 
 def test_a_model_that_fails_on_single_rows_gets_none():
@@ -348,6 +385,7 @@ def sums_over_ranks(_, x):
     return x + total
 
 
+@pytest.mark.slow
 def test_a_collective_in_forward_is_told_of_and_never_hangs():
     @on_ranks(2)
     def _(rank):
@@ -409,6 +447,7 @@ def test_mixing_shows_through_noise_that_cannot_be_held_still():
     assert "mixes the samples" in restrictions_of(noisy()).replicas
 
 
+@pytest.mark.slow
 def test_a_plain_model_is_checked_once_and_again_when_its_code_changes(tmp_path):
     @on_ranks(1, LOFTNN_CACHE_DIR=str(tmp_path))
     def _(rank):
@@ -420,6 +459,7 @@ def test_a_plain_model_is_checked_once_and_again_when_its_code_changes(tmp_path)
         assert "Three mixes the samples" in outcome(other, plan)
 
 
+@pytest.mark.slow
 def test_the_explanation_gives_the_rows_that_batch_norm_sees():
     @on_ranks(2)
     def results(rank):

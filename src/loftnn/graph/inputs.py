@@ -107,8 +107,8 @@ class Batch:
         found = [list(tensor.shape) for tensor in self.tensors[:4]] or type(self.nest()).__name__
         return (
             f"The inputs have {self.rows} rows, but no target tensor has: the targets are {found}. "
-            "For the batch to be split, put the samples on dimension 0 of a tensor, and reshape "
-            "inside loss_fn."
+            "For the batch to be split, put the samples on dimension 0 of both, and reshape "
+            "or transpose inside the model and loss_fn."
         )
 
     def as_one_row(self) -> "Batch":

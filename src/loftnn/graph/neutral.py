@@ -95,7 +95,7 @@ class Neutral(LoadedCoins):
             return func(*args, **(kwargs or {}))
         name, args, kwargs = name_of(func), list(args), dict(kwargs or {})
         if self._dtype and name not in ("get", "set", "result_type"):
-            if name in ("float", "half", "bfloat16"):
+            if func in (Tensor.float, Tensor.half, Tensor.bfloat16):
                 return args[0].to(self._dtype)
             kept = int(writes_in_place(func))
             args[kept:] = map(self._widened, args[kept:])

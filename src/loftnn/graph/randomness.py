@@ -1,9 +1,11 @@
 """Random streams for the model that leave the caller's generators where they were."""
 
 import contextlib
+import functools
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,6 +38,16 @@ def protected(device: torch.device) -> Iterator[None]:
             generator.set_state(state)
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+def rewinder(generator: Any) -> Callable[[], object]:
+    """A function that puts one of the `GENERATORS` back to where it is now."""
+    if isinstance(generator, np.random.Generator):
+        source = generator.bit_generator
+        return functools.partial(setattr, source, "state", source.state)
+    if isinstance(generator, random.Random):
+        return functools.partial(generator.setstate, generator.getstate())
+    return functools.partial(generator.set_state, generator.get_state())
 
 
 def reseed(seed: int, device: torch.device) -> None:

@@ -15,6 +15,7 @@ from unittest.mock import Mock, patch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from loftnn.graph.randomness import GENERATORS, rewinder
 from loftnn.graph.state import ModelState
 
 _INSTALLED = (
@@ -27,7 +28,7 @@ _LARGEST_COPY = 1 << 24
 _MISSING = object()
 _COLLECTIVES = re.compile("_?(broadcast|all|reduce|gather|scatter|send|recv|barrier)(?!.*hook)")
 
-Undo = Callable[[], None]
+Undo = Callable[[], object]
 
 
 @contextlib.contextmanager
@@ -50,11 +51,13 @@ def restored(state: ModelState, others: Iterable[Any] | None = None) -> Iterator
 
 
 class Snapshot:
-    """The state of some functions and objects, with the values of the tensors that they keep."""
+    """The model's attributes, and the state of some functions with the tensors that they keep."""
 
     def __init__(self, state: ModelState, roots: Iterable[Any]) -> None:
         self._state, self._roots = state, list(roots)
-        self._search = self._searched()
+        self._search, self._model = self._searched(), _Search(state)
+        self._attributes = {module: dict(vars(module)) for module in state.modules.values()}
+        self._model.visit_all(_roots(state), -1)
         kept = (x for x in self._search.tensors if not x.is_inference() and not x.requires_grad)
         self._values = [(x, x._version, x.clone()) for x in kept if x.numel() <= _LARGEST_COPY]
 
@@ -64,8 +67,12 @@ class Snapshot:
         return any(x._version != version or id(x) not in now for x, version, _ in self._values)
 
     def restore(self) -> None:
-        for undo in self._search.undos:
+        for undo in (*self._search.undos, *self._model.undos):
             undo()
+        for module, attributes in self._attributes.items():
+            for name in [name for name in vars(module) if name[0] != "_"]:
+                del vars(module)[name]
+            vars(module).update(attributes)
         for tensor, version, value in self._values:
             if tensor._version != version:
                 tensor.detach().copy_(value)
@@ -91,6 +98,7 @@ def _roots(state: ModelState) -> Iterator[Any]:
                 yield from value.values()
             elif (
                 callable(value)
+                or isinstance(value, GENERATORS)
                 or hasattr(value, "__dict__")
                 or (not name.startswith("_") and type(value) in (list, dict, set, deque))
             ):
@@ -129,6 +137,8 @@ class _Search:
         self._seen[id(value)] = value
         if isinstance(value, Tensor):
             self.tensors.append(value)
+        elif isinstance(value, GENERATORS):
+            self.undos.append(rewinder(value))
         elif isinstance(value, (types.MethodType, staticmethod, classmethod)):
             self.visit_all([value.__func__, getattr(value, "__self__", None)], depth - 1)
         elif isinstance(value, functools.partial):

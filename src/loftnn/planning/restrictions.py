@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 from loftnn.plan import Plan, PlanOptions, homes_of, replicas_of
 
-_WHOLE_BATCH = "It is exact with one microbatch, one rank for each stage, and no accumulation."
+_WHOLE_BATCH = "Training is exact with one microbatch, one rank a stage, and no accumulation."
 _REMEDIES = {
-    "microbatches": "It is exact with one microbatch, and no accumulation.",
-    "replicas": "It is exact with one rank for each stage.",
-    "single_rows": "It is exact if every piece has two samples or more.",
-    "graph": "It is exact with one stage that neither recomputes nor shards.",
-    "stages": "It is exact with all stages on the same ranks.",
-    "shards": "It is exact without sharded stages.",
+    "microbatches": "Training is exact with one microbatch, and no accumulation.",
+    "replicas": "Training is exact with one rank for each stage.",
+    "single_rows": "Training is exact if every piece has two samples or more.",
+    "graph": "Training is exact with one stage that neither recomputes nor shards.",
+    "stages": "Training is exact with all stages on the same ranks.",
+    "shards": "Training is exact without sharded stages.",
 }
 
 

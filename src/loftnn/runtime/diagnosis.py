@@ -89,16 +89,17 @@ class Diagnosis:
         found = self._side_channel(whole, doubt)
         if difference or whole.buffers or doubt:
             doubt = pieces.doubt if pieces.doubt and pieces.doubt.certain else doubt
-            found |= self._confirmed(ending, doubt, bool(difference), whole.read_aside is not None)
+            found |= self._confirmed(ending, doubt, bool(difference), whole)
         return found
 
     def _confirmed(
-        self, ending: Ending, doubt: Doubt | None, differs: bool, is_aside: bool
+        self, ending: Ending, doubt: Doubt | None, differs: bool, first: Observation
     ) -> Restrictions:
         """Compares again, as precisely as it can, and tells the kinds of split apart."""
-        probe, whole = self._whole(5, torch.float64, ending)
+        is_aside, keeps = first.read_aside is not None, first.kept_by is not None
+        probe, whole = self._whole(5 + keeps, torch.float64, ending)
         if whole.error:
-            probe, whole = self._whole(5, self._usual, ending)
+            probe, whole = self._whole(5 + keeps, self._usual, ending)
         if whole.error:
             return self._explain_failure(whole, ending, doubt)
         if self._calm and (mixes := self._mixes_despite_randomness(probe)) is not None:
@@ -109,14 +110,19 @@ class Diagnosis:
             )
         rows, causes = probe.batch.inputs.rows, list[str | None]((None, None))
         splits = [_counts(probe), _counts(probe)[::-1], [1, rows - 1]]  # one may agree by luck
-        for counts in splits if differs else splits[:1]:
+        splits = splits if differs else splits[:1]
+        if keeps:  # a state that it carries over may start afresh whenever the size changes
+            splits.insert(1, [rows // 2, rows - rows // 2])
+        for counts in splits:
             for place in range(2):
-                if place and not (whole.buffers or self._sets_attributes):
+                if place and not (whole.buffers or keeps or self._sets_attributes):
                     causes[1] = causes[0]  # nothing carries over from one piece to the next
                     break
                 pieces = probe.run(counts, ending, whole, as_replicas=bool(place))
                 if difference := self._difference(whole, pieces, probe, is_last_word=True):
-                    causes[place] = self._cause(difference, probe, whole, pieces, bool(place))
+                    causes[place] = self._cause(
+                        difference, probe, whole, pieces, counts, bool(place)
+                    )
             if any(causes):
                 break
         if counts[0] == 1 and pieces.error:
@@ -261,6 +267,7 @@ class Diagnosis:
         probe: Probe,
         whole: Observation,
         pieces: Observation,
+        counts: Sequence[int],
         as_replicas: bool,
     ) -> str:
         state = self._state
@@ -281,7 +288,7 @@ class Diagnosis:
                 f"Pieces of a batch give {difference.name!r} another gradient than the whole does, "
                 f"since backward adds to it or mixes samples.{suspect}"
             )
-        culprit = self._first_to_differ(probe, as_replicas) or whole.read_aside
+        culprit = self._first_to_differ(probe, counts, as_replicas) or whole.read_aside
         pairs = zip(*(tensors_in(run.outputs) for run in (pieces, whole)), strict=False)
         rows_differ = any(
             b.dim() and not _is_close(a, b, self._tolerance(probe, True)) for a, b in pairs
@@ -293,10 +300,12 @@ class Diagnosis:
             f"a batch give another than the whole does. {_IN_LOSS_FN}"
         )
 
-    def _first_to_differ(self, probe: Probe, as_replicas: bool) -> nn.Module | None:
+    def _first_to_differ(
+        self, probe: Probe, counts: Sequence[int], as_replicas: bool
+    ) -> nn.Module | None:
         """The module that first makes a tensor which is neither shared nor made of the pieces'."""
         whole = probe.run([probe.batch.inputs.rows], Ending.OUTPUTS, with_sizes=True)
-        pieces = probe.run(_counts(probe), Ending.OUTPUTS, whole, as_replicas, with_sizes=True)
+        pieces = probe.run(counts, Ending.OUTPUTS, whole, as_replicas, with_sizes=True)
         tolerance = self._tolerance(probe, True)
         for key, sizes in whole.sizes[0].items():
             for size, *parts in zip(
@@ -316,8 +325,8 @@ class Diagnosis:
     def _needs_all(self, run: Observation) -> str:
         return (
             f"On a part of the batch, {self._raising(run)}\nSo dimension 0 of the inputs does not "
-            "seem to hold samples that can be taken apart. Pad them to rows, and give a table that "
-            "they share a first dimension of 1."
+            "seem to hold samples that can be taken apart. Pad packed samples to rows, and give a "
+            "shared table a first dimension of 1."
         )
 
     def _raising(self, run: Observation) -> str:

@@ -90,7 +90,7 @@ class Exactness:
         return GatheredLoss(check.objective, [work.batch for work in works], outline)
 
     def remember_loss(self, works: Sequence[Work]) -> Snapshot | None:
-        """What undoes the effects of a loss function on itself, until one step has gone through."""
+        """What undoes a first attempt at the first step: counters, queues and generators."""
         check, work = self._check, works[0]
         self._snapshot = None
         if not check.has_trained and work.batch.targets and self.is_part(work):

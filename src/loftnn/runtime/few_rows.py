@@ -1,5 +1,7 @@
 """Choosing the rows that the split check runs on."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -19,7 +21,9 @@ def few_rows(batch: GlobalBatch, count: int, shortened: bool) -> GlobalBatch:
     If `shortened`, long rows of tokens keep some from all over their length.
     """
     inputs, cpu = batch.inputs, torch.device("cpu")
-    distinct = range(inputs.rows) if count == inputs.rows else distinct_rows(inputs)[:count]
+    distinct = list(range(inputs.rows)) if count == inputs.rows else distinct_rows(inputs)
+    if len(distinct) > count:
+        distinct = [distinct[n * (len(distinct) - 1) // (count - 1)] for n in range(count)]
     rows = [distinct[place % len(distinct)] for place in range(count)]
     parts = [part and part.piece(rows, cpu) for part in (inputs, batch.targets)]
     assert parts[0] is not None
@@ -40,9 +44,16 @@ def few_rows(batch: GlobalBatch, count: int, shortened: bool) -> GlobalBatch:
 
 
 def distinct_rows(inputs: Batch) -> list[int]:
-    """Rows from all over the batch, no two of which are equal."""
+    """Rows of which no two are equal, from the shortest sample to the longest."""
+    sizes = torch.zeros(inputs.rows, dtype=torch.float64, device="cpu")
+    for tensor in itertools.compress(inputs.tensors, inputs.batched_tensors):
+        if not (tensor.is_sparse or tensor.is_complex()):  # a length, or what is not padding
+            sizes += (
+                (tensor.flatten(1).count_nonzero(1) if tensor.dim() > 1 else tensor).detach().cpu()
+            )
+    order = sizes.argsort(stable=True).tolist()
     found: dict[str, int] = {}
-    for row in range(0, inputs.rows, max(1, inputs.rows // _SEARCHED_ROWS)):
+    for row in (*order[:: max(1, inputs.rows // _SEARCHED_ROWS)], order[-1]):
         pairs = zip(inputs.tensors, inputs.batched_tensors, strict=True)
         values = [unwrapped(tensor)[row] for tensor, batched in pairs if batched]
         texts = [repr(value) for value in values if not tensors_in(value)]

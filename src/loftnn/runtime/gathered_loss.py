@@ -145,12 +145,13 @@ class GatheredLoss:
             rows = range(piece.start, piece.stop)
             for rank, *span in piece.owners or [[0, piece.start, piece.stop]]:
                 if wanted := shared_rows(rows, range(*span)):
-                    share = len(wanted) / len(rows)
-                    leaves = outputs.part_of(piece.leaves, dims, rows, wanted)
-                    weights = [w and w * share for w in piece.weights]
-                    if wanted.start != rows.start:  # a sum counts once
-                        pairs = zip(leaves, piece.weights, strict=True)
-                        leaves = [x * 0 if w is None else x for x, w in pairs]
+                    leaves, weights = (
+                        outputs.part_of(piece.leaves, dims, rows, wanted),
+                        piece.weights,
+                    )
+                    if wanted.start != rows.start:  # a number counts once for its piece
+                        leaves = [x.detach() * 0 if _is_number(x) else x for x in leaves]
+                        weights = [w and [0, *w[1:]] for w in weights]
                     order = piece.place, rank, wanted.start
                     parts.append((order, leaves, weights, self._targets(piece, wanted, device)))
         _, values, all_weights, targets = zip(*sorted(parts, key=lambda part: part[0]), strict=True)
@@ -176,3 +177,7 @@ def _constants(batch: GlobalBatch) -> list[Any]:
     assert batch.targets is not None
     pairs = zip(batch.targets.leaves, batch.targets.batched, strict=True)
     return [x.tolist() if isinstance(x, Tensor) else x for x, batched in pairs if not batched]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.dim() and value.is_floating_point()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from loftnn.errors import InputError
 from loftnn.graph.inputs import Batch
+from loftnn.runtime.counts import Count, total_of
 from loftnn.runtime.loss_reduction import UNEVEN, LossWatcher
 from loftnn.runtime.loss_rows import Doubt
 from loftnn.runtime.work import Work
@@ -23,7 +24,7 @@ Loss = Callable[[Any, Any], Any]  # from outputs and targets
 class PieceLoss:
     """The loss of one piece, and how much it counts in the batch's.
 
-    Backward runs on `value * scale`. The batch's loss is the sum of those, over the sum of
+    Backward runs on `value * scale`. The batch's loss is the sum of those, over the total of
     `weight / expected_weight`. A sum over samples has no weight, and is not divided.
 
     Pieces whose `signature` differs had their losses computed in different ways. With an `error`,
@@ -31,7 +32,7 @@ class PieceLoss:
     """
 
     value: Tensor
-    weight: float | None
+    weight: Count | None
     expected_weight: float
     doubt: Doubt | None = None
     signature: int = 0
@@ -39,7 +40,7 @@ class PieceLoss:
 
     @property
     def scale(self) -> float:
-        return 1.0 if self.weight is None else self.weight / self.expected_weight
+        return 1.0 if self.weight is None else self.weight.divisor / self.expected_weight
 
 
 class Objective:
@@ -73,7 +74,7 @@ class Objective:
                 value = self._value(outputs, targets)
         except Exception as error:
             failure = Doubt(f"raises {type(error).__name__} on a piece", failed=True)
-            return PieceLoss(torch.zeros(()), 0.0, guess, failure, error=error)
+            return PieceLoss(torch.zeros(()), Count(0), guess, failure, error=error)
         if piece.rows == work.rows:
             return PieceLoss(value, None, 1.0)
         reduced = watcher.of(value)
@@ -88,9 +89,11 @@ class Objective:
             if self._loss_weight is not None:
                 raise InputError("loss_fn is a sum, which loss_weight does not apply to. Drop one.")
             return PieceLoss(value, None, 1.0, doubt, signature)
-        count = piece.rows * guess / work.rows if reduced.count is None else reduced.count
+        count = reduced.count or Count(piece.rows * guess / work.rows)
         if self._loss_weight is not None:
-            count = _checked(self._loss_weight(targets))
+            count = Count(_checked(self._loss_weight(targets)))
+            if reduced.count and reduced.count.items == count.items:
+                count = reduced.count  # with its guard
         return PieceLoss(value, count, guess, doubt, signature)
 
     def _value(self, outputs: Any, targets: Any) -> Tensor:
@@ -126,7 +129,7 @@ def combine(summaries: Sequence[Sequence[Any]]) -> tuple[float, float]:
         )
     if summaries[0][1] is None:
         return total, 1.0
-    weight = sum(weight for _, weight, _ in summaries)
+    weight = total_of([weight for _, weight, _ in summaries])
     if not weight:
         return math.nan, 1.0  # a mean over nothing, as in one process
     return total * summaries[0][2] / weight, summaries[0][2] / weight

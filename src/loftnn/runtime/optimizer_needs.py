@@ -49,7 +49,10 @@ def restrictions_for(factory: OptimizerFactory, state: ModelState) -> Restrictio
                 return Restrictions()  # it is random
             apart = [_updates(factory, {name: shapes[name]}, _SIDE)[1] for name in shapes]
             if any(_differ(found, together) for found in apart):
-                cause = f"{kind} updates each parameter by the gradients of all."
+                cause = (
+                    f"{kind} updates each parameter by the gradients of all, or its options are "
+                    "chosen by a parameter's place in the list and not by its name."
+                )
                 return Restrictions(stages=cause, shards=cause)
             if _differ(_updates(factory, shapes, _SIDE // 2)[1], together):
                 return Restrictions(shards=f"{kind} needs whole matrices for its update.")

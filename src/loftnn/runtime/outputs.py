@@ -12,12 +12,13 @@ from loftnn.graph.outline import ModelOutline
 from loftnn.graph.samples import concatenated, is_sequence, rows_of
 from loftnn.graph.sizes import ACROSS_ROWS
 from loftnn.planning.pieces import Pieces, Sources, overlaps
+from loftnn.runtime.counts import Count, total_of
 from loftnn.serialization import from_json, to_json
 from loftnn.trees import Structure, flatten, map_tensors
 
 Outputs = Sequence[tuple[range, Any]]
-# For each output of a piece, how much it counts in their mean. None makes that a sum.
-Weights = Sequence[float | None]
+# For each output of a piece, its `Count` in their mean. None makes that a sum.
+Weights = Sequence[Any]
 
 
 def join(outputs: Outputs, outline: ModelOutline) -> Any:
@@ -25,7 +26,7 @@ def join(outputs: Outputs, outline: ModelOutline) -> Any:
     ordered = sorted(outputs, key=lambda output: output[0].start)
     structure, dims = form_of(ordered[0][1], outline)
     parts = [structure.leaves_of(nest) or [] for _, nest in ordered]
-    weights = [[len(rows)] * len(dims) for rows, _ in ordered]
+    weights = [[Count(len(rows))] * len(dims) for rows, _ in ordered]
     return structure.build(join_leaves(parts, dims, weights))
 
 
@@ -85,11 +86,10 @@ def _joined(parts: Sequence[Any], dim: int | None, weights: Weights) -> Any:
             not first.requires_grad and all(torch.equal(part, first) for part in parts)
         ):
             return first
-        total = sum(filter(None, weights))
-        return sum(
-            (x * (w / total) for x, w in zip(parts, weights, strict=True) if w),
-            0 if total else first,
-        )
+        if not (total := total_of(weights)):
+            return first
+        shares = (Count(*weight).divisor / total for weight in weights)
+        return sum(part * share for part, share in zip(parts, shares, strict=True) if share)
     dim = dim or 0
     others = {(part.dim() > dim, part.shape[:dim], part.shape[dim + 1 :]) for part in parts}
     if dim == ACROSS_ROWS or len(others) > 1 or not first.dim():

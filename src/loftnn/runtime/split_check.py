@@ -169,7 +169,9 @@ class SplitCheck:
 
     def _key(self, batch: GlobalBatch) -> int:
         state = self._state
-        return seed_from(batch.inputs.batched, bytes(state.train_modes()), state.changes)
+        # A weight of 0 or 1 may switch mixing off, as in mixup.
+        flags = [x in (0, 1) and repr(x) for x in batch.inputs.leaves if type(x) in (bool, float)]
+        return seed_from(batch.inputs.batched, flags, bytes(state.train_modes()), state.changes)
 
     def _doubt_key(self, batch: GlobalBatch, doubt: Doubt) -> int:
         return seed_from(batch.inputs.batched, batch.targets and batch.targets.batched, *doubt)
@@ -195,6 +197,7 @@ def _digest(graph: Graph, batch: GlobalBatch) -> str | None:
     if (
         graph.whole
         or graph.written_state
+        or any(type(leaf) is float for leaf in batch.inputs.leaves)
         or may_index_rows(batch.inputs)
         or (targets and targets.lacks_rows)
         or any(isinstance(node.target, EagerCall) for node in graph.nodes)

@@ -21,6 +21,7 @@ from loftnn.graph.outline import ModelOutline
 from loftnn.plan import codec_between, replicas_of
 from loftnn.planning.pieces import Pieces, Sources
 from loftnn.planning.schedule import WAITS_FOR, Agenda, Instruction, Op, all_in_flight, halves
+from loftnn.runtime.counts import Count
 from loftnn.runtime.feeding import Feed
 from loftnn.runtime.gathered_loss import GatheredLoss
 from loftnn.runtime.gradients import Gradients
@@ -169,7 +170,12 @@ class StageRunner:
         self._piece(instruction).incoming(
             partition.graph, nodes, _peer(instruction), instruction.rows, message
         )
-        self._piece(instruction).reductions.update({nodes[n]: Reduced(*r) for n, *r in reductions})
+        self._piece(instruction).reductions.update(
+            {
+                nodes[n]: Reduced(is_sum, count and Count(*count), *rest)
+                for n, is_sum, count, *rest in reductions
+            }
+        )
 
     def _forward(self, instruction: Instruction) -> None:
         microbatch, stage = instruction.microbatch, instruction.stage

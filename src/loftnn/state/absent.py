@@ -80,8 +80,8 @@ def _check_write(args: Sequence[Any], parameter: str, writes_are_lost: bool) -> 
 
 def _elsewhere(parameter: str) -> InputError:
     return InputError(
-        f"The script uses {parameter!r}, which another stage holds. Read weights from "
-        "trainer.state_dict() or net.full_state_dict(), on every rank. Compute a term of the loss "
-        "in the model's forward, or use the optimizer's weight_decay. To train one network through "
-        "another, as a GAN does, make both parts of one module: see examples/gan.py."
+        f"The script uses {parameter!r}, which another stage holds. Read weights, as for a moving "
+        "average, from trainer.state_dict() or net.full_state_dict() on every rank. Compute a "
+        "term of the loss in the model's forward, or use weight_decay. To train one network "
+        "through another, as a GAN does, make both parts of one module: see examples/gan.py."
     )
