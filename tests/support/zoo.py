@@ -7,6 +7,7 @@ import torch
 import torchvision
 import transformers
 from models import Task
+from reference import forward
 from torch import nn
 from torch.nn import functional
 from torchvision.models import detection
@@ -141,7 +142,8 @@ def hub_detector(kind, **options):
 
 def detr():
     backbone = transformers.ResNetConfig(**_RESNET, out_features=["stage2"])
-    return hub_detector("detr", **_BOTH_WAYS, backbone_config=backbone, num_queries=5)
+    layers = {"encoder_layers": 1, "decoder_layers": 1}
+    return hub_detector("detr", **_BOTH_WAYS | layers, backbone_config=backbone, num_queries=5)
 
 
 def detector(kind, **options):
@@ -262,9 +264,17 @@ def build(name, steady=False):
     """As it comes, or `steady`: without randomness, and with BatchNorm on its statistics."""
     torch.manual_seed(0)
     task = ZOO[name]()
-    for module in task.model.modules() if steady else ():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
-            module.eval()
+    if not steady:
+        return task
+    norms = [m for m in task.model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
+    for norm in norms:
+        norm.momentum = 1.0
+    if norms:  # on their first statistics, the inputs would fade away in a deep model
+        with torch.no_grad():
+            forward(task.model, task.inputs)
+    for norm in norms:
+        norm.eval()
+    for module in task.model.modules():
         for owner in filter(None, (module, getattr(module, "config", None))):
             for key, value in list(vars(owner).items()):
                 is_rate = "drop" in key or "jitter" in key or key in ("p", "mask_time_prob")
