@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import Tensor, fx
+from torch._subclasses import FakeTensor
 
 from loftnn.graph.eager import Untraceable
 from loftnn.graph.repeats import REPEAT_MARK, Repeat, Template
@@ -104,6 +105,11 @@ class Lowering:
         self.outputs: list[Any] = self._inline(program.graph_module, arguments, ())
         for node in self.nodes:
             node.layer = max(node.layer, 0)
+        # The program outlives this, and would keep the stand-ins' pools.
+        program.constants.clear()
+        for placeholder in placeholders:
+            if isinstance(example := placeholder.meta.get("val"), FakeTensor):
+                example.constant = None
 
     def _inline(self, module: fx.GraphModule, arguments: Any, regions: tuple[Region, ...]) -> Any:
         values = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))

@@ -1,6 +1,7 @@
 """Running a few rows on stand-in weights, whole or in pieces, and noting what comes out."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
@@ -189,18 +190,19 @@ class Probe:
             ):
                 names[weight.requires_grad_()] = name
 
-        def project(weight: Tensor) -> None:
+        def project(name: str, weight: Tensor) -> None:
             with torch._C.DisableTorchFunction():
                 assert weight.grad is not None
                 gradient, weight.grad = weight.grad.to_dense(), None
                 rows = gradient.reshape(len(gradient) if gradient.dim() else 1, -1)
                 rows = rows @ _pattern(rows.shape[1], 0, rows)
                 directions = _pattern(_DIRECTIONS * len(rows), 1, rows).view(_DIRECTIONS, -1)
-                earlier = found.gradients.get(names[weight], 0)
-                found.gradients[names[weight]] = earlier + directions @ rows / factor
+                earlier = found.gradients.get(name, 0)
+                found.gradients[name] = earlier + directions @ rows / factor
 
+        # A hook that referred to the weights would keep their pools until a collection.
         for weight in filter(torch.numel, names):
-            weight.register_post_accumulate_grad_hook(project)
+            weight.register_post_accumulate_grad_hook(functools.partial(project, names[weight]))
         return list(names)
 
     def _widened(self, batch: Batch) -> Batch:
