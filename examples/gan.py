@@ -48,4 +48,4 @@ with loftnn.Trainer(model, loss_fn, adam, sample=batch()) as trainer:
         trainer.step(*batch(trains_critic))
     fakes = trainer.predict(batch()[0])[0].cpu()
     if loftnn.ProcessConfiguration.from_env().rank == 0:
-        print(f"between the two centres: loss {functional.mse_loss(fakes.mean(0), CENTRE):.3f}")
+        print(f"loss {functional.mse_loss(fakes.mean(0), CENTRE):.3f} between the two centres")

@@ -25,6 +25,7 @@ _INSTALLED = (
 )
 _DEPTH, _MOST_ITEMS = 6, 64  # a larger container is restored, but not searched
 _LARGEST_COPY = 1 << 24
+_PLAIN_MODULES = ("builtins", "collections")
 _MISSING = object()
 _COLLECTIVES = re.compile("_?(broadcast|all|reduce|gather|scatter|send|recv|barrier)(?!.*hook)")
 
@@ -105,11 +106,15 @@ def _roots(state: ModelState) -> Iterator[Any]:
                 yield value
 
 
+def _is_installed(file: str) -> bool:
+    return file.startswith(_INSTALLED) or "site-packages" in file or "dist-packages" in file
+
+
 @functools.lru_cache(4096)
 def _is_scripts(kind: type) -> bool:
     """Whether a class is the script's own."""
     source = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    return not source.startswith(_INSTALLED) if source else kind.__module__ == "__main__"
+    return not _is_installed(source) if source else kind.__module__ == "__main__"
 
 
 class _Search:
@@ -145,7 +150,7 @@ class _Search:
             self.visit_all([value.func, *value.args, *value.keywords.values()], depth - 1)
         elif isinstance(value, types.FunctionType):
             self.visit(getattr(value, "__wrapped__", None), depth)
-            if not value.__code__.co_filename.startswith(_INSTALLED):
+            if not _is_installed(value.__code__.co_filename):
                 self._visit_function(value, depth)
         elif isinstance(value, type):
             for kind in filter(_is_scripts, value.__mro__):
@@ -153,6 +158,8 @@ class _Search:
                     kind, [n for n in vars(kind) if n[:2] != "__" or n == "__call__"], depth - 1
                 )
         elif isinstance(value, (list, dict, set, deque)):
+            if type(value).__module__ not in _PLAIN_MODULES and not _is_scripts(type(value)):
+                return  # reading a library's lazy mapping would import all that it lists
             before = dict(value) if isinstance(value, dict) else list(value)
             self.undos.append(functools.partial(_refill, value, before))
             if len(value) <= _MOST_ITEMS:
@@ -168,7 +175,7 @@ class _Search:
             self.undos.append(functools.partial(_rebind, scope, name, value))
             if not isinstance(value, types.ModuleType):
                 self.visit(value, depth + 1)
-            elif not (getattr(value, "__file__", None) or "<frozen").startswith(_INSTALLED):
+            elif not _is_installed(getattr(value, "__file__", None) or "<frozen"):
                 self._visit_names(value, names & vars(value).keys(), depth)
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # it is empty
