@@ -1,5 +1,6 @@
 import gc
 import os
+import secrets
 import sys
 import tempfile
 
@@ -31,6 +32,14 @@ def _one_thread():
     import torch  # not at the top: the process that only hands out tests needs none
 
     torch.set_num_threads(1)
+
+
+@pytest.fixture(params=["gloo", "zeromq"])
+def carrier(request, monkeypatch):
+    """Runs a test on each carrier of tensors. Its ranks have a token for the second."""
+    if request.param == "zeromq":
+        monkeypatch.setenv("LOFTNN_TOKEN", secrets.token_hex(32))
+    return request.param
 
 
 def _lacks_gpus(item):

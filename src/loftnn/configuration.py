@@ -22,7 +22,7 @@ def is_available() -> bool:
 
     Under srun, mpirun and horovodrun, this sets them.
     """
-    adopt_launcher(_timeout_from_env().total_seconds())
+    adopt_launcher(timeout_from_env().total_seconds())
     return all(os.environ.get(name) for name in LAUNCH_VARIABLES)
 
 
@@ -67,7 +67,7 @@ class ProcessConfiguration:
     @classmethod
     def from_env(cls) -> "ProcessConfiguration":
         """Reads a launcher's variables and TIMEOUT_SECONDS. Without a launcher: a world of one."""
-        timeout = _timeout_from_env()
+        timeout = timeout_from_env()
         adopt_launcher(timeout.total_seconds())
         placed = os.environ.get("RANK", "0") != "0" or os.environ.get("WORLD_SIZE", "1") != "1"
         if not placed:
@@ -89,7 +89,7 @@ def checked_process(process: ProcessConfiguration | None) -> ProcessConfiguratio
     return process or ProcessConfiguration.from_env()
 
 
-def _timeout_from_env() -> timedelta:
+def timeout_from_env() -> timedelta:
     text = os.environ.get("TIMEOUT_SECONDS")
     if not text:
         return DEFAULT_TIMEOUT

@@ -1,7 +1,9 @@
 """What the operating system tells about this machine, its processes and its network."""
 
+import contextlib
 import os
 import socket
+from importlib import metadata
 from pathlib import Path
 
 
@@ -37,3 +39,15 @@ def route_to(host: str) -> str:
             return str(probe.getsockname()[0])
     except OSError:
         return "127.0.0.1"
+
+
+def is_loopback(host: str) -> bool:
+    """Whether that name or address stands for the machine itself, wherever it is used."""
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
+def library_version(name: str) -> str | None:
+    """The version of an installed package, without the name of its build."""
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        return metadata.version(name).partition("+")[0]
+    return None

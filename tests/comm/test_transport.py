@@ -1,38 +1,21 @@
-"""Ranks as threads, over real Gloo groups and real sockets."""
+"""Calls between ranks that are threads, on both carriers."""
 
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
 
 import pytest
 import torch
-import torch.distributed as dist
+from threads import on_threads
 
 from loftnn.comm.all_reduce import all_reduce
-from loftnn.comm.connections import Endpoint
-from loftnn.comm.transport import Transport
 from loftnn.errors import InputError, PeerLostError, RankFailedError
-from loftnn.net.identity import PeerId
-from loftnn.net.link import FRAME_BYTES, WINDOW_BYTES, Link, gloo_pair
-from loftnn.net.rendezvous import StoreRendezvous
+from loftnn.net.carriers import gloo_pair
+from loftnn.net.link import Link
+from loftnn.net.outbox import WINDOW_BYTES
+from loftnn.net.reactor import FRAME_BYTES
 
-
-def on_threads(count, function, timeout_seconds=30, channels=None):
-    store = dist.HashStore()
-
-    def rank_main(rank):
-        meeting = StoreRendezvous(store, rank, range(count), timedelta(seconds=timeout_seconds))
-        own = Endpoint(PeerId.new(rank), "127.0.0.1", torch.device("cpu"), channels)
-        transport = Transport(meeting, own)
-        try:
-            transport.barrier("connecting")
-            return function(transport)
-        finally:
-            transport.close()
-
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(rank_main, range(count)))
+pytestmark = pytest.mark.usefixtures("carrier")
 
 
 def assorted():

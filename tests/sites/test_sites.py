@@ -7,15 +7,13 @@ import time
 import pytest
 import torch
 import unbroken
-from ranks import on_ranks, wait_for_file
+from ranks import on_ranks
 from unbroken import batch, new_trainer
 
 import loftnn
 from loftnn import Plan, Sites, Stage
 from loftnn.errors import InputError
-from loftnn.net.control import Control
 from loftnn.sites.merger import SiteMerger
-from loftnn.sites.peers import SitePeers
 
 
 def clock(trainer):
@@ -75,26 +73,6 @@ def test_a_site_that_restarts_from_a_checkpoint_repeats_no_update(tmp_path):
     torch.testing.assert_close([results[0][0], results[1][0]], [results[0][1]] * 2, rtol=0, atol=0)
     with pytest.raises(loftnn.CheckpointError, match="Each site has its own.*site-0"):
         loftnn.read_weights(tmp_path)
-
-
-def test_a_site_that_is_heard_before_it_can_be_reached_is_not_left_waiting(tmp_path):
-    @on_ranks(2)
-    def _(rank):
-        def wait_and_dial_once_heard(peers):
-            (tmp_path / "waiting").touch()
-            if any(neighbour.waiting for neighbour in peers.neighbours.values()):
-                Control._start_dialling = dial
-            wait(peers)
-
-        if rank == 0:
-            dial, Control._start_dialling = Control._start_dialling, lambda *_: None
-            wait, SitePeers.wait = SitePeers.wait, wait_and_dial_once_heard
-        with new_trainer(sites=Sites([[0], [1]])) as trainer:
-            if rank:
-                wait_for_file(tmp_path / "waiting")
-            assert trainer.merge(60)
-            (tmp_path / f"merged {rank}").touch()
-            wait_for_file(tmp_path / f"merged {1 - rank}")
 
 
 def test_a_site_with_other_first_weights_takes_those_of_the_first_and_another_model_is_refused():

@@ -93,6 +93,11 @@ def on_ranks(count, **options):
     return lambda function: run_ranks(count, function, **options)
 
 
+def barrier(trainer):
+    """Unlike torch's, it works with a token too."""
+    trainer._engine.job.transport.barrier("a test's barrier")
+
+
 def wait_for_file(path):
     """On a rank, so `run_ranks` has the deadline."""
     while not path.exists():

@@ -106,7 +106,7 @@ def clock(trainer):
 
 def in_contact(trainer, site):
     neighbour = trainer._engine.job.peers.neighbours.get(site)
-    return bool(neighbour and neighbour.peer.in_contact)
+    return bool(neighbour and neighbour.in_contact)
 
 
 def flag(name):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from loftnn.accelerator import resolve_device
-from loftnn.comm.job import Job
+from loftnn.comm.job import Job, refuse_with_token
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError
 from loftnn.launchers import open_mpi_variables, slurm_variables
@@ -51,6 +51,7 @@ class ParallelContext:
     def __init__(
         self, process: ProcessConfiguration, data: int | None, pipeline: int, tensor: int
     ) -> None:
+        refuse_with_token("ParallelContext")
         self.process = process
         device = resolve_device("cuda" if process.backend == "nccl" else "cpu", process.local_rank)
         self._job = Job(process, device)

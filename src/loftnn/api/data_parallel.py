@@ -10,7 +10,6 @@ from torch import nn
 from loftnn.accelerator import DeviceLike
 from loftnn.api.context import ParallelContext
 from loftnn.api.wrapper import Wrapper, distribute
-from loftnn.comm.job import Subgroup
 from loftnn.configuration import ProcessConfiguration
 from loftnn.engine.gradient_sync import GradientSync
 from loftnn.plan import positive_norm
@@ -33,10 +32,10 @@ class DataParallel(Wrapper):
         all_reduce: str = "auto",
         compression: str | None = None,
     ) -> None:
-        subgroup = None
+        ranks = None
         if isinstance(process_config, ParallelContext):
-            subgroup, process_config = Subgroup(process_config.data.ranks), process_config.process
-        super().__init__(distribute(model, process_config, device, subgroup))
+            ranks, process_config = process_config.data.ranks, process_config.process
+        super().__init__(distribute(model, process_config, device, ranks))
         with self._model.starting():
             self._sync = GradientSync(self._model, all_reduce, compression)
         self.require_backward_grad_sync = True

@@ -1,13 +1,13 @@
 """What the three wrappers have in common."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from loftnn.accelerator import DeviceLike, resolve_device
-from loftnn.comm.job import Job, Subgroup
+from loftnn.comm.job import Job
 from loftnn.configuration import ProcessConfiguration, checked_process
 from loftnn.errors import InputError
 from loftnn.graph.state import ModelState
@@ -21,11 +21,11 @@ def distribute(
     model: nn.Module,
     process: ProcessConfiguration | None,
     device: DeviceLike,
-    subgroup: Subgroup | None = None,
+    ranks: Sequence[int] | None = None,
 ) -> DistributedModel:
     """Checks the arguments that all wrappers take, and joins the job with the model."""
     process, state = checked_process(process), ModelState(model)
-    job = Job(process, resolve_device(device, process.local_rank), subgroup)
+    job = Job(process, resolve_device(device, process.local_rank), ranks)
     return DistributedModel(job, state)
 
 

@@ -1,5 +1,6 @@
 """What each rank of `loftnn finetune` runs. Only the first reads the model's files and the data."""
 
+import contextlib
 import dataclasses
 import logging
 import math
@@ -8,27 +9,28 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from loftnn.accelerator import resolve_device
 from loftnn.api.trainer import Trainer
+from loftnn.cli.brief import settings_from, told_settings
 from loftnn.cli.checkpoints import Checkpoints
 from loftnn.cli.display import Display
 from loftnn.cli.logs import tensorboard
 from loftnn.cli.settings import FinetuneSettings, TrainSettings
 from loftnn.cli.train import describe, run_steps, trainer_options
 from loftnn.comm.job import Job
+from loftnn.comm.rendezvous import open_rendezvous
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError
 from loftnn.graph.state import ModelState
+from loftnn.net.peer import Note
 from loftnn.recipes.finetuning import Task, load_task
-from loftnn.recipes.hub_models import Blueprint, loss_fn
+from loftnn.recipes.hub_models import Blueprint, loss_fn, without_code
 from loftnn.recipes.weights import prepare_folder
-from loftnn.recovery.job import join
 from loftnn.serialization import from_json, to_json
 from loftnn.state import weight_cache
 from loftnn.state.pretrained import is_in_head
@@ -38,14 +40,6 @@ from loftnn.state.weights import NewWeightsWarning
 from loftnn.tools.figures import new_figure
 
 _LEARNING_RATE, _LORA_LEARNING_RATE = 5e-5, 3e-4
-
-
-class _Brief(NamedTuple):
-    """What the first rank tells the others."""
-
-    blueprint: Blueprint
-    steps: int
-    learning_rate: float
 
 
 @dataclasses.dataclass
@@ -65,58 +59,70 @@ class _Batches:
 def run(settings: TrainSettings, own: FinetuneSettings) -> None:
     """Trains, validates and saves as one rank of the job."""
     process = dataclasses.replace(ProcessConfiguration.from_env(), backend=settings.backend)
-    display = Display(quiet=process.rank > 0)
-    _set_up_messages(process.rank)
-    torch.manual_seed(settings.seed)
-    job = join(process, resolve_device(settings.device, process.local_rank), settings.recovery)
-    task, brief = _start(job, settings, own, display)
-    rows = min(settings.batch_size, len(task.training)) if task else 0
-    settings = dataclasses.replace(settings, steps=brief.steps, learning_rate=brief.learning_rate)
-    model = brief.blueprint.build()
-    if process.world_size > 1:
-        display.say(f"Measuring and planning for {process.world_size} ranks")
-
-    class OnJob(Trainer):
-        _private = not own.share_data
-
-        def _join(self, *_: Any) -> Job:
-            return job
-
-    options = trainer_options(settings, process, brief.learning_rate)
-    sample = task.largest(rows) if task else None
-    with OnJob(
-        model, loss_fn, sample=sample, data="local", weights=settings.model, **options
-    ) as trainer:
-        if task:
+    display, briefing = Display(quiet=False), contextlib.nullcontext(Note())
+    with contextlib.ExitStack() as stack:
+        if process.world_size > 1:
+            purpose = "recovery" if settings.recovery else ""
+            rendezvous = stack.enter_context(open_rendezvous(process, purpose))
+            if process.rank:
+                return follow(settings, process, rendezvous.brief())
+            briefing = rendezvous.briefing()  # type: ignore[assignment]
+        _set_up(settings, 0)
+        with briefing as brief:
+            task, blueprint, settings = _read(settings, own, display)
+            model = blueprint.build()
+            brief.update(settings=told_settings(settings), share_data=own.share_data)
+            brief["blueprint"] = to_json(blueprint, "The configuration", classes=[Blueprint])
+            if settings.recovery:  # a device that joins later cannot ask
+                brief["contents"] = match(
+                    _folder(settings.model), settings.model, ModelState(model)
+                )[1]
+        if process.world_size > 1:
+            display.say(f"Measuring and planning for {process.world_size} ranks")
+        rows = min(settings.batch_size, len(task.training))
+        with _trainer(model, task.largest(rows), settings, process, own.share_data) as trainer:
             count = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
             display.say(f"Model: {settings.model}, {count:,} weights to train")
             _lead(trainer, settings, task, rows, display, bool(own.lora_rank))
-        else:
-            signal.signal(signal.SIGTERM, lambda *_: trainer.request_stop())
-            trainer.follow()
 
 
-def _start(
-    job: Job, settings: TrainSettings, own: FinetuneSettings, display: Display
-) -> tuple[Task | None, _Brief]:
-    """The first rank reads the data, and tells the others what to build. If it fails, all raise."""
-    topic, classes, task = ["finetune", settings.model, job.process.rank], (_Brief, Blueprint), None
-    if job.rejoining:
-        if not (job.process.rank and (told := weight_cache.recall(topic))):
-            raise InputError(
-                "This rank cannot rejoin the job. Start all ranks again, with --resume."
-            )
-        return None, from_json(told, classes=classes)
-    with job.call("reading the data") as call:
-        brief = None
-        if not call.rank:
-            task, brief = _read(settings, own, display)
-        told = call.exchange(to_json(brief, "The model's configuration", classes=classes))[0]
-    weight_cache.remember(topic, told)
-    return task, from_json(told, classes=classes)
+def follow(settings: TrainSettings, process: ProcessConfiguration, brief: Note) -> None:
+    """Serves as a rank without data. Rank 0 tells it what to build, and how long to train."""
+    told = settings_from(brief["settings"])
+    settings = dataclasses.replace(settings, steps=told.steps, learning_rate=told.learning_rate)
+    _set_up(settings, process.rank)
+    model = from_json(brief["blueprint"], classes=[Blueprint]).build()
+    if "contents" in brief:
+        weight_cache.remember([settings.model, ModelState(model).fingerprint()], brief["contents"])
+    with _trainer(model, None, settings, process, bool(brief["share_data"])) as trainer:
+        signal.signal(signal.SIGTERM, lambda *_: trainer.request_stop())
+        trainer.follow()
 
 
-def _read(settings: TrainSettings, own: FinetuneSettings, display: Display) -> tuple[Task, _Brief]:
+def _trainer(
+    model: Any, sample: Any, settings: TrainSettings, process: ProcessConfiguration, shares: bool
+) -> Trainer:
+    class Finetuner(Trainer):
+        _private = not shares
+
+        def _join(self, *arguments: Any) -> Job:
+            if (job := super()._join(*arguments)).rejoining and not process.rank:
+                job.leave()
+                raise InputError("Rank 0 cannot rejoin. Start all ranks again, with --resume.")
+            return job
+
+    options = trainer_options(settings, process, settings.learning_rate or 0.0)
+    return Finetuner(model, loss_fn, sample=sample, data="local", weights=settings.model, **options)
+
+
+def _folder(name: str) -> Path:
+    return Path(name).resolve() if Path(name).exists() else download(name, online=True)
+
+
+def _read(
+    settings: TrainSettings, own: FinetuneSettings, display: Display
+) -> tuple[Task, Blueprint, TrainSettings]:
+    """The data, the model, and the settings with the number of steps and the learning rate."""
     name, out = settings.model, settings.out
     assert settings.data is not None and out is not None
     if out.resolve() == Path(name).resolve():
@@ -130,16 +136,15 @@ def _read(settings: TrainSettings, own: FinetuneSettings, display: Display) -> t
         prepare_folder(settings.trace)
         new_figure(1, 1)  # fails now if matplotlib is missing
     prepare_folder(out)
-    folder = Path(name).resolve() if Path(name).exists() else download(name, online=True)
+    folder = _folder(name)
     task.config.name_or_path = str(folder) if Path(name).exists() else name
-    blueprint = Blueprint(task.kind, task.config.to_dict())
+    blueprint = Blueprint(task.kind, without_code(task.config.to_dict()))
     if own.lora_rank:
         trained = _trained_modules(blueprint, folder, name)
         blueprint = Blueprint(task.kind, blueprint.config, own.lora_rank, trained, own.bits)
-        blueprint.build()  # an error here reaches all ranks as one
     steps = own.steps or math.ceil(own.epochs * -(-len(task.training) // settings.batch_size))
     rate = settings.learning_rate or (_LORA_LEARNING_RATE if own.lora_rank else _LEARNING_RATE)
-    return task, _Brief(blueprint, steps, rate)
+    return task, blueprint, dataclasses.replace(settings, steps=steps, learning_rate=rate)
 
 
 def _trained_modules(blueprint: Blueprint, folder: Path, name: str) -> list[str]:
@@ -173,8 +178,9 @@ def _lead(
     display.say(f"Only --resume needs {settings.out / 'checkpoint'}, so you may delete that.")
 
 
-def _set_up_messages(rank: int) -> None:
+def _set_up(settings: TrainSettings, rank: int) -> None:
     """Each rank tells of the weights that it gets, and only the first of those that are new."""
+    torch.manual_seed(settings.seed)
     transformers.logging.set_verbosity_error()
     log = logging.getLogger("loftnn.weights")
     log.setLevel(logging.INFO)

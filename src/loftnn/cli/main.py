@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 from typer import Argument, Exit, Option, Typer
 
 import loftnn
+from loftnn.cli import devices
 from loftnn.cli.settings import (
     MODELS,
     FinetuneSettings,
@@ -343,6 +344,9 @@ def emulate(
 
 
 app.command()(slurm)
+app.command(context_settings={"ignore_unknown_options": True})(devices.host)
+app.command(context_settings={"ignore_unknown_options": True})(devices.join)
+app.command(hidden=True)(devices.help_host)
 
 
 def _launch_or_join(nproc: int | None, keep_going: bool = False, any_success: bool = False) -> None:

@@ -13,15 +13,20 @@ import torch
 
 from loftnn.accelerator import resolve_device
 from loftnn.api.trainer import Trainer
+from loftnn.cli.brief import settings_from, told_settings
 from loftnn.cli.checkpoints import Checkpoints
 from loftnn.cli.display import Display
 from loftnn.cli.logs import tensorboard, write_trace
 from loftnn.cli.settings import TrainSettings
 from loftnn.comm.job import Job
+from loftnn.comm.lobby import Hosting
+from loftnn.comm.rendezvous import open_rendezvous
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError, LoftError
 from loftnn.measure.optimizers import OptimizerFactory
+from loftnn.net.peer import Note
 from loftnn.plan import Plan
+from loftnn.recipes.gpt import GPT, SIZES, next_character_loss
 from loftnn.recipes.language import LanguageRecipe
 from loftnn.recipes.recipe import Batches, Recipe
 from loftnn.recipes.weights import prepare_folder, write_weights
@@ -36,28 +41,76 @@ def run(settings: TrainSettings) -> None:
     """Loads the recipe, then trains, saves and validates it as one rank of the job."""
     process = dataclasses.replace(ProcessConfiguration.from_env(), backend=settings.backend)
     with contextlib.ExitStack() as stack:
-        with _reporting_startup_errors(process, alone=bool(settings.sites or settings.recovery)):
-            resolve_device(settings.device)
-            if process.rank in ([r[0] for r in settings.sites.ranks] if settings.sites else [0]):
-                for folder in filter(None, (settings.out, settings.trace)):
-                    prepare_folder(folder)
-                if settings.trace:
-                    new_figure(1, 1)  # fails now if matplotlib is missing
-            log = stack.enter_context(tensorboard(None if process.rank else settings.tensorboard))
-            torch.manual_seed(settings.seed)
-            recipe = load_recipe(
-                settings.recipe,
-                settings.model,
-                settings.data,
-                settings.batch_size,
-                settings.seed,
-                settings.image_size,
-            )
-        _train(settings, process, recipe, log)
+        starting: Any = _reporting_startup_errors(
+            process, bool(settings.sites or settings.recovery)
+        )
+        if has_helpers := bool((hosting := Hosting.from_env()) and hosting.has_helpers):
+            rendezvous = stack.enter_context(open_rendezvous(process))
+            if process.rank:
+                return follow(settings, process, rendezvous.brief())
+            starting = rendezvous.briefing()
+        with starting as brief:
+            recipe, log = _prepare(settings, process, stack)
+            if has_helpers:
+                if settings.sites:
+                    raise InputError("Each site needs the data. Give loftnn join this command too.")
+                rate = settings.learning_rate or recipe.learning_rate
+                told = told_settings(dataclasses.replace(settings, learning_rate=rate))
+                brief.update(settings=told, outputs=recipe.outputs)
+        _train(settings, process, recipe, log, has_helpers)
+
+
+def follow(settings: TrainSettings, process: ProcessConfiguration, brief: Note) -> None:
+    """Serves as a rank without data, under rank 0's settings."""
+    told = dataclasses.replace(settings_from(brief["settings"]), device=settings.device)
+    model: torch.nn.Module
+    loss_fn: Callable[..., torch.Tensor] = torch.nn.functional.cross_entropy
+    if told.recipe == "gpt":
+        model, loss_fn = GPT(SIZES[told.model], int(brief["outputs"])), next_character_loss
+    else:
+        from loftnn.recipes.vision import vision_model
+
+        model = vision_model(told.model, int(brief["outputs"]))
+    options = trainer_options(told, process, told.learning_rate or 0.0)
+    with _Sharing(model, loss_fn, sample=None, data="local", **options) as trainer:
+        trainer.follow()
+
+
+class _Sharing(Trainer):
+    """A trainer whose plans may send the first rank's samples to the others."""
+
+    _private = False
+
+
+def _prepare(
+    settings: TrainSettings, process: ProcessConfiguration, stack: contextlib.ExitStack
+) -> tuple[Recipe, Callable[..., None]]:
+    """The recipe, and what writes TensorBoard's log."""
+    resolve_device(settings.device)
+    if process.rank in ([r[0] for r in settings.sites.ranks] if settings.sites else [0]):
+        for folder in filter(None, (settings.out, settings.trace)):
+            prepare_folder(folder)
+        if settings.trace:
+            new_figure(1, 1)  # fails now if matplotlib is missing
+    log = stack.enter_context(tensorboard(None if process.rank else settings.tensorboard))
+    torch.manual_seed(settings.seed)
+    recipe = load_recipe(
+        settings.recipe,
+        settings.model,
+        settings.data,
+        settings.batch_size,
+        settings.seed,
+        settings.image_size,
+    )
+    return recipe, log
 
 
 def _train(
-    settings: TrainSettings, process: ProcessConfiguration, recipe: Recipe, log: Callable[..., None]
+    settings: TrainSettings,
+    process: ProcessConfiguration,
+    recipe: Recipe,
+    log: Callable[..., None],
+    has_helpers: bool,
 ) -> None:
     sites = settings.sites.ranks if settings.sites else [range(process.world_size)]
     site = next((n for n, ranks in enumerate(sites) if process.rank in ranks), 0)
@@ -73,8 +126,9 @@ def _train(
     class Comparing(Trainer):
         _shared = settings.shared()
 
-    with Comparing(
-        recipe.model, recipe.loss_fn, sample=next(recipe.batches()), **options
+    kind, data = (_Sharing, "local") if has_helpers else (Comparing, "shared")
+    with kind(
+        recipe.model, recipe.loss_fn, sample=next(recipe.batches()), data=data, **options
     ) as trainer:
         display.say(f"\n{trainer.plan.explanation or describe(trainer.plan)}\n")
         checkpoints = Checkpoints(trainer, settings, recipe, display)

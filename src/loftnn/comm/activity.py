@@ -2,7 +2,7 @@
 
 import time
 
-from loftnn.net.control import BEAT_SECONDS
+from loftnn.net.reactor import BEAT_SECONDS
 
 _BUSY = 0.1  # of a core
 _PATIENCE, _LONGEST_PATIENCE_SECONDS = 10, 1800.0

@@ -10,9 +10,10 @@ import torch
 
 from loftnn import accelerator
 from loftnn.comm.connections import ARRIVAL, Connections
-from loftnn.net.link import WINDOW_BYTES, Stamp
+from loftnn.net.link import Stamp
+from loftnn.net.outbox import WINDOW_BYTES
 from loftnn.net.packing import Layout, new_message
-from loftnn.net.wire import Note
+from loftnn.net.peer import Note
 
 # Up to here every rank tells every other, in one hop. Beyond, the lowest rank relays.
 DIRECT_EXCHANGE_RANKS = 8

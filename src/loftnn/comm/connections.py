@@ -2,14 +2,12 @@
 
 import contextlib
 import functools
-import json
 import logging
-import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,98 +16,65 @@ from loftnn import accelerator
 from loftnn.comm.consistency import ConsistencyCheck
 from loftnn.comm.mailbox import LEFT, Mailbox
 from loftnn.comm.recorder import Recorder
-from loftnn.errors import InexactWarning, InputError, LoftError
-from loftnn.net.control import Control, Event, Peer
-from loftnn.net.identity import PeerId
-from loftnn.net.link import BACKGROUND, Link, PairStore, Stamp
+from loftnn.comm.rendezvous import Group
+from loftnn.errors import InexactWarning, LoftError
+from loftnn.net.carriers import PairStore
+from loftnn.net.link import BACKGROUND, MTU_ADVICE, Link, Stamp
 from loftnn.net.nccl_channel import GroupBuilder, NcclChannel
+from loftnn.net.node import Node
 from loftnn.net.packing import Layout, open_message
-from loftnn.net.rendezvous import Rendezvous
-from loftnn.net.wire import Note, listen
+from loftnn.net.peer import Event, Note, Peer
 
-PROTOCOL = 2
 ARRIVAL = "its arrival at this call"
 _FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 4.0, 60.0
 
 log = logging.getLogger("loftnn")
 
 
-class Endpoint(NamedTuple):
-    """This rank, as the others reach it. Two ranks with `build_group` use an NCCL channel."""
-
-    identity: PeerId
-    host: str
-    device: torch.device
-    build_group: GroupBuilder | None = None
-
-
 class Connections:
-    """Every rank of a rendezvous makes one. It numbers them from 0, and `peers` tells who is who.
+    """Every rank of a group makes one. It numbers them from 0, and `peers` tells who is who.
 
-    Notes travel on the control connections. Tensors travel on a link for each pair, through pinned
-    memory if the device is a GPU, or else on that pair's NCCL channel.
+    Notes travel on a channel of the node, which a rank that is alone does not need. Tensors travel
+    on a link for each pair, through pinned memory if the device is a GPU. Two ranks whose cards
+    say "nccl" use an NCCL channel instead, with groups from `build_group`.
     """
 
-    def __init__(self, rendezvous: Rendezvous, own: Endpoint) -> None:
-        self.rank, self.global_ranks = rendezvous.rank, list(rendezvous.global_ranks)
-        self.ranks, self.device = range(len(self.global_ranks)), own.device
-        self.peers, self.hosts = [own.identity], [own.host]
-        self.mailbox = Mailbox(self.rank, rendezvous.timeout_seconds, self.global_ranks)
-        self.consistency = ConsistencyCheck(own.identity.global_rank)
+    def __init__(
+        self,
+        node: Node | None,
+        group: Group,
+        rank: int,
+        timeout_seconds: float,
+        device: torch.device,
+        host: str = "127.0.0.1",
+        build_group: GroupBuilder | None = None,
+    ) -> None:
+        self.rank, self.peers, self.device, self.hosts = rank, group.peers, device, [host]
+        self.global_ranks, self.ranks = [p.global_rank for p in self.peers], range(len(self.peers))
+        self.mailbox = Mailbox(self.rank, timeout_seconds, self.global_ranks)
+        self.consistency = ConsistencyCheck(self.global_ranks[rank])
         self.generation = 0  # counts the plans; a message of an earlier one is dropped
         self.recorder: Recorder | None = None
         self.calls = 0  # so far
         self.in_call = self.closed = False
         # For messages outside any call. It gets their sender, and runs on a link's thread.
         self.on_background: Callable[[int, Tensor], None] = lambda *_: None
-        self._own, self._timeout_seconds = own, rendezvous.timeout_seconds
+        self._node, self._name = node if self.peers[1:] else None, group.name
+        self._host, self._build_group, self._timeout_seconds = host, build_group, timeout_seconds
         self._lock = threading.RLock()
         self._links: dict[int, Link] = {}
         self._channels: dict[int, tuple[NcclChannel, PairStore]] = {}
-        self._channel_ranks: set[int] = set()
+        self._channel_ranks = {n for n in self.ranks if build_group and group.cards[n]["nccl"]}
         self._missed: set[int] = set()
-        self._control: Control | None = None
-        if len(self.ranks) > 1:
-            self._connect(rendezvous)
-
-    def _connect(self, rendezvous: Rendezvous) -> None:
-        own, listener = self._own, listen(self._own.host)
-        try:
-            card = {
-                "protocol": PROTOCOL,
-                "identity": own.identity,
-                "address": [own.host, listener.getsockname()[1]],
-                "nccl": own.build_group is not None,
-                "token": secrets.token_hex(16),
-            }
-            cards = [json.loads(text) for text in rendezvous.exchange("card", json.dumps(card))]
-            if any(other["protocol"] != PROTOCOL for other in cards):
-                raise InputError("The ranks run different versions of LoftNN. Install one on all.")
-        except BaseException:
-            listener.close()
-            raise
-        self.peers = [PeerId(*other["identity"]) for other in cards]
-        self.hosts = [other["address"][0] for other in cards]
-        if card["nccl"]:
-            self._channel_ranks = {rank for rank, other in enumerate(cards) if other["nccl"]}
-        self._control = Control(
-            own.identity,
-            listener,
-            cards[0]["token"],
-            self._timeout_seconds,
-            address_of=lambda rank, _: tuple(cards[self.global_ranks.index(rank)]["address"]),
-            on_note=self._on_note,
-            on_event=self._on_event,
-            status=self._read_activity,
-        )
-        self._control.start()
-        # The lowest rank is in touch with all, so it sees any loss and tells the rest.
-        for global_rank in self.global_ranks[1:] if self.rank == 0 else ():
-            self._control.meet(global_rank)
+        if self._node:
+            self._node.open(self._name, self, timeout_seconds, self._read_activity)
+            # The lowest rank is in touch with all, so it sees any loss and tells the rest.
+            for peer in self.peers[:1] if rank else self.peers[1:]:
+                self._node.meet(self._name, *peer)
 
     def send_note(self, peer: int, note: Note) -> None:
-        assert self._control is not None
-        self._control.send(self.global_ranks[peer], note)
+        assert self._node is not None
+        self._node.send(self._name, self.global_ranks[peer], note, self.peers[peer].incarnation)
 
     def send_item(self, peers: Iterable[int], call: int, tag: str, item: Any) -> None:
         """Puts a JSON value into the mailbox of each of `peers` but this rank, for that call."""
@@ -119,7 +84,7 @@ class Connections:
 
     def broadcast_error(self, error: BaseException, call: int | None = None) -> None:
         """Makes all ranks raise: in the call with that number, or else from now on."""
-        who = f"Rank {self._own.identity.global_rank}"
+        who = f"Rank {self.global_ranks[self.rank]}"
         if isinstance(error, (LoftError, InexactWarning)):
             kind, text = type(error).__name__, str(error)
         elif isinstance(error, KeyboardInterrupt):
@@ -134,15 +99,17 @@ class Connections:
             if peer not in self._links:
                 if self.closed:
                     raise LoftError("This rank has closed LoftNN.")
+                assert self._node is not None
                 self._links[peer] = Link(
-                    side=int(self.rank > peer),
-                    host=self._own.host,
-                    timeout_seconds=self._timeout_seconds,
+                    self._node,
+                    self._name,
+                    self.peers[peer],
+                    self._host,
+                    self._timeout_seconds,
                     pinned=accelerator.is_gpu(self.device),
-                    tell=lambda note: self.send_note(peer, {"kind": "link", **note}),
                     on_message=functools.partial(self._on_message, peer),
                     on_progress=self._on_receipt,
-                    on_broken=lambda why: self.mailbox.mark_gone(peer, f"lost its link ({why})"),
+                    on_broken=functools.partial(self._fail, None, "PeerLostError"),
                 )
             return self._links[peer]
 
@@ -175,8 +142,8 @@ class Connections:
         for peer in list(self._links):  # a call with a piggyback can end before its messages arrive
             with contextlib.suppress(LoftError):
                 self.await_receipts(self.calls + 1, peer)
-        if self._control is not None:
-            self._control.close(patient=not self.mailbox.job_failed)
+        if self._node:
+            self._node.leave(self._name, patient=not self.mailbox.job_failed)
         self.mailbox.fail(None, "LoftError", "This rank has closed LoftNN.")
         for link in self._links.values():
             link.close()
@@ -185,20 +152,22 @@ class Connections:
             channel.close()
 
     def _channel_and_store(self, peer: int) -> tuple[NcclChannel, PairStore]:
-        def share(key: str, value: str) -> None:
-            self.send_note(peer, {"kind": "channel", "key": key, "value": value})
+        def share(note: Note) -> None:
+            self.send_note(peer, {"kind": "channel", **note})
 
-        assert self._own.build_group is not None
+        assert self._build_group is not None
         with self._lock:
             if peer not in self._channels:
                 store, side = PairStore(share, self._timeout_seconds), int(self.rank > peer)
-                channel = NcclChannel(self._own.build_group, store, side, self.device)
+                channel = NcclChannel(self._build_group, store, side, self.device)
                 self._channels[peer] = channel, store
             return self._channels[peer]
 
     def _fail(self, call: int | None, kind: str, text: str) -> None:
-        if self.mailbox.fail(call, kind, text) and self._control is not None:
-            self._control.flood({"kind": "failure", "call": call, "error": kind, "text": text})
+        if self.mailbox.fail(call, kind, text) and self._node:
+            self._node.flood(
+                self._name, {"kind": "failure", "call": call, "error": kind, "text": text}
+            )
 
     def _read_activity(self) -> int:
         """The count for a heartbeat. A rank is working while it is in a call and does not wait."""
@@ -208,12 +177,14 @@ class Connections:
         self.mailbox.activity.advance()
         self.mailbox.wake()
 
-    def _on_event(self, peer: Peer, event: Event) -> None:
-        own, rank = self._own.identity.global_rank, self.global_ranks.index(peer.rank)
+    def on_event(self, peer: Peer, event: Event) -> None:
+        if peer.identity not in self.peers:
+            return
+        own, rank = self.global_ranks[self.rank], self.peers.index(peer.identity)
         if event is Event.BEAT:
-            self.mailbox.activity.raise_to(peer.status)
+            self.mailbox.activity.raise_to(peer.statuses.get(self._name, 0))
             if link := self._links.get(rank):
-                link.acknowledge()
+                link.on_heartbeat()
         elif event is Event.STALLED:
             self.mailbox.activity.advance()  # silence has its own deadline
             due = peer.quiet_seconds % _NOTICE_SECONDS == _FIRST_NOTICE_SECONDS
@@ -234,22 +205,24 @@ class Connections:
 
     def _why_lost(self, own: int, peer: Peer, event: Event) -> str:
         other = f"Rank {peer.rank}"
+        if event is Event.SILENT and not peer.stalled:
+            return (
+                f"{other} has taken no note from rank {own} for {self._timeout_seconds:g} s, "
+                f"though its heartbeats pass. {MTU_ADVICE}"
+            )
         if event is Event.SILENT:
             return (
                 f"{other} has been silent to rank {own} for {self._timeout_seconds:g} s. "
                 "Check that rank and its link, or raise TIMEOUT_SECONDS."
             )
-        if peer.incarnation:
+        if peer.answered:
             return f"{other} died: its process was killed or crashed. See that rank's output."
-        return (
-            f"{other} refused rank {own} at {peer.address[0]}:{peer.address[1]}. See that "
-            "rank's output, and check the firewall."
-        )
+        return f"{other} refused rank {own}. See that rank's output, and check the firewall."
 
-    def _on_note(self, peer: Peer, note: Note) -> None:
+    def on_note(self, peer: Peer, note: Note) -> None:
         try:
             self._act_on(self.global_ranks.index(peer.rank), note)
-        except Exception as error:  # on the control thread, where nobody else would see it
+        except Exception as error:  # on the reactor's thread, where nobody else would see it
             self.broadcast_error(error)
 
     def _act_on(self, peer: int, note: Note) -> None:
@@ -263,7 +236,7 @@ class Connections:
         elif kind == "failure":
             self._fail(call, note["error"], note["text"])
         elif kind == "channel":
-            self._channel_and_store(peer)[1].hear(note["key"], note["value"])
+            self._channel_and_store(peer)[1].hear(note)
         else:
             with contextlib.suppress(LoftError):  # closed in the meantime
                 self.link(peer).hear(note)

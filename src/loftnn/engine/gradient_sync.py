@@ -43,6 +43,7 @@ class GradientSync:
             call.exchange()
         model.place(whole_on(model.holders, ranks))
         quicker = job.process.backend == "nccl" or network.suits_backend(ranks, size)
+        quicker = quicker and not job.is_secured
         self._may_leave_backend, group = all_reduce == "auto", None
         if all_reduce == "backend" or (
             all_reduce == "auto" and quicker and not compression and len(ranks) > 1

@@ -100,7 +100,10 @@ class Planner:
             "the sample's shape": checksums.shapes(workload.example),
         }
         with job.call("measuring", invariants) as call:
-            if (cluster := options.cluster) and len(cluster.members) != job.process.world_size:
+            cluster = options.cluster
+            if cluster and job.recovers and self.measurements:  # devices may have joined since
+                cluster = cluster if max(job.global_ranks) < len(cluster.members) else None
+            elif cluster and len(cluster.members) != job.process.world_size:
                 raise PlanError(
                     f"The cluster has {len(cluster.members)} devices, and the job has "
                     f"{job.process.world_size} ranks. Start one rank for each device, in file "

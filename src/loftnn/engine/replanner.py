@@ -117,8 +117,6 @@ def plan_again(engine: Engine) -> None:
     options = engine.settings.requested_plan
     assert isinstance(options, PlanOptions)
     engine.check.planned_for = engine.check.restrictions
-    if engine.job.recovers and len(engine.job.global_ranks) < engine.job.process.world_size:
-        return  # new measurements would lack the ranks that may come back
     with engine.first_modes.applied(engine.model):
         plan = engine.best_plan(options, engine.executor.plan.channels_last)
     engine.check.planned_for = engine.check.restrictions

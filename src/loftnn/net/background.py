@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loftnn.net.link import BACKGROUND, FRAME_BYTES, WINDOW_BYTES, Link
+from loftnn.net.link import BACKGROUND, Link
+from loftnn.net.outbox import WINDOW_BYTES
 from loftnn.net.packing import new_message, open_message
+from loftnn.net.reactor import FRAME_BYTES
 
 _CHUNK_SECONDS = 0.03  # a longer one delays training's messages, a shorter one costs its processor
 _SMALLEST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 16 << 10, FRAME_BYTES - (4 << 10)

@@ -1,43 +1,34 @@
-"""The data connection between two ranks: a Gloo group of their own, carrying bounded frames.
+"""The stream of tensors between two ranks, which outlasts the carriers that it travels on."""
 
-This file alone deals with how Gloo behaves:
-
-- A send waits for its receive, so a ring of receives is always posted.
-- A message longer than its buffer aborts the receiver, so no frame is longer than a slot.
-- A wait on a transfer under way never sees the peer die. So a frame's header travels behind its
-  bytes and only headers are waited on, and sends are acknowledged instead of waited on.
-- A send whose work is freed before it has left blocks all later ones for good.
-- Nothing but a timeout wakes a waiting thread, so a link is closed by letting a receive time out.
-"""
-
-import contextlib
+import logging
 import math
 import struct
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from loftnn.net.wire import Note
+from loftnn.net.carriers import GlooCarrier, LaneCarrier, PairStore
+from loftnn.net.identity import PeerId
+from loftnn.net.node import Node
+from loftnn.net.outbox import WINDOW_BYTES, Outbox
+from loftnn.net.peer import Note
+from loftnn.net.reactor import BEAT_SECONDS, FRAME_BYTES
 
-FRAME_BYTES = 512 << 10
-WINDOW_BYTES = 16 << 20  # the most that a large transfer leaves unacknowledged
-_SLOTS = 16
-_BYTES_TAG, _HEADER_TAG, _UNUSED_TAG = range(3)
+MTU_ADVICE = (
+    "Large packets may be dropped on the way: lower the MTU on both machines, for example to 1280. "
+    "Also check the firewall."
+)
 _HEADER = struct.Struct("<7Q")
 _PLAIN_CODEC = 0
-_CONNECT_SECONDS = 30.0
 _MOST_FAILURES = 3  # in a row
 _RECEIPT_SECONDS = 0.05  # between those for small messages, and inside a long one
-# An idle link waits for good. Whoever needs a message has the deadline.
-_IDLE = timedelta(days=3650)
+_STUCK_SECONDS = 6.0  # at first. It doubles with each new dial, since the link may just be thin.
+
+log = logging.getLogger("loftnn")
 
 
 class Stamp(NamedTuple):
@@ -50,146 +41,96 @@ class Stamp(NamedTuple):
 BACKGROUND = Stamp(0, 0)
 
 
-@dataclass
-class _Outgoing:
-    frames: list[tuple[Tensor, Tensor]]
-    last_sequence: int
-    size_bytes: int
-    queued_at: float  # or minus infinity, where the time of delivery tells nothing
-    work: list[Any] = field(default_factory=list)
-
-
-class PairStore(dist.Store):
-    """What two ranks need to build a group, carried by their control connection."""
-
-    def __init__(self, tell: Callable[[str, str], None], timeout_seconds: float) -> None:
-        super().__init__()
-        self._tell, self._timeout_seconds = tell, timeout_seconds
-        self._values: dict[str, bytes] = {}
-        self._changed = threading.Condition()
-        self._closed = False
-
-    def hear(self, key: str, text: str) -> None:
-        with self._changed:
-            self._values[key] = bytes.fromhex(text)
-            self._changed.notify_all()
-
-    def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-
-    def set(self, key: str, value: Any) -> None:
-        text = bytes(value).hex()
-        self.hear(key, text)
-        self._tell(key, text)
-
-    def get(self, key: str) -> bytes:
-        with self._changed:
-            self._changed.wait_for(
-                lambda: key in self._values or self._closed, self._timeout_seconds
-            )
-            if key not in self._values:
-                raise RuntimeError("the peer did not answer")
-            return self._values[key]
-
-    def check(self, keys: list[str]) -> bool:
-        return all(key in self._values for key in keys)
-
-    def wait(self, keys: list[str], timeout: Any = None) -> None:
-        for key in keys:
-            self.get(key)
-
-
-def gloo_pair(store: dist.Store, side: int, host: str) -> Any:
-    # These options are the only way to give one group an address; the rest is per process.
-    gloo: Any = dist.ProcessGroupGloo
-    options = gloo._Options()
-    options._devices = [gloo.create_device(hostname=host)]
-    options._timeout = timedelta(seconds=_CONNECT_SECONDS)
-    options._threads = 1
-    return gloo(store, side, 2, options)
-
-
 class Link:
     """Delivers each message once and in order, also across `reconnect`.
 
-    `tell` sends a note to the peer's end, which gets it through `hear`.
+    Its notes go out on `channel` with the kind "link", and the other end must `hear` them. Without
+    keys, Gloo carries it from this rank's address `host`.
     """
 
     def __init__(
         self,
-        side: int,
+        node: Node,
+        channel: str,
+        peer: PeerId,
         host: str,
         timeout_seconds: float,
         pinned: bool,
-        tell: Callable[[Note], None],
         on_message: Callable[[Stamp, Tensor], None],
         on_progress: Callable[[], None],
         on_broken: Callable[[str], None],
     ) -> None:
-        self._side, self._host, self._timeout_seconds = side, host, timeout_seconds
-        self._pinned, self._tell = pinned, tell
-        self._on_message, self._on_progress = on_message, on_progress
-        self._on_broken = on_broken
-        self._lock = threading.Condition()
+        self._node, self._channel, self._peer, self._host = node, channel, peer, host
+        self._timeout_seconds, self._pinned = timeout_seconds, pinned
+        self._on_message, self._on_progress, self._on_broken = on_message, on_progress, on_broken
+        self._name = f"The link from rank {node.identity.global_rank} to rank {peer.global_rank}"
+        self._lock, self._closed = threading.Condition(), threading.Event()
         self._taking = threading.Lock()  # apart, since heartbeats must not wait for a delivery
-        self._unacknowledged: deque[_Outgoing] = deque()
-        # What the group sends again can be acknowledged before it leaves, having arrived on the
-        # group before. So that work is kept until a later frame is acknowledged.
-        self._repeats: list[Any] = []
+        self._outbox, self._arriving = Outbox(), torch.empty(0, dtype=torch.uint8, device="cpu")
+        # What a carrier sends again can be acknowledged before it leaves, having arrived on the
+        # carrier before. So it forgets nothing until a later frame is acknowledged.
         self._first_new_frame = 0
-        self._frames_sent = self._frames_received = self._frames_acknowledged = 0
-        self._frames_confirmed, self._failures, self._receipt_at = 0, 0, 0.0
-        self._arriving = torch.empty(0, dtype=torch.uint8)
-        self._quickest_delivery_seconds = math.inf
-        self._epoch = -1
-        self._closed = threading.Event()
-        self._group: Any = None
-        self._store: PairStore | None = None
+        self._frames_received = self._frames_confirmed = self._failures = 0
+        self._receipt_at, self._quickest_delivery_seconds = 0.0, math.inf
+        self._patience_seconds, self._redialled_at = _STUCK_SECONDS, 0.0
+        self._epoch, self._is_up = -1, False
+        self._carrier: GlooCarrier | LaneCarrier | None = None
         self._threads: list[threading.Thread] = []
-        self.unacknowledged_bytes = 0
-        self._connect(0)
+        with self._lock:
+            self._connect(0)
+
+    @property
+    def unacknowledged_bytes(self) -> int:
+        return self._outbox.unacknowledged_bytes
 
     def send(self, stamp: Stamp, message: Tensor) -> None:
         """Queues a message without blocking. The caller must leave it unchanged."""
-        total = message.numel()
+        total, now = message.numel(), time.perf_counter()
         with self._lock:
-            frames = []
             for offset in range(0, total, FRAME_BYTES):
                 part = message[offset : offset + FRAME_BYTES]
-                fields = (*stamp, self._frames_sent, part.numel(), _PLAIN_CODEC, offset, total)
-                header = torch.frombuffer(bytearray(_HEADER.pack(*fields)), dtype=torch.uint8)
-                frames.append((part, header))
-                self._frames_sent += 1
-            now = -math.inf if stamp == BACKGROUND else time.perf_counter()
-            outgoing = _Outgoing(frames, self._frames_sent - 1, total, now)
-            self._unacknowledged.append(outgoing)
-            self.unacknowledged_bytes += total
-            if self._group is not None:
-                self._post(outgoing)
+                fields = (*stamp, self._outbox.count, len(part), _PLAIN_CODEC, offset, total)
+                is_timed = stamp != BACKGROUND and offset + len(part) == total
+                frame = part, _HEADER.pack(*fields), now if is_timed else -math.inf
+                self._outbox.put(frame, len(part))
+            self._flush()
 
     def hear(self, note: Note) -> None:
-        if "acknowledged" in note:
-            self._acknowledge(note["acknowledged"])
-            return
+        if "received" in note:
+            return self._on_receipt(note["received"])
         with self._lock:
             if note["epoch"] > self._epoch:
                 self._connect(note["epoch"])
-            if note["epoch"] == self._epoch and self._store is not None and "key" in note:
-                self._store.hear(note["key"], note["value"])
+            if note["epoch"] == self._epoch and self._carrier and "key" in note:
+                self._carrier.hear(note)
 
     def reconnect(self) -> None:
-        """Builds the group anew, and sends again what was not acknowledged."""
+        """Takes a new carrier, and sends again what was not acknowledged."""
         with self._lock:
-            self._failures = 0
-            self._next_epoch()
+            self._failures, self._outbox.idle_seconds = 0, 0.0
+            self._connect(self._epoch + 1)
 
-    def acknowledge(self) -> None:
+    def acknowledge(self, anyway: bool = False) -> None:
         """Sends a receipt for all that has arrived. One for each message would cost too much."""
-        if (count := self._frames_received) > self._frames_confirmed:
+        if (count := self._frames_received) > self._frames_confirmed or anyway:
             self._frames_confirmed = count
-            self._tell({"acknowledged": count - 1})
+            self._tell({"received": count})
+
+    def on_heartbeat(self) -> None:
+        """Dials again if the peer's heartbeats pass and the frames do not."""
+        self.acknowledge(self._taking.locked())  # a slow reader is no dead connection
+        with self._lock:
+            self._outbox.age(BEAT_SECONDS)
+            idle = self._outbox.idle_seconds
+            self._redialled_at = min(self._redialled_at, idle - BEAT_SECONDS)
+            text = f"{self._name} has carried nothing for {idle:g} s, though heartbeats pass."
+            if idle - self._redialled_at >= self._patience_seconds:
+                advice = MTU_ADVICE if self._redialled_at > 0 else ""
+                log.warning("%s It is dialled again. %s", text, advice)
+                self._patience_seconds, self._redialled_at = 2 * self._patience_seconds, idle
+                self._connect(self._epoch + 1)
+        if idle - BEAT_SECONDS < max(self._timeout_seconds, 2 * _STUCK_SECONDS) <= idle:
+            self._on_broken(f"{text} Dialling again has not helped. {MTU_ADVICE}")
 
     def await_receipts(self, most_bytes: int) -> bool:
         """Waits until at most that much is under way. False once the link is closed."""
@@ -207,130 +148,95 @@ class Link:
     def close(self) -> None:
         with self._lock:
             self._closed.set()
-            self._hang_up()
+            self._connect(-1)
+            self._outbox = Outbox()
             self._lock.notify_all()
         deadline = time.monotonic() + 1.0
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
-        self._unacknowledged.clear()
-        self._repeats.clear()
 
-    def _next_epoch(self) -> None:
-        self._tell({"epoch": self._epoch + 1})
-        self._connect(self._epoch + 1)
+    def _tell(self, note: Note) -> None:
+        rank, incarnation = self._peer
+        self._node.send(self._channel, rank, {"kind": "link", **note}, incarnation)
 
-    def _acknowledge(self, sequence: int) -> None:
+    def _on_receipt(self, count: int) -> None:
         with self._lock:
-            self._frames_acknowledged = max(self._frames_acknowledged, sequence + 1)
-            if sequence >= self._first_new_frame:
-                self._repeats.clear()
-            while self._unacknowledged and self._unacknowledged[0].last_sequence <= sequence:
-                outgoing = self._unacknowledged.popleft()
-                self.unacknowledged_bytes -= outgoing.size_bytes
-                seconds = time.perf_counter() - outgoing.queued_at
-                self._quickest_delivery_seconds = min(self._quickest_delivery_seconds, seconds)
+            self._outbox.idle_seconds, now = 0.0, time.perf_counter()
+            seconds = [now - queued_at for *_, queued_at in self._outbox.acknowledge(count)]
+            self._quickest_delivery_seconds = min([self._quickest_delivery_seconds, *seconds])
+            if self._carrier and count > self._first_new_frame:
+                self._carrier.release(count)
+            self._flush()
             self._lock.notify_all()
-        self._on_progress()
+        if seconds:
+            self._on_progress()
 
-    def _post(self, outgoing: _Outgoing) -> None:
-        # If the group is broken, its receiving thread reports that.
-        missing = outgoing.last_sequence + 1 - self._frames_acknowledged
-        with contextlib.suppress(RuntimeError):
-            for part, header in outgoing.frames[-missing:]:
-                outgoing.work.append(self._group.send([part], 1 - self._side, _BYTES_TAG))
-                outgoing.work.append(self._group.send([header], 1 - self._side, _HEADER_TAG))
-
-    def _post_unacknowledged(self) -> None:
-        self._repeats, self._first_new_frame = [], self._frames_sent
-        for outgoing in self._unacknowledged:
-            outgoing.work.clear()
-            self._post(outgoing)
-            self._repeats += outgoing.work if self._epoch else ()
-
-    def _hang_up(self) -> None:
-        if self._store is not None:
-            self._store.close()
-        if self._group is not None:
-            self._close_group(self._group)
-            self._group = None
-
-    def _close_group(self, group: Any) -> None:
-        with contextlib.suppress(RuntimeError):
-            never = group.recv([torch.empty(1)], 1 - self._side, _UNUSED_TAG)
-            never.wait(timedelta(milliseconds=1))
+    def _flush(self) -> None:
+        for number, (part, header, _) in self._outbox.due() if self._is_up else ():
+            self._carrier.send(number, part, header)  # type: ignore[union-attr]
 
     def _connect(self, epoch: int) -> None:
+        if self._carrier:
+            self._carrier.close()
+        self._epoch, self._carrier, self._is_up = epoch, None, False
         if self._closed.is_set():
             return
-        self._hang_up()
-        self._epoch = epoch
-        self._store = PairStore(
-            lambda key, value: self._tell({"epoch": epoch, "key": key, "value": value}),
-            self._timeout_seconds,
-        )
+        self._tell({"epoch": epoch})
+        if self._node.reactor.keys:
+            self._carrier = LaneCarrier(self._node, self._peer, f"{self._channel} {epoch}")
+        else:
+            store = PairStore(lambda n: self._tell({"epoch": epoch, **n}), self._timeout_seconds)
+            self._carrier = GlooCarrier(store, int(self._node.identity > self._peer), self._host)
         thread = threading.Thread(
-            target=self._run, args=(epoch, self._store), name="loftnn-link", daemon=True
+            target=self._run, args=(self._carrier,), name="loftnn-link", daemon=True
         )
         self._threads = [*filter(threading.Thread.is_alive, self._threads), thread]
         thread.start()
 
-    def _is_current(self, epoch: int) -> bool:
-        return epoch == self._epoch and not self._closed.is_set()
-
-    def _run(self, epoch: int, store: PairStore) -> None:
+    def _run(self, carrier: GlooCarrier | LaneCarrier) -> None:
         try:
-            group = gloo_pair(store, self._side, self._host)
+            frames = carrier.connect()
             with self._lock:
-                if not self._is_current(epoch):
-                    return self._close_group(group)
-                self._group = group
-                ring = deque(self._expect(group, *_new_slot()) for _ in range(_SLOTS))
-                self._post_unacknowledged()
-            while True:
-                slot, header, _, header_work = ring[0]
-                header_work.wait(_IDLE)
+                if carrier is not self._carrier:
+                    return carrier.close()
+                self._is_up, self._first_new_frame = True, self._outbox.count * bool(self._epoch)
+                self._outbox.rewind()
+                self._flush()
+            for data, header in frames:
                 with self._taking:
-                    if not self._is_current(epoch):
+                    if carrier is not self._carrier:
                         return None
-                    self._take(slot, header)
-                ring.popleft()
-                ring.append(self._expect(group, slot, header))
+                    self._take(data, header)
         except Exception as error:
-            # The peer's reason (farewell, failure, new epoch) may be on the control connection.
-            self._closed.wait(2.0)
+            # The peer's reason (farewell, failure, new epoch) may be on its way in a note.
+            if carrier is self._carrier:
+                self._closed.wait(2.0)
             with self._lock:
-                if not self._is_current(epoch):
+                if carrier is not self._carrier:
                     return None
                 self._failures += 1
                 if self._failures < _MOST_FAILURES and isinstance(error, RuntimeError):
-                    return self._next_epoch()
-            self._on_broken(str(error).rpartition("] ")[2].partition(". This is")[0])
+                    return self._connect(self._epoch + 1)
+            why = str(error).rpartition("] ")[2].partition(". This is")[0]
+            self._on_broken(f"{self._name} keeps breaking ({why}). Check the firewall.")
 
-    def _expect(self, group: Any, slot: Tensor, header: Tensor) -> tuple[Tensor, Tensor, Any, Any]:
-        peer = 1 - self._side
-        bytes_work = group.recv([slot], peer, _BYTES_TAG)
-        return slot, header, bytes_work, group.recv([header], peer, _HEADER_TAG)
-
-    def _take(self, slot: Tensor, header: Tensor) -> None:
-        generation, call, sequence, length, codec, offset, total = _HEADER.unpack(
-            header.numpy().data
-        )
-        if sequence < self._frames_received:
+    def _take(self, data: memoryview, header: memoryview) -> None:
+        generation, call, number, length, codec, offset, total = _HEADER.unpack(header)
+        if number < self._frames_received:
             return  # sent again after a reconnect
-        if sequence > self._frames_received or codec != _PLAIN_CODEC:
+        if number > self._frames_received or codec != _PLAIN_CODEC:
             raise ValueError("a frame is missing, or comes from another version of LoftNN")
-        self._frames_received, self._failures = self._frames_received + 1, 0
         if offset == 0:
-            self._arriving = torch.empty(total, dtype=torch.uint8, pin_memory=self._pinned)
-        self._arriving.numpy()[offset : offset + length] = slot.numpy()[:length]
-        if offset + length == total:
-            message, self._arriving = self._arriving, torch.empty(0, dtype=torch.uint8)
+            self._arriving = torch.empty(
+                total, dtype=torch.uint8, device="cpu", pin_memory=self._pinned
+            )
+        self._arriving.numpy()[offset : offset + length] = data[:length]
+        self._frames_received, self._failures = number + 1, 0
+        if is_whole := offset + length == total:
+            message, self._arriving = self._arriving, self._arriving.new_empty(0)
             self._on_message(Stamp(generation, call), message)
-        awaited = total > FRAME_BYTES or (generation, call) == BACKGROUND
-        if (awaited and offset + length == total) or time.monotonic() > self._receipt_at:
+        is_awaited = is_whole and (total > FRAME_BYTES or (generation, call) == BACKGROUND)
+        is_due = (number - self._frames_confirmed) * length > WINDOW_BYTES // 8
+        if is_awaited or is_due or time.monotonic() > self._receipt_at:
             self._receipt_at = time.monotonic() + _RECEIPT_SECONDS
             self.acknowledge()
-
-
-def _new_slot() -> tuple[Tensor, Tensor]:
-    return torch.empty(FRAME_BYTES, dtype=torch.uint8), torch.empty(_HEADER.size, dtype=torch.uint8)

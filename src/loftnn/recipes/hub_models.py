@@ -24,7 +24,7 @@ _FETCHING_CODE = ("auto_map", "attn_implementation", "experts_implementation", "
 
 
 class Blueprint(NamedTuple):
-    """All that it takes to build the model. It holds no code, and names none to fetch."""
+    """All that it takes to build the model. It refuses a `config` that names code to fetch."""
 
     kind: str
     config: dict[str, Any]
@@ -34,8 +34,9 @@ class Blueprint(NamedTuple):
 
     def build(self) -> Any:
         auto, task_type = _KINDS[self.kind]
-        kind = transformers.CONFIG_MAPPING[self.config["model_type"]]
-        config = kind.from_dict(_without_code(self.config))
+        for key in _keys_with_code(self.config):
+            raise InputError(f"The model's configuration has {key!r}, which could fetch code.")
+        config = transformers.CONFIG_MAPPING[self.config["model_type"]].from_dict(self.config)
         with torch.device("meta"):
             model = getattr(transformers, auto).from_config(
                 config, dtype=torch.float32, trust_remote_code=False
@@ -93,8 +94,20 @@ def loading(name: str, what: str) -> Iterator[None]:
         ) from None
 
 
-def _without_code(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    kept = (key for key in value if not any(word in str(key) for word in _FETCHING_CODE))
-    return {key: _without_code(value[key]) for key in kept}
+def without_code(value: Any) -> Any:
+    """A configuration without the entries through which transformers fetches code."""
+    if isinstance(value, dict):
+        return {key: without_code(item) for key, item in value.items() if not _fetches_code(key)}
+    return type(value)(map(without_code, value)) if type(value) in (list, tuple) else value
+
+
+def _keys_with_code(value: Any) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from filter(_fetches_code, value)
+        value = list(value.values())
+    for item in value if isinstance(value, (list, tuple)) else ():
+        yield from _keys_with_code(item)
+
+
+def _fetches_code(key: Any) -> bool:
+    return any(word in str(key) for word in _FETCHING_CODE)

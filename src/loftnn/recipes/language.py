@@ -38,7 +38,8 @@ class LanguageRecipe:
         characters = torch.from_numpy(numbers.astype(np.int32))
         held_out = max(self._window, len(text) // 10)
         self._training, self._validation = characters[:-held_out], characters[-held_out:]
-        self.model: nn.Module = GPT(size, len(self._vocabulary))
+        self.outputs = len(self._vocabulary)
+        self.model: nn.Module = GPT(size, self.outputs)
         self.loss_fn: Callable[[Tensor, Tensor], Tensor] = next_character_loss
         self.learning_rate = 0.3 / size.width
         source = "the Python language reference" if data is None else str(data)

@@ -23,6 +23,7 @@ class Recipe(Batches, Protocol):
 
     model: nn.Module
     loss_fn: Callable[[Tensor, Tensor], Tensor]
+    outputs: int  # the number of characters or classes
     metadata: dict[str, str]  # what it takes to use the weights
 
     def validate(self, trainer: Trainer) -> list[str]:

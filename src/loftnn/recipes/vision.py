@@ -42,7 +42,7 @@ class VisionRecipe:
         folder = data or DEBIAN_FASHION_MNIST
         self._training, self._validation, classes = read_images(folder, side)
         self._batch_size, self._seed = min(batch_size, len(self._training)), seed
-        self.model = vision_model(name, len(classes))
+        self.model, self.outputs = vision_model(name, len(classes)), len(classes)
         self.loss_fn: Callable[[Tensor, Tensor], Tensor] = functional.cross_entropy
         self.learning_rate = 2e-4 if name == "swin" else 1e-3
         height, width = self._training.batch(torch.arange(1))[0].shape[2:]

@@ -1,18 +1,19 @@
 """A job whose ranks can be lost, and can join it again while it runs."""
 
-import torch
-import torch.distributed as dist
+from collections.abc import Sequence
 
-from loftnn.comm.job import Job, Subgroup
+import torch
+
+from loftnn.comm.job import Job
+from loftnn.comm.rendezvous import Group
 from loftnn.configuration import ProcessConfiguration, Recovery
-from loftnn.net.rendezvous import StoreRendezvous
 from loftnn.recovery.membership import Invited, Membership
 
 
 class RecoverableJob(Job):
     """A job with a membership. A rank that finds it under way is `rejoining`, and starts alone."""
 
-    recovers = True
+    recovers, purpose = True, "recovery"
 
     def abort(self, error: BaseException) -> None:
         """Ctrl-C on one rank ends the job. After any other error the rest go on without it."""
@@ -20,23 +21,20 @@ class RecoverableJob(Job):
             self.membership.end_job(f"Rank {self.process.rank} was interrupted (Ctrl-C).")
         super().abort(error)
 
-    def leave(self) -> None:
-        self.transport.close()
-        self.membership.close()
-        super().leave()
-
-    def _join(self, subgroup: Subgroup | None) -> None:
-        self.membership = Membership(self.process, self.identity)
+    def _join(self, ranks: Sequence[int]) -> None:
+        assert self.rendezvous is not None
+        self.membership = Membership(self.rendezvous)
+        self._undo.callback(self.membership.close)
+        if lobby := self.rendezvous.lobby:
+            lobby.recovers = True
         try:
-            super()._join(subgroup)
-            self.membership.begin(self.transport.peers, self.transport.hosts)
+            super()._join(ranks)
+            self.membership.begin(self.transport.peers)
         except Invited:
-            rank, self.rejoining = self.process.rank, True
-            self.host = self.membership.hosts[rank]
-            self.connect(StoreRendezvous(dist.HashStore(), 0, [rank], self.process.timeout))
-        except BaseException:
-            self.membership.close()
-            raise
+            self.rejoining = True
+            if lobby:
+                lobby.has_met = True
+            self.connect(Group([self.identity], [self.card()]))
 
     def _check_wait(self) -> None:
         self.membership.check_invitation()

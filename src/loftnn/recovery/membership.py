@@ -6,16 +6,16 @@ ends. The next one starts once all of the new group have proposed that same grou
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from loftnn.comm.activity import patience_seconds
+from loftnn.comm.rendezvous import Group, Rendezvous
 from loftnn.comm.transport import Transport
-from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError, PeerLostError
-from loftnn.net.control import BEAT_SECONDS, Event, Peer
-from loftnn.net.fixed_ports import control_on_fixed_port
 from loftnn.net.identity import PeerId
-from loftnn.net.wire import Note
+from loftnn.net.peer import Event, Note, Peer
+from loftnn.net.reactor import BEAT_SECONDS
 from loftnn.recovery.quorum import Facts
 from loftnn.serialization import from_json, to_json
 from loftnn.units import format_ranks
@@ -28,29 +28,24 @@ class Invited(Exception):
     """The job runs already, and its ranks have found this process."""
 
 
-class Round:
-    """The rendezvous of one group."""
+class Round(NamedTuple):
+    """The peers that are to form a group, by rank."""
 
-    def __init__(self, membership: "Membership", number: int, group: list[PeerId]) -> None:
-        self._membership, self.number, self.group = membership, number, group
-        self.rank = group.index(membership.identity)
-        self.timeout_seconds = membership.timeout_seconds
-        self.global_ranks: Sequence[int] = [peer.global_rank for peer in group]
-
-    def exchange(self, topic: str, text: str) -> list[str]:
-        return self._membership.propose(self, text)
+    number: int
+    group: list[PeerId]
 
 
 class Membership:
-    """This rank's view of who is in the job. It hears from the others on a thread of its own."""
+    """This rank's view of who is in the job. It hears from the others on the reactor's thread."""
 
-    def __init__(self, process: ProcessConfiguration, identity: PeerId) -> None:
+    def __init__(self, rendezvous: Rendezvous) -> None:
+        process, self._node = rendezvous.process, rendezvous.node
         if process.world_size > MOST_RANKS:
             raise InputError(
                 f"recovery= is for up to {MOST_RANKS} ranks, and this job has "
                 f"{process.world_size}. Save checkpoints instead."
             )
-        self.identity, self.timeout_seconds = identity, process.timeout.total_seconds()
+        self.identity, self.timeout_seconds = self._node.identity, process.timeout.total_seconds()
         self._changed = threading.Condition()
         self._facts, self._round = Facts(), -1
         self.group: list[PeerId] = []
@@ -62,12 +57,10 @@ class Membership:
         self._join_requests: set[PeerId] = set()
         self._asking_to_join = False
         self._transport: Transport | None = None  # of the present round
-        self.hosts: dict[int, str] = {}
-        self.inviting = True
-        self._control = control_on_fixed_port(
-            "recovery", process, identity, self.hosts, self._on_note, self._on_event
-        )
-        self._control.start()
+        self.inviting, self._channel = True, rendezvous.channel_name("recovery")
+        self._node.open(self._channel, self, self.timeout_seconds, lasting=True)
+        for rank in list(self._node.dialler.known):  # it may have come back at another address
+            self._node.meet(self._channel, rank)
 
     def check_invitation(self) -> None:
         """Raises `Invited` once a job that runs without this process has been heard from."""
@@ -75,18 +68,19 @@ class Membership:
             if self._facts.admitted and self.identity not in self._facts.admitted:
                 raise Invited
 
-    def begin(self, group: list[PeerId], hosts: Sequence[str]) -> None:
+    def begin(self, group: list[PeerId]) -> None:
         """Starts the first round, with all ranks of the job."""
         with self._changed:
             self._round, self.group, self._earlier = 0, group, [group]
-            self._dial(hosts)
             self._learn(Facts(0, frozenset(group)))
+            early = [peer.identity for peer in list(self._node.peers.values()) if peer.in_contact]
+            self._tell(self._facts_note(), set(early) - set(group))
 
     def ask_to_join(self) -> None:
         """On a restarted rank, sends a join request to all, and returns once it is let in."""
         with self._changed:
             self._asking_to_join = True
-            self._control.flood({"kind": "join request"})
+            self._node.flood(self._channel, {"kind": "join request"})
             while self.identity not in self._facts.admitted:
                 peers = self._peers(self._facts.candidates())
                 if self._facts.ending or all(
@@ -130,11 +124,11 @@ class Membership:
                 self.expel([own])
                 raise PeerLostError(self._why_out())
             self._round, self.group, self._candidates = facts.round, group, facts.candidates()
-            return Round(self, facts.round, group)
+            return Round(facts.round, group)
 
-    def propose(self, round: Round, text: str) -> list[str]:
-        """Tells the round's group `text`, and gives that of each once all propose that group."""
-        own = {"kind": "proposal", "of": [round.number, *map(list, round.group)], "text": text}
+    def propose(self, round: Round, card: Note) -> Group:
+        """Sends this rank's card to the round's group, and returns once all propose that group."""
+        own = {"kind": "proposal", "of": [round.number, *map(list, round.group)], "card": card}
 
         def agreed() -> bool:
             return all(self._proposals.get(peer, {}).get("of") == own["of"] for peer in round.group)
@@ -146,7 +140,7 @@ class Membership:
             if self._facts.round > round.number:
                 raise PeerLostError("Another rank was lost while the rest regrouped.")
             self._earlier.append(round.group)
-            return [self._proposals[peer]["text"] for peer in round.group]
+            return Group(round.group, [self._proposals[peer]["card"] for peer in round.group])
 
     def confirm(self, transport: Transport) -> None:
         """Records that the whole group has met. Its transport will fail when the round ends."""
@@ -157,16 +151,11 @@ class Membership:
 
     def close(self) -> None:
         """Leaves. The others take this rank for dead."""
-        self._control.close()
+        self._node.leave(self._channel)
 
     def _peers(self, wanted: Iterable[PeerId]) -> list[Peer]:
         identities = set(wanted)
-        return [peer for peer in list(self._control.peers.values()) if peer.identity in identities]
-
-    def _dial(self, hosts: Sequence[str]) -> None:
-        self.hosts.update(enumerate(hosts))
-        for rank in self.hosts.keys() - {self.identity.global_rank}:
-            self._control.meet(rank)
+        return [peer for peer in list(self._node.peers.values()) if peer.identity in identities]
 
     def _wait(self, ready: Callable[[], bool], what: str) -> None:
         seconds = self.timeout_seconds + patience_seconds(self.timeout_seconds)
@@ -203,11 +192,10 @@ class Membership:
     def _tell(self, note: Note, peers: Iterable[PeerId]) -> None:
         for peer in peers:
             if peer != self.identity:
-                self._control.send(peer.global_rank, note, peer.incarnation)
+                self._node.send(self._channel, peer.global_rank, note, peer.incarnation)
 
     def _facts_note(self) -> Note:
-        hosts = [self.hosts[rank] for rank in sorted(self.hosts)]
-        return {"kind": "facts", "facts": to_json(self._facts, classes=_CLASSES), "hosts": hosts}
+        return {"kind": "facts", "facts": to_json(self._facts, classes=_CLASSES)}
 
     def _interrupt_if_over(self) -> None:
         if self._transport and self._facts.round > self._round:
@@ -216,10 +204,11 @@ class Membership:
     def _learn(self, news: Facts) -> None:
         """Adds the news, and what follows from them. If that is anything, it tells the others."""
         before, facts, own = self._facts, self._facts | news, self.identity
-        for new in facts.admitted - before.admitted - facts.dead - facts.out:
-            if new.global_rank != own.global_rank:
-                self._control.meet(new.global_rank, incarnation=new.incarnation)
-            elif new != own:  # this process has its port
+        for new in facts.admitted - before.admitted:
+            is_candidate = new not in facts.dead | facts.out
+            if new.global_rank != own.global_rank:  # a lost rank is looked for, in case it restarts
+                self._node.meet(self._channel, *(new if is_candidate else new[:1]))
+            elif new != own and is_candidate:  # this process has its rank
                 facts |= Facts(dead=frozenset([new]))
         if own in (candidates := facts.candidates()):
             peers = self._peers(candidates)
@@ -239,7 +228,7 @@ class Membership:
             self._interrupt_if_over()
         self._changed.notify_all()
 
-    def _on_note(self, peer: Peer, note: Note) -> None:
+    def on_note(self, peer: Peer, note: Note) -> None:
         with self._changed:
             if note["kind"] == "join request":
                 self._join_requests.add(peer.identity)
@@ -251,11 +240,9 @@ class Membership:
                 known = peer.identity in self._facts.admitted or self.identity in facts.admitted
                 if known or not self.group:
                     self._their_facts[peer.identity] = facts
-                    if not self.hosts:
-                        self._dial(note["hosts"])
                     self._learn(facts)
 
-    def _on_event(self, peer: Peer, event: Event) -> None:
+    def on_event(self, peer: Peer, event: Event) -> None:
         with self._changed:
             if event is Event.ARRIVED:
                 if self._asking_to_join and not self.group:

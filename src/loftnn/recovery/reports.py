@@ -27,7 +27,7 @@ class Report(NamedTuple):
     closing: bool
     stopping: bool
     new: bool
-    measured: bool
+    measured: list[int]  # the ranks that its measurements cover
 
 
 def exchange_reports(call: Call, own: Report) -> list[Report]:

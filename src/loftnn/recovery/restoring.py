@@ -67,8 +67,12 @@ def restore(
 
 def _plan(engine: Engine) -> Plan:
     """The script's own plan if all of its ranks are there, and else a new one."""
-    requested = engine.settings.requested_plan
+    requested, known = engine.settings.requested_plan, engine.planner.measurements
+    options = PlanOptions() if isinstance(requested, Plan) else requested
+    if known and not set(engine.job.global_ranks) <= set(known.global_ranks):  # a device is new
+        with engine.first_modes.applied(engine.model):
+            channels_last = known.whole.costs.channels_last
+            engine.planner.measure(options, engine.optimizer.factory, channels_last)
     if isinstance(requested, Plan) and set(ranks_of(requested)) <= set(engine.job.global_ranks):
         return with_group_ranks(requested, engine.job)
-    options = PlanOptions() if isinstance(requested, Plan) else requested
     return engine.planner.search(engine.planner.problem(options))

@@ -171,7 +171,7 @@ class Supervisor:
             while True:
                 round = self._regroup(cause)
                 try:
-                    self._job.connect(round)
+                    self._job.connect(self._membership.propose(round, self._job.card()))
                     self._snapshotter.listen()
                     self._membership.confirm(self._job.transport)
                     return self._resume()
@@ -208,11 +208,12 @@ class Supervisor:
             "recovering", {"the model": engine.state.fingerprint()}, remedy
         ) as call:
             reports = exchange_reports(call, self._report())
-            first, *others = [rank for rank, report in enumerate(reports) if report.measured] or [0]
-            tells = first == call.rank and 1 + len(others) < len(reports)
+            covered, group = [report.measured for report in reports], set(self._job.global_ranks)
+            best = max(covered, key=lambda ranks: len(group.intersection(ranks)))
+            tells = covered.index(best) == call.rank and covered.count(best) < len(covered)
             told = call.exchange(tells and planner.measurements and planner.measurements.to_json())
-        if told[first] and not planner.measurements:
-            planner.measurements = Measurements.from_json(told[first])
+        if covered[call.rank] != best:
+            planner.measurements = Measurements.from_json(told[covered.index(best)])
         going_on = [
             r for r in reports if not r.closing and (r.commands_ended or 0) >= self._commands_ended
         ]
@@ -240,7 +241,7 @@ class Supervisor:
             closing=self._closing,
             stopping=engine.stop.agreed,
             new=self._is_new,
-            measured=engine.planner.measurements is not None,
+            measured=found.global_ranks if (found := engine.planner.measurements) else [],
         )
 
     def _catch_up(self, reports: list[Report], target: int) -> str | None:

@@ -1,8 +1,5 @@
 """The connections between the lowest ranks of sites, across outages and restarts."""
 
-import contextlib
-import os
-import socket
 import threading
 import time
 from collections import deque
@@ -11,16 +8,15 @@ from typing import Any
 
 from torch import Tensor
 
-from loftnn.configuration import ProcessConfiguration, Sites
-from loftnn.errors import InputError, LoftError, PeerLostError
+from loftnn.comm.addresses import address_towards
+from loftnn.comm.rendezvous import Rendezvous
+from loftnn.configuration import Sites
+from loftnn.errors import InputError, LoftError
 from loftnn.net.background import Reassembler, send_in_background
-from loftnn.net.control import BEAT_SECONDS, Event, Peer
-from loftnn.net.fixed_ports import control_on_fixed_port
-from loftnn.net.identity import PeerId
 from loftnn.net.link import Link
 from loftnn.net.packing import pack, unpack
-from loftnn.net.rendezvous import address_towards, is_local, master_address
-from loftnn.net.wire import Note
+from loftnn.net.peer import Event, Note, Peer
+from loftnn.net.reactor import BEAT_SECONDS
 from loftnn.net.workers import Workers
 from loftnn.state.store import MemoryBudget, StateStore
 
@@ -43,56 +39,35 @@ class Neighbour:
     last_wait: Note | None = None  # what it said when it last waited to converge
     waiting: bool = False
     trained_since: bool = False
+    status: dict[str, Any] = field(default_factory=dict)  # from its last heartbeat
+    ended: bool = False
 
     @property
-    def status(self) -> dict[str, Any]:
-        return dict((self.peer.status or {}).get("own") or {})
-
-
-def known_hosts(process: ProcessConfiguration) -> dict[int, str]:
-    """The addresses of ranks that the environment gives."""
-    master, _ = master_address(process.world_size)
-    hosts = [master] * (process.world_size if is_local(master) else 1)
-    if listed := os.environ.get("LOFTNN_ADDRESSES"):
-        hosts = [host.strip() for host in listed.split(",")]
-        if len(hosts) != process.world_size or not all(hosts):
-            raise InputError(
-                f"LOFTNN_ADDRESSES is {listed!r}. Give an address for each of the "
-                f"{process.world_size} ranks, with commas between them."
-            )
-    for rank, host in enumerate(hosts):
-        with contextlib.suppress(OSError):  # it may resolve once there is contact
-            hosts[rank] = socket.gethostbyname(host)
-    return dict(enumerate(hosts))
+    def in_contact(self) -> bool:
+        return bool(self.status) and self.peer.in_contact and not self.ended
 
 
 class SitePeers:
     """Keeps in touch with the other sites, and collects their messages in `neighbours`.
 
-    Rank 0 passes on the addresses that it learns. `status` goes out with each heartbeat.
+    `status` goes out with each heartbeat.
     """
 
-    def __init__(
-        self, sites: Sites, process: ProcessConfiguration, identity: PeerId, budget: MemoryBudget
-    ) -> None:
-        self._process, self.budget, self._hosts = process, budget, known_hosts(process)
+    def __init__(self, sites: Sites, rendezvous: Rendezvous, budget: MemoryBudget) -> None:
+        self._process, self._node, self.budget = rendezvous.process, rendezvous.node, budget
         self._leaders = {ranks[0]: site for site, ranks in enumerate(sites.ranks)}
         self.neighbours: dict[int, Neighbour] = {}  # by site
         self.status: dict[str, Any] = {}
         self.failure: LoftError | None = None
         self.changed = threading.Condition()
         self.started_at = self.active_at = time.monotonic()
-        self._control = control_on_fixed_port(
-            "sites",
-            process,
-            identity,
-            self._hosts,
-            self._on_note,
-            self._on_event,
-            lambda: {"hosts": self._hosts, "own": self.status},
+        self._channel, self._seconds = (
+            rendezvous.channel_name("sites"),
+            self._process.timeout.total_seconds(),
         )
-        self._control.start()
-        self._learn({})
+        self._node.open(self._channel, self, self._seconds, lambda: self.status, lasting=True)
+        for rank in self._leaders.keys() - {self._process.rank}:
+            self._node.meet(self._channel, rank)
 
     def send(self, to: Neighbour, head: dict[str, Any], store: StateStore | None = None) -> None:
         """Sends a head and the entries of a store, which must stay as it is. It never blocks."""
@@ -112,50 +87,30 @@ class SitePeers:
         )
 
     def tell(self, to: Neighbour, note: Note) -> None:
-        self._control.send(to.peer.rank, note, to.peer.incarnation)
-
-    def host_of(self, rank: int) -> str:
-        """That rank's address. It waits until rank 0 has heard from it."""
-        seconds = self._process.timeout.total_seconds()
-        with self.changed:
-            if not self.changed.wait_for(lambda: rank in self._hosts, seconds):
-                raise PeerLostError(
-                    f"Rank {self._process.rank} has not learnt rank {rank}'s address from rank 0 "
-                    f"within {seconds:g} s. Set LOFTNN_ADDRESSES, or raise TIMEOUT_SECONDS."
-                )
-            return self._hosts[rank]
+        self._node.send(self._channel, to.peer.rank, note, to.peer.incarnation)
 
     def wait(self) -> None:
         with self.changed:
             self.changed.wait(BEAT_SECONDS / 5)
 
     def close(self) -> None:
-        self._control.close()
+        self._node.leave(self._channel)
         for neighbour in self.neighbours.values():
             neighbour.link.close()
             neighbour.sender.close()
 
-    def _learn(self, hosts: dict[str, str]) -> None:
-        self._hosts.update({int(r): host for r, host in hosts.items() if int(r) not in self._hosts})
-        own = self._process.rank
-        wanted = {*self._leaders} if own in self._leaders else {0}
-        for rank in self._hosts.keys() & wanted - {own}:
-            self._control.meet(rank)
-
     def _neighbour(self, peer: Peer) -> Neighbour | None:
-        site = self._leaders.get(peer.rank)
-        if site is None or self._process.rank not in self._leaders or peer.ended:
+        if (site := self._leaders.get(peer.rank)) is None or not peer.connections:
             return None
         if site not in self.neighbours or self.neighbours[site].peer is not peer:
             inbox = Reassembler(self._store)
             link = Link(
-                side=int(self._process.rank > peer.rank),
-                host=address_towards(peer.address[0]),
-                timeout_seconds=self._process.timeout.total_seconds(),
+                self._node,
+                self._channel,
+                peer.identity,
+                address_towards(peer.connections[-1].host),
+                self._seconds,
                 pinned=False,
-                tell=lambda note: self._control.send(
-                    peer.rank, {"kind": "link", **note}, peer.incarnation
-                ),
                 on_message=lambda _, message: inbox.take(neighbour, message),
                 on_progress=self._note_activity,
                 on_broken=lambda _: None,  # the next contact builds it anew
@@ -181,7 +136,7 @@ class SitePeers:
         with self.changed:
             self.changed.notify_all()
 
-    def _on_note(self, peer: Peer, note: Note) -> None:
+    def on_note(self, peer: Peer, note: Note) -> None:
         if neighbour := self._neighbour(peer):
             if note["kind"] == "link":
                 return neighbour.link.hear(note)
@@ -192,14 +147,16 @@ class SitePeers:
             neighbour.last_wait = note if neighbour.waiting else neighbour.last_wait
             self._note_activity()
 
-    def _on_event(self, peer: Peer, event: Event) -> None:
-        if event in (Event.ARRIVED, Event.BEAT):
-            self._learn({str(peer.rank): peer.address[0], **peer.status["hosts"]})
-            self._neighbour(peer)
+    def on_event(self, peer: Peer, event: Event) -> None:
+        status = peer.statuses.get(self._channel) if event is Event.BEAT else None
+        if status is not None and (neighbour := self._neighbour(peer)):
+            neighbour.status = status
+            neighbour.link.on_heartbeat()
         for neighbour in (found for found in self.neighbours.values() if found.peer is peer):
             if event is Event.BACK and self._process.rank < peer.rank:
                 neighbour.link.reconnect()
             elif event in (Event.DIED, Event.LEFT):
+                neighbour.ended = True
                 neighbour.link.close()
                 neighbour.sender.close()
         with self.changed:

@@ -9,7 +9,7 @@ from loftnn.comm.activity import patience_seconds
 from loftnn.configuration import Sites
 from loftnn.errors import InputError
 from loftnn.graph.state import ModelState
-from loftnn.net.control import STALL_SECONDS
+from loftnn.net.peer import STALL_SECONDS
 from loftnn.sites.outer_optimizer import OuterOptimizer, Pair, fingerprint, new_samples
 from loftnn.sites.peers import Neighbour, SitePeers
 from loftnn.state.store import StateStore
@@ -86,16 +86,14 @@ class SiteSync:
         told: dict[Neighbour, Any] = {}
         busy_at, counts, notice_at = start, list[Any](), start + _NOTICE_SECONDS
         for neighbour in self._neighbours():
-            if neighbour.trained_since or not (neighbour.peer.in_contact or neighbour.peer.ended):
+            if neighbour.trained_since or not (neighbour.in_contact or neighbour.ended):
                 neighbour.last_wait = None
         while True:
             digest = fingerprint(model) if self.work(model, 1) else digest
             agreed = [
                 n for n in self._neighbours() if n.last_wait and n.last_wait["digest"] == digest
             ]
-            near = [
-                n for n in self._neighbours() if n.peer.in_contact and n.status.get("finite", True)
-            ]
+            near = [n for n in self._neighbours() if n.in_contact and n.status.get("finite", True)]
             # It takes a second word to know that a neighbour's neighbours agree as well.
             note = {"kind": "waiting", "digest": digest, "converged": set(near) <= set(agreed)}
             for neighbour in near:
@@ -118,7 +116,7 @@ class SiteSync:
                 )
                 break
             # A site can be heard a moment before it can be reached, and waits for an answer.
-            answered = [n for n in agreed if n in told or n.peer.ended]
+            answered = [n for n in agreed if n in told or n.ended]
             if not self._finite or (not awaited and (len(answered) == others or now > least)):
                 break
             if now > notice_at:
@@ -142,7 +140,7 @@ class SiteSync:
     def _is_due(self, neighbour: Neighbour, every: int) -> bool:
         return (
             neighbour.site < self._site
-            and neighbour.peer.in_contact
+            and neighbour.in_contact
             and neighbour.status.get("finite", False)
             and self._steps_since_push[neighbour.site] >= every
             and not self.outer_optimizer.pairs[neighbour.site].push
@@ -187,7 +185,7 @@ class SiteSync:
             raise failure
         for neighbour in self._neighbours():
             for topic, theirs in neighbour.status.get("invariants", {}).items():
-                if neighbour.peer.in_contact and theirs != self._invariants[topic]:
+                if neighbour.in_contact and theirs != self._invariants[topic]:
                     text = (
                         f"Sites {self._site} and {neighbour.site} differ in {topic}: "
                         f"{self._invariants[topic]}, and {theirs}. Give every rank the same."

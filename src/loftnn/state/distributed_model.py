@@ -17,6 +17,7 @@ from loftnn.comm.job import Job
 from loftnn.errors import InputError
 from loftnn.graph import quantized, randomness
 from loftnn.graph.state import ModelState
+from loftnn.host import library_version
 from loftnn.progress_bar import progress
 from loftnn.runtime.clipping import squared_norm
 from loftnn.runtime.ownership import Holders, Rows, whole_on
@@ -45,8 +46,11 @@ class DistributedModel:
             # parameter, which may be another rank's. This is how it is told of offloaded ones.
             if hasattr(type(module), "kernels_mode"):
                 vars(module)["_kernels_device"] = job.device
-        remedy = "Build the same model on every rank."
-        with self.starting(), job.call("wrapping a model", state.describe(), remedy) as call:
+        facts, remedy = state.describe(), "Build the same model on every rank."
+        if job.is_secured:  # as `loftnn join` does for the commands that it knows
+            facts = _library_versions(state) | facts
+            remedy = "Build the same model, with the same versions, on every rank."
+        with self.starting(), job.call("wrapping a model", facts, remedy) as call:
             self.seed: int = call.exchange(randomness.callers_seed())[0]
             self._weights = (
                 None if weights is None else Weights(weights, state, call, job.rejoining)
@@ -160,6 +164,13 @@ class DistributedModel:
         for name in self._supplied:  # a whole tensor counts as its first holder has it
             first, rows = next(iter(holders[name].items()))
             self.holders[name] = {first: None} if rows is None else holders[name]
+
+
+def _library_versions(state: ModelState) -> dict[str, str]:
+    """The versions of the packages that the model's classes come from. Torch's may differ."""
+    names = {type(module).__module__.partition(".")[0] for module in state.modules.values()}
+    found = {name: library_version(name) for name in sorted(names - {"torch"})}
+    return {f"the version of {name}": version for name, version in found.items() if version}
 
 
 def _leave_files(state: ModelState) -> None:

@@ -17,9 +17,10 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
 from loftnn.accelerator import default_backend, resolve_device
-from loftnn.comm.job import Job
+from loftnn.comm.job import Job, refuse_with_token
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError, LoftError
+from loftnn.net.keys import job_token
 from loftnn.plan import one_of
 from loftnn.strategies.loading import create_dataloader
 
@@ -38,6 +39,7 @@ class TorchDistributedStrategy(abc.ABC):
 
     name: ClassVar[str]
     _options: ClassVar[Sequence[str]] = ()  # that `distributed` passes on to the engine
+    _needs_group: ClassVar[bool] = True  # whether its engine opens connections of its own
 
     def __init__(self, backend: str | None = None) -> None:
         self._backend = backend and one_of(backend, "backend", ["gloo", "nccl"])
@@ -47,11 +49,13 @@ class TorchDistributedStrategy(abc.ABC):
         """Joins the job of torchrun, srun, mpirun or horovodrun. Without one, it runs alone."""
         if self._started:
             raise LoftError("init() was called already. Call it once, or clean_up() in between.")
+        if self._needs_group:
+            refuse_with_token(f"The strategy {self.name!r}", "Use LoftStrategy")
         self._check()
         process = ProcessConfiguration.from_env()
         device = resolve_device(None, process.local_rank)
         self._process = dataclasses.replace(
-            process, backend=self._backend or default_backend(device)
+            process, backend=self._backend or ("gloo" if job_token() else default_backend(device))
         )
         self._started = Job(self._process, device)
         try:

@@ -15,7 +15,7 @@ from loftnn.strategies.base import Options, TorchDistributedStrategy, Wrapped
 class NonDistributedStrategy(TorchDistributedStrategy):
     """Trains in one process, and refuses to run as one of several."""
 
-    name = "none"
+    name, _needs_group = "none", False
 
     def _check(self) -> None:
         if (size := ProcessConfiguration.from_env().world_size) > 1:
@@ -40,7 +40,7 @@ class TorchDDPStrategy(TorchDistributedStrategy):
 class LoftStrategy(TorchDistributedStrategy):
     """Trains with `loftnn.DataParallel`. Its engine options are `all_reduce` and `compression`."""
 
-    name, _options = "loft", ("all_reduce", "compression")
+    name, _options, _needs_group = "loft", ("all_reduce", "compression"), False
 
     def _start(self) -> None:
         self._wrappers: list[DataParallel] = []

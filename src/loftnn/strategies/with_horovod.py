@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from loftnn.comm.addresses import interface_of
 from loftnn.errors import InputError
-from loftnn.net.rendezvous import interface_of
 from loftnn.runtime.backward import after_each_backward
 from loftnn.strategies.base import Options, TorchDistributedStrategy, Wrapped, import_engine
 
