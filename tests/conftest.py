@@ -61,3 +61,13 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = f"In CI only a missing GPU excuses a skip: {report.longrepr}"
     return report
+
+
+def pytest_collection_modifyitems(items):
+    """A quick fault test is slow on the second carrier, unless it is about the network itself."""
+    for item in items:
+        is_second = "[zeromq" in item.name and item.path.parent.name != "net"
+        if is_second and {mark.name for mark in item.iter_markers()} & {"faults", "system"} == {
+            "faults"
+        }:
+            item.add_marker("slow")

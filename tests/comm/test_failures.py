@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from models import build
-from ranks import on_ranks
+from ranks import barrier, on_ranks
 from reference import (
     plan_of,
     trainer_for,
@@ -54,7 +54,7 @@ def test_a_loss_that_raises_on_one_rank_fails_the_step_everywhere_without_a_trac
 
 @pytest.mark.parametrize("victim", [slow(0), 1, slow(3)])
 @pytest.mark.faults
-def test_a_rank_killed_in_mid_transfer_ends_the_others_and_is_named(victim):
+def test_a_rank_killed_in_mid_transfer_ends_the_others_and_is_named(carrier, victim):
     @on_ranks(4, dying=[victim])
     def ends(rank):
         layers = [torch.nn.Linear(6, 6), *(torch.nn.Tanh() for _ in range(3))]
@@ -63,7 +63,7 @@ def test_a_rank_killed_in_mid_transfer_ends_the_others_and_is_named(victim):
             torch.nn.Sequential(*layers), inputs, inputs[:, 0], lambda o, _: o.mean()
         )
         trainer = trainer_for(task, plan_of([1, 2, 3], [[1]] * 4, 2))
-        dist.barrier()  # so that none is still building
+        barrier(trainer)  # so that none is still building
         if rank == victim:
             take = Link._take
 
@@ -79,16 +79,16 @@ def test_a_rank_killed_in_mid_transfer_ends_the_others_and_is_named(victim):
 
 
 @pytest.mark.faults
-def test_a_forked_worker_does_not_hide_the_death_of_its_rank():
+def test_a_forked_worker_does_not_hide_the_death_of_its_rank(carrier):
     @on_ranks(2, dying=[1], TIMEOUT_SECONDS="30")
     def _(rank):
         task = build(models.mlp)
         trainer = trainer_for(task, plan_of([], [[1, 1]], 1))
-        pids = [None, None]
         if rank == 1 and not (worker := os.fork()):
             time.sleep(60)
             os._exit(0)
-        dist.all_gather_object(pids, worker if rank == 1 else None)
+        with trainer._engine.job.call("telling") as call:
+            pids = call.exchange(worker if rank == 1 else None)
         if rank == 1:
             os.kill(os.getpid(), signal.SIGKILL)
         try:
@@ -99,7 +99,7 @@ def test_a_forked_worker_does_not_hide_the_death_of_its_rank():
 
 
 @pytest.mark.faults
-def test_ctrl_c_on_one_rank_ends_the_others():
+def test_ctrl_c_on_one_rank_ends_the_others(carrier):
     @on_ranks(3)
     def _(rank):
         task = build(models.mlp)
@@ -156,7 +156,7 @@ def test_samples_whose_gradients_one_rank_dropped_do_not_count():
 
 
 @pytest.mark.faults
-def test_a_rank_that_leaves_early_is_named():
+def test_a_rank_that_leaves_early_is_named(carrier):
     @on_ranks(3)
     def _(rank):
         task = build(models.mlp)
@@ -169,7 +169,7 @@ def test_a_rank_that_leaves_early_is_named():
 
 @pytest.mark.parametrize("absent", [0, 2])
 @pytest.mark.faults
-def test_a_rank_that_never_arrives_is_named(absent):
+def test_a_rank_that_never_arrives_is_named(carrier, absent):
     @on_ranks(3, absent=[absent], TIMEOUT_SECONDS="2")
     def _(rank):
         with pytest.raises(loftnn.PeerLostError, match=f"Rank {absent} (of 3 )?did not arrive"):
@@ -177,13 +177,13 @@ def test_a_rank_that_never_arrives_is_named(absent):
 
 
 @pytest.mark.faults
-def test_without_recovery_a_silent_rank_is_named_at_the_timeout(tmp_path):
+def test_without_recovery_a_silent_rank_is_named_at_the_timeout(carrier, tmp_path):
     @on_ranks(2, dying=[1], TIMEOUT_SECONDS="4")
     def _(rank):
         task = build(models.mlp)
         trainer = trainer_for(task, plan_of([], [[1, 1]], 1))
         (tmp_path / str(rank)).write_text(str(os.getpid()))
-        dist.barrier()  # its last message to a rank that still builds may not have left yet
+        barrier(trainer)  # its last message to a rank that still builds may not have left yet
         if rank:
             os.kill(os.getpid(), signal.SIGSTOP)
         with pytest.raises(loftnn.PeerLostError, match="Rank 1 has been silent to rank 0 for 4 s"):

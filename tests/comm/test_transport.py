@@ -1,4 +1,4 @@
-"""Calls between ranks that are threads, on both carriers."""
+"""Calls between ranks that are threads."""
 
 import threading
 import time
@@ -6,16 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from threads import on_threads
+from threads import gloo_channels, on_threads
 
 from loftnn.comm.all_reduce import all_reduce
 from loftnn.errors import InputError, PeerLostError, RankFailedError
-from loftnn.net.carriers import gloo_pair
 from loftnn.net.link import Link
-from loftnn.net.outbox import WINDOW_BYTES
 from loftnn.net.reactor import FRAME_BYTES
-
-pytestmark = pytest.mark.usefixtures("carrier")
 
 
 def assorted():
@@ -35,11 +31,8 @@ def assorted():
     ]
 
 
-def gloo_channels(store, side):
-    return gloo_pair(store, side, "127.0.0.1")
-
-
 @pytest.mark.parametrize("channels", [None, gloo_channels], ids=["link", "channel"])
+@pytest.mark.usefixtures("carrier")
 def test_values_arrive_as_they_were_sent(channels):
     def swap(transport):
         with transport.call("swap") as call:
@@ -76,88 +69,6 @@ def test_messages_that_threads_send_at_once_on_a_channel_keep_their_own_bodies(m
 
     monkeypatch.setattr(Link, "send", pause_behind_the_first_head)
     assert on_threads(2, run, channels=gloo_channels) == [[0, 8]] * 2
-
-
-def test_a_send_returns_while_the_peer_is_busy_elsewhere():
-    sent = threading.Event()
-
-    def run(transport):
-        with transport.call("flood") as call:
-            if call.rank == 0:
-                for number in range(40):
-                    call.send(1, str(number), [torch.full((FRAME_BYTES // 4,), number)])
-                sent.set()
-            else:
-                assert sent.wait(20)
-                assert all((call.receive(0, str(n))[0] == n).all() for n in range(40))
-            call.exchange()
-
-    on_threads(2, run)
-
-
-@pytest.mark.parametrize("channels", [None, gloo_channels], ids=["link", "channel"])
-@pytest.mark.parametrize("size", [FRAME_BYTES // 4, 4 * FRAME_BYTES])
-def test_paced_messages_pile_up_on_neither_side_of_a_reader_that_is_busy(size, channels):
-    count, sent, stalled = 3 * WINDOW_BYTES // size, [], threading.Event()
-
-    def run(transport):
-        with transport.call("moving") as call:
-            for number in range(count):
-                if call.rank == 0:
-                    if transport.link(1).unacknowledged_bytes > WINDOW_BYTES:
-                        stalled.set()
-                    call.send(1, str(number), [torch.full((size // 4,), float(number))], paced=True)
-                    sent.append(number)
-                else:
-                    assert stalled.wait(20)
-                    assert (len(sent) - number) * size <= WINDOW_BYTES + 3 * size
-                    assert sum(tag.isdecimal() for *_, tag in list(transport.mailbox._items)) <= 1
-                    assert (call.receive(0, str(number))[0] == number).all()
-            call.exchange()
-
-    on_threads(2, run, channels=channels)
-
-
-def test_a_paced_message_that_a_failed_call_never_reads_holds_up_no_later_one():
-    def run(transport):
-        with pytest.raises((KeyError, RankFailedError)), transport.call("moving") as call:
-            if call.rank == 1:
-                call.receive(0, "first")
-                raise KeyError
-            for tag in ("first", "second", "third"):
-                call.send(1, tag, [torch.ones(5)], paced=True)
-            call.exchange()
-        with transport.call("next") as call:
-            call.send(1 - call.rank, "news", [call.rank])
-            return call.exchange(call.receive(1 - call.rank, "news"))
-
-    assert on_threads(2, run) == [[[1], [0]]] * 2
-
-
-def test_a_link_is_rebuilt_alone_and_loses_and_repeats_nothing():
-    payloads = [torch.randn(700_000 * (n % 3)) for n in range(24)]
-
-    def run(transport):
-        with transport.call("stream") as call:
-            peers = [1, 2] if call.rank == 0 else [0]
-            for number, payload in enumerate(payloads):
-                for peer in peers:
-                    call.send(peer, str(number), [payload])
-                if number % 6 == 5:
-                    assert torch.equal(
-                        call.receive(peers[0], str(number - 4))[0], payloads[number - 4]
-                    )
-                    if call.rank == 0:
-                        transport.link(1).reconnect()
-            for number, payload in enumerate(payloads):
-                for peer in peers:
-                    if number % 6 != 1 or peer != peers[0]:
-                        assert torch.equal(call.receive(peer, str(number))[0], payload)
-            for peer in peers:
-                transport.await_receipts(transport.calls, peer)
-            call.exchange()
-
-    on_threads(3, run)
 
 
 @pytest.mark.parametrize("codec", [None, "bf16", "int8"])

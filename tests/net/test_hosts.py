@@ -3,7 +3,7 @@
 import shlex
 
 import pytest
-from launching import LOFTNN, losses, run
+from launching import ISOLATED, LOFTNN, losses, run
 
 pytestmark = pytest.mark.system
 
@@ -39,14 +39,5 @@ for rank in $ranks; do wait $rank; done
 def test_three_hosts_train_together_with_only_the_five_variables(master):
     command = [*LOFTNN, "train", "gpt", "--steps", "20", "--parallelism", "pipeline"]
     script = THREE_HOSTS.format(master=master, command=shlex.join(command))
-    isolated = [
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "--mount",
-        "--pid",
-        "--kill-child",
-        "--mount-proc",
-    ]
-    series = losses(run(*isolated, "bash", "-c", script).stdout)
+    series = losses(run(*ISOLATED, "bash", "-c", script).stdout)
     assert series[-1] < series[0] - 1

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from loftnn.errors import InputError
 from loftnn.recipes.examples import IGNORED
 from loftnn.recipes.finetuning import load_task
-from loftnn.recipes.hub_models import Blueprint
+from loftnn.recipes.hub_models import Blueprint, without_code
 from loftnn.recipes.tables import read_rows
 
 ROWS = [("Good, really", "yes"), ('A "bad"; one', "no"), ("Two\nlines: é", "yes")]
@@ -193,5 +193,10 @@ def test_no_code_comes_with_a_model(tmp_path):
     with pytest.raises(InputError, match="needs code of its own"):
         task_of(str(tmp_path), tmp_path / "a.csv", CLEAN)
     config = {**tiny.CONFIGS["llama"]().to_dict(), **code, "attn_implementation": "some/kernel"}
-    assert Blueprint("causal", config).build().config._attn_implementation == "sdpa"
+    with pytest.raises(InputError, match="'auto_map', which could fetch code"):
+        Blueprint("causal", config).build()
+    nested = {"model_type": "llama", "parts": [{"_attn_implementation": "some/kernel"}]}
+    with pytest.raises(InputError, match="'_attn_implementation', which could fetch code"):
+        Blueprint("causal", nested).build()
+    assert Blueprint("causal", without_code(config)).build().config._attn_implementation == "sdpa"
     assert not (tmp_path / "ran").exists()

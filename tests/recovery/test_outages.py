@@ -6,7 +6,7 @@ import sys
 import pytest
 from launching import ROOT, play, run
 
-pytestmark = [pytest.mark.system, pytest.mark.faults]
+pytestmark = [pytest.mark.system, pytest.mark.faults, pytest.mark.usefixtures("carrier")]
 
 
 def test_a_trainer_and_a_wrapper_sit_out_outages_of_one_and_of_both_ways(tmp_path):

@@ -20,7 +20,7 @@ from loftnn.engine import training_state
 from loftnn.net.link import Link
 from loftnn.recovery import snapshotter
 
-pytestmark = pytest.mark.faults
+pytestmark = [pytest.mark.faults, pytest.mark.usefixtures("carrier")]
 
 
 def die(*_):

@@ -48,7 +48,7 @@ def test_a_site_that_is_a_pipeline_and_a_single_one_end_with_one_better_model():
 
 
 @pytest.mark.faults
-def test_a_site_that_restarts_from_a_checkpoint_repeats_no_update(tmp_path):
+def test_a_site_that_restarts_from_a_checkpoint_repeats_no_update(carrier, tmp_path):
     @on_ranks(2, restarting=[1])
     def results(rank):
         with new_trainer(sites=Sites([[0], [1]], 1000)) as trainer:

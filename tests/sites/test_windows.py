@@ -15,7 +15,7 @@ def assert_one_model_with_each_sample_once(folder, count):
 
 @pytest.mark.system
 @pytest.mark.faults
-def test_a_merge_outlasts_a_window_and_a_site_restarts_between_two(tmp_path):
+def test_a_merge_outlasts_a_window_and_a_site_restarts_between_two(carrier, tmp_path):
     play("windows", 2, tmp_path, "cut 0 1", rate="40 Mbit/s")
     assert_one_model_with_each_sample_once(tmp_path, 2)
 

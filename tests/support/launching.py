@@ -11,6 +11,15 @@ from loftnn.host import free_port
 ROOT = Path(__file__).parents[2]
 CLUSTERS = ROOT / "benchmarks" / "clusters"
 LOFTNN = [sys.executable, "-m", "loftnn"]
+ISOLATED = [
+    "unshare",
+    "--map-root-user",
+    "--net",
+    "--mount",
+    "--pid",
+    "--kill-child",
+    "--mount-proc",
+]
 
 
 def torchrun(count):

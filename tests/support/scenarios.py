@@ -40,9 +40,11 @@ def cut_until_missed(job, cut, peer):
     def mend():
         while peer not in job.transport._missed:
             time.sleep(0.05)
-        inflict(f"mend {RANK} {peer}")
+        inflict(f"mend {RANK} {peer}", f"mend {third} {RANK}")
 
-    at_next_frame(lambda: (inflict(cut), threading.Thread(target=mend).start()))
+    third = 3 - RANK - peer  # with a token it would forward for the two
+    cuts = [cut, f"cut {third} {RANK}"] if job.is_secured else [cut]
+    at_next_frame(lambda: (inflict(*cuts), threading.Thread(target=mend).start()))
 
 
 def outages():

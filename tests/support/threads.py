@@ -9,6 +9,7 @@ import torch
 from loftnn.comm.rendezvous import Rendezvous, new_card
 from loftnn.comm.transport import Transport
 from loftnn.configuration import ProcessConfiguration
+from loftnn.net.carriers import gloo_pair
 from loftnn.net.keys import Keys, job_token
 from loftnn.net.node import Node
 
@@ -17,6 +18,11 @@ def new_node(rank, first=None):
     """It has keys if there is a token, and knows where the node `first` listens."""
     known = {0: ("127.0.0.1", first.reactor.port)} if first else {}
     return Node(rank, ("127.0.0.1", 0), job_token() and Keys.of(job_token()), known=known)
+
+
+def gloo_channels(store, side):
+    """Stands in for NCCL."""
+    return gloo_pair(store, side, "127.0.0.1")
 
 
 def on_threads(count, function, timeout_seconds=30, channels=None, prepare=lambda nodes: None):

@@ -221,7 +221,8 @@ class Connections:
 
     def on_note(self, peer: Peer, note: Note) -> None:
         try:
-            self._act_on(self.global_ranks.index(peer.rank), note)
+            if peer.identity in self.peers:
+                self._act_on(self.peers.index(peer.identity), note)
         except Exception as error:  # on the reactor's thread, where nobody else would see it
             self.broadcast_error(error)
 

@@ -7,7 +7,7 @@ import secrets
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -26,6 +26,7 @@ from loftnn.net.peer import Event, Note, Peer
 from loftnn.units import format_ranks
 
 Check = Callable[[], None]  # raises to end a wait
+_Request = tuple[Peer, Note]
 
 _CHANNEL = "rendezvous"
 _POLL_SECONDS, _NOTICE_SECONDS = 0.1, 30.0
@@ -58,16 +59,17 @@ class Rendezvous:
 
     def __init__(self, process: ProcessConfiguration, node: Node, uses_store: bool) -> None:
         self.process, self.node, self._uses_store = process, node, uses_store
-        self._timeout_seconds, self._changed = (
-            process.timeout.total_seconds(),
-            threading.Condition(),
-        )
-        self._requests: dict[int, tuple[Peer, Note]] = {}
+        self._news = threading.Event()
+        self._requests: dict[int, _Request] = {}
         self._answers: dict[str, Note] = {}  # by the request's name
         self._brief: Note | None = None
         self._briefed, self._names = {0}, Counter[str]()
         self.lobby = hosted_lobby(node)
         node.open(_CHANNEL, self, self._timeout_seconds)
+
+    @property
+    def _timeout_seconds(self) -> float:
+        return self.process.timeout.total_seconds()
 
     def channel_name(self, purpose: str) -> str:
         """A name that is new here, and the same on all ranks."""
@@ -80,16 +82,15 @@ class Rendezvous:
         if self.process.rank != ranks[0]:
             answer = self._ask(ranks[0], {**request, "of": self.process.world_size}, check)
             return Group([PeerId(*peer) for peer in answer["peers"]], answer["cards"])
-        with self._changed:
-            try:
-                found = self._gather(list(ranks), check)
-            except (LoftError, KeyboardInterrupt) as error:
-                self._answer_all(list(self._asking_for(list(ranks))), self._failure(error))
-                raise
-            peers = [self.node.identity, *(peer.identity for peer, _ in found)]
-            group = Group(peers, [card, *(note["card"] for _, note in found)])
-            self._answer_all(ranks[1:], group._asdict())
-            return group
+        try:
+            found = self._gather(list(ranks), check)
+        except (LoftError, KeyboardInterrupt) as error:
+            self._answer_all(self._asking_for(list(ranks)).values(), self._failure(error))
+            raise
+        peers = [self.node.identity, *(peer.identity for peer, _ in found)]
+        group = Group(peers, [card, *(note["card"] for _, note in found)])
+        self._answer_all(found, group._asdict())
+        return group
 
     @contextlib.contextmanager
     def briefing(self, check: Check = lambda: None) -> Iterator[Note]:
@@ -111,30 +112,30 @@ class Rendezvous:
         return dict(self._ask(0, {"kind": "brief"}, lambda: None)["brief"])
 
     def on_note(self, peer: Peer, note: Note) -> None:
-        with self._changed:
-            if note["kind"] == "answer":
-                self._answers[note["name"]] = note
-            elif note["kind"] == "withdrawal":
-                self._requests.pop(peer.rank, None)
-            else:
-                self._requests[peer.rank] = peer, note
-                self._post_brief(self._brief)
-            self._changed.notify_all()
+        if note["kind"] == "answer":
+            self._answers[note["name"]] = note
+        elif note["kind"] == "withdrawal":
+            self._requests.pop(peer.rank, None)
+        else:
+            self._requests[peer.rank] = peer, note
+            self._answer_briefs()
+        self._news.set()
 
     def on_event(self, peer: Peer, event: Event) -> None:
-        with self._changed:
-            if event in (Event.DIED, Event.LEFT) and self._requests.get(peer.rank, [0])[0] is peer:
-                del self._requests[peer.rank]
-            if event is Event.ARRIVED:
-                self._changed.notify_all()
+        if event in (Event.DIED, Event.LEFT) and self._requests.get(peer.rank, [0])[0] is peer:
+            self._requests.pop(peer.rank, None)
+        if event is Event.ARRIVED:
+            self._news.set()
 
-    def _post_brief(self, brief: Note | None) -> None:
-        with self._changed:
-            self._brief = brief
-            if brief is not None:
-                asking = [r for r, (_, note) in self._requests.items() if note["kind"] == "brief"]
-                self._answer_all(asking, brief)
-                self._briefed.update(asking)
+    def _post_brief(self, brief: Note) -> None:
+        self._brief = brief
+        self.node.reactor.soon(self._answer_briefs)
+
+    def _answer_briefs(self) -> None:
+        if self._brief is not None:
+            asking = [found for found in list(self._requests.values()) if "of" not in found[1]]
+            self._answer_all(asking, self._brief)
+            self._briefed.update(peer.rank for peer, _ in asking)
 
     def _failure(self, error: BaseException) -> Note:
         who, kind = f"Rank {self.process.rank}", type(error).__name__
@@ -145,19 +146,21 @@ class Rendezvous:
         )
         return {"error": "PeerLostError", "text": f"{who} {text}"}
 
-    def _answer_all(self, ranks: Sequence[int], answer: Note, final: bool = True) -> None:
-        for rank in ranks:
-            peer, request = self._requests.pop(rank) if final else self._requests[rank]
+    def _answer_all(self, requests: Iterable[_Request], answer: Note) -> None:
+        for peer, request in requests:
+            if "missing" not in answer and self._requests.get(peer.rank) == (peer, request):
+                self._requests.pop(peer.rank, None)
             note = {"kind": "answer", "name": request["name"], **answer}
-            self.node.send(_CHANNEL, rank, note, peer.incarnation)
+            self.node.send(_CHANNEL, peer.rank, note, peer.incarnation)
 
-    def _asking_for(self, ranks: list[int]) -> dict[int, tuple[Peer, Note]]:
+    def _asking_for(self, ranks: list[int]) -> dict[int, _Request]:
         def counts(note: Note) -> bool:
             return "of" in note and (
                 note["ranks"] == ranks or note["of"] != self.process.world_size
             )
 
-        return {r: found for r, found in self._requests.items() if r in ranks and counts(found[1])}
+        found = dict(self._requests).items()
+        return {r: x for r, x in found if r in ranks and x[0].in_contact and counts(x[1])}
 
     def _publish_address(self) -> bool:
         if not self._uses_store:
@@ -167,8 +170,8 @@ class Rendezvous:
             self.process, (master if is_loopback(own) else own, self.node.reactor.port)
         )
 
-    def _gather(self, ranks: list[int], check: Check) -> list[tuple[Peer, Note]]:
-        own, told, is_published = self.process.rank, None, False
+    def _gather(self, ranks: list[int], check: Check) -> list[_Request]:
+        own, told, came, is_published = self.process.rank, None, set[int](), False
         for seconds in self._waiting(check, ranks):
             is_published = is_published or self._publish_address()
             found = self._asking_for(ranks)
@@ -180,8 +183,10 @@ class Rendezvous:
                     )
             if not (missing := [rank for rank in ranks[1:] if rank not in found]):
                 break
-            if told != (told := missing):
-                self._answer_all(list(found), {"missing": missing}, final=False)
+            came |= found.keys()  # one that has given up a moment ago is not to blame
+            missing = [rank for rank in missing if rank not in came] or missing
+            if told != (told := list(found.values())):
+                self._answer_all(found.values(), {"missing": missing})
             if self._uses_store:
                 torch_store.look_up(self.process, own, missing)
             if seconds > self._timeout_seconds:
@@ -234,9 +239,9 @@ class Rendezvous:
         """Yields the seconds so far whenever there may be news. Raises on a rank's refusal."""
         start, notice_at = time.monotonic(), _NOTICE_SECONDS
         while True:
-            with self._changed:
-                yield (seconds := time.monotonic() - start)
-                self._changed.wait(_POLL_SECONDS)
+            self._news.clear()
+            yield (seconds := time.monotonic() - start)
+            self._news.wait(_POLL_SECONDS)
             check()
             for rank in ranks:
                 found = self.node.dialler.refusals.get(rank, [])

@@ -8,7 +8,7 @@ from loftnn.errors import InputError
 from loftnn.net.keys import SHORTEST_TOKEN
 
 VARIABLE = "LOFTNN_INVITATION"
-_HOST = r"[\w.-]{1,253}|\[[0-9a-fA-F:.]{2,45}\]"
+_HOST = r"[\w.-]{1,253}|\[(?:[0-9a-fA-F.]{0,15}:){2,7}[0-9a-fA-F.]{0,15}\]"
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Channel:
         self.status: Callable[[], Any] | None = None
         self.timeout_seconds, self.lasting = 0.0, False
         self.ranks: set[int] = set()
+        self.posted: dict[Peer, int] = {}  # the count of a peer's outbox after the last note
         self.early: list[tuple[Peer, Note]] = []
         self._gone: dict[int, Peer] = {}
 
@@ -46,6 +47,7 @@ class Channel:
             return
         if event in (Event.DIED, Event.LEFT):
             self._gone[peer.rank] = peer
+            self.posted.pop(peer, None)
         self.listener.on_event(peer, event)
 
     def watch(self, peer: Peer) -> None:

@@ -23,7 +23,7 @@ MTU_ADVICE = (
     "Also check the firewall."
 )
 _HEADER = struct.Struct("<7Q")
-_PLAIN_CODEC = 0
+_PLAIN_CODEC, _MOST_BYTES = 0, 1 << 40
 _MOST_FAILURES = 3  # in a row
 _RECEIPT_SECONDS = 0.05  # between those for small messages, and inside a long one
 _STUCK_SECONDS = 6.0  # at first. It doubles with each new dial, since the link may just be thin.
@@ -70,7 +70,7 @@ class Link:
         # What a carrier sends again can be acknowledged before it leaves, having arrived on the
         # carrier before. So it forgets nothing until a later frame is acknowledged.
         self._first_new_frame = 0
-        self._frames_received = self._frames_confirmed = self._failures = 0
+        self._frames_received = self._frames_confirmed = self._failures = self._filled = 0
         self._receipt_at, self._quickest_delivery_seconds = 0.0, math.inf
         self._patience_seconds, self._redialled_at = _STUCK_SECONDS, 0.0
         self._epoch, self._is_up = -1, False
@@ -224,15 +224,18 @@ class Link:
         generation, call, number, length, codec, offset, total = _HEADER.unpack(header)
         if number < self._frames_received:
             return  # sent again after a reconnect
-        if number > self._frames_received or codec != _PLAIN_CODEC:
-            raise ValueError("a frame is missing, or comes from another version of LoftNN")
+        is_next = (number, codec, offset) == (self._frames_received, _PLAIN_CODEC, self._filled)
+        fits = length == min(FRAME_BYTES, total - offset) <= len(data) and total < _MOST_BYTES
+        if not (is_next and fits and (not offset or total == len(self._arriving))):
+            raise ValueError("a frame is missing or damaged")
         if offset == 0:
             self._arriving = torch.empty(
                 total, dtype=torch.uint8, device="cpu", pin_memory=self._pinned
             )
         self._arriving.numpy()[offset : offset + length] = data[:length]
         self._frames_received, self._failures = number + 1, 0
-        if is_whole := offset + length == total:
+        self._filled = (offset + length) % total
+        if is_whole := not self._filled:
             message, self._arriving = self._arriving, self._arriving.new_empty(0)
             self._on_message(Stamp(generation, call), message)
         is_awaited = is_whole and (total > FRAME_BYTES or (generation, call) == BACKGROUND)

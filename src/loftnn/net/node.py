@@ -84,8 +84,8 @@ class Node:
         """Closes a channel. If `patient`, `close` will sit out an outage to deliver its notes."""
 
         def end() -> None:
-            for rank in self._channels[name].ranks if patient else ():
-                self.peers[rank].awaited = self.peers[rank].outbox.count
+            for peer, count in self._channels[name].posted.items() if patient else ():
+                peer.awaited = count
                 self._patience_seconds = self._channels[name].timeout_seconds
             self._flood(name, encode([name, FAREWELL]))
             self._closed_channels.add(name)
@@ -157,6 +157,7 @@ class Node:
         earlier, peer = self.peers.get(rank), self._peer(rank, incarnation)
         if incarnation in (None, peer.incarnation):
             peer.post(body)
+            self._channels[name].posted[peer] = peer.outbox.count
         if peer is not earlier or not (body or peer.in_contact):
             self.dialler.pursue(peer)
 

@@ -155,6 +155,10 @@ class Reactor:
             if any(kind & _CLOSED for kind, _ in events):
                 connection.close()
 
+        def send(frame: bytes | memoryview) -> None:
+            with contextlib.suppress(zmq.Again):  # it has ended, as the monitor is about to tell
+                dealer.send(frame, zmq.NOBLOCK)
+
         def close() -> None:
             self._outgoing.discard(connection)
             self._descriptors -= descriptors
@@ -169,7 +173,7 @@ class Reactor:
             dealer.curve_publickey, dealer.curve_secretkey = self.keys.client
         dealer.ipv6 = ":" in address[0]
         dealer.connect(_endpoint(*address))
-        self._outgoing.add(connection := Connection(address[0], address, dealer.send, close))
+        self._outgoing.add(connection := Connection(address[0], address, send, close))
         self._watch(dealer, read)
         self._watch(monitor, read)
         connection.send(first_frame)
