@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import platform
 import socket
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -12,6 +14,14 @@ def usable_cores() -> list[int]:
     if hasattr(os, "sched_getaffinity"):
         return sorted(os.sched_getaffinity(0))
     return list(range(os.cpu_count() or 1))
+
+
+def processor_name() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines() if sys.platform == "linux" else []
+    names = (
+        line.partition(":")[2] for line in lines if line.startswith(("model name", "CPU part"))
+    )
+    return next(names, platform.processor()).strip()
 
 
 def peak_resident_bytes(process: int | str = "self") -> int:

@@ -173,7 +173,9 @@ def test_a_bare_device_joins_a_finetune_that_runs(devices, tmp_path):
     first = devices.join("first", host)
     host.wait_for("Validation before")
     late = devices.join("late", host)
-    host.wait_for("goes on with ranks 0 to 2|goes on with ranks 0, 1 and 2")
-    late.child().terminate()  # which asks all to save and stop
+    host.wait_for("goes on with ranks 0, 1 and 2")
+    first.child().kill()
+    host.wait_for("goes on with ranks 0 and 2")
+    host.child().terminate()  # which asks all to save and stop
     assert "Saved step" in host.ends(143)
-    first.ends(), late.ends()
+    late.ends()

@@ -13,7 +13,7 @@ from loftnn.net.peer import Note
 from loftnn.plan import Plan, PlanOptions
 from loftnn.serialization import from_json, to_json
 
-_CLASSES = (PlanOptions, Cluster, Member, np.ndarray)
+_CLASSES = (Cluster, Member, np.ndarray)
 _TOLD = ("recipe", "model", "steps", "batch_size", "learning_rate", "seed", "compression")
 
 
@@ -24,7 +24,7 @@ def told_settings(settings: TrainSettings) -> Note:
         **{name: getattr(settings, name) for name in _TOLD},
         "recovers": settings.recovery is not None,
         "plan": plans.to_json(plan) if isinstance(plan, Plan) else None,
-        "options": None if isinstance(plan, Plan) else to_json(plan, classes=_CLASSES),
+        "options": None if isinstance(plan, Plan) else to_json(vars(plan), classes=_CLASSES),
     }
 
 
@@ -34,7 +34,7 @@ def settings_from(told: Note) -> TrainSettings:
     own["plan"] = (
         plans.from_json(told["plan"], "The host's plan")
         if told["plan"]
-        else from_json(told["options"], classes=_CLASSES)
+        else PlanOptions(**from_json(told["options"], classes=_CLASSES))
     )
     own |= {"backend": "gloo", "recovery": Recovery() if told["recovers"] else None}
     return TrainSettings.checked(**own)

@@ -109,7 +109,8 @@ class Lobby:
             self._on_end(rank, greeting["status"])
             return {"noted": True}
         if self.is_gathering:
-            return {"waiting": f"{hosting.world_size - 1 - len(self.present())} more to join"}
+            missing = hosting.world_size - 1 - len(self.present())
+            return {"waiting": f"{missing} more to join" if missing else "the host to start"}
         local = sum(seat.machine == guest.machine for other, seat in seats.items() if other < rank)
         start = {"rank": rank, "local_rank": local, "has_helpers": hosting.has_helpers}
         return {

@@ -14,7 +14,7 @@ import psutil
 
 from loftnn.comm.lobby import Seat
 from loftnn.errors import InputError
-from loftnn.host import usable_cores
+from loftnn.host import processor_name, usable_cores
 from loftnn.units import format_bytes, printable
 
 LOFTNN = [sys.executable, "-m", "loftnn"]
@@ -23,7 +23,7 @@ GRACE_SECONDS = 10.0  # for a rank to say why it ends
 
 def own_seat(is_bare: bool) -> Seat:
     name, cores = socket.gethostname(), len(usable_cores())
-    processor = f"{platform.processor() or platform.machine()} with {cores} core{'s' * (cores > 1)}"
+    processor = f"{processor_name()} ({platform.machine()}) with {cores} core{'s' * (cores > 1)}"
     description = f"{name}, {processor}, {format_bytes(psutil.virtual_memory().total)}"
     return Seat(secrets.token_hex(8), f"{name} {uuid.getnode()}", description, is_bare)
 

@@ -5,25 +5,18 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 import torch
 
 from loftnn.accelerator import gpu_name, is_gpu, wall_clock
+from loftnn.host import processor_name
 
 
 def kind_of(device: torch.device) -> str:
     """Names a device's kind. Devices of one kind take the same time for a layer, up to a factor."""
     if is_gpu(device):
         return f"{gpu_name(device)}, torch {torch.__version__}"
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [
-        line.partition(":")[2].strip()
-        for line in lines
-        if line.startswith(("model name", "CPU part"))
-    ]
-    name = names[0] if names else platform.processor()
+    name = processor_name()
     return (
         f"{platform.machine()} {name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
     )
