@@ -45,6 +45,8 @@ class Checkpoints:
             trainer.save(self._folder, self._run_flags)
         if trainer.should_stop:
             self._display.say(f"Saved step {trainer.steps} in {self._folder}. Go on with --resume.")
+            if settings.recovery:  # else ranks without data would take this one for lost
+                trainer.close()
             sys.exit(128 + signal.SIGTERM)
 
     def _checkpoint_exists(self) -> bool:
