@@ -173,3 +173,15 @@ def test_distilgpt2_gives_its_one_process_losses_on_three_ranks(tmp_path):
         plan = plan_of(["transformer.h.2", "transformer.h.4"], [[1], [1], [1]], 2)
         for resume in (None, "ours/checkpoint-2"):
             assert_close(run(Trainer, "ours", resume, plan=plan), expected)
+
+
+def test_with_a_token_the_arguments_start_no_group_and_the_result_is_the_same(tmp_path):
+    options = {"num_train_epochs": 1, "save_strategy": "no"}
+    expected, _ = script(hf.Trainer, tiny.model("llama"), tmp_path / "plain", **options)
+
+    @on_ranks(2, LOFTNN_TOKEN="0123456789abcdef" * 4)
+    def _(rank):
+        plan = {"plan": plan_of([9], [[1], [1]], 2)}
+        found, _ = script(Trainer, tiny.model("llama"), tmp_path / "ours", None, plan, **options)
+        assert_close(found, expected)
+        assert not torch.distributed.is_initialized()

@@ -20,9 +20,18 @@ from loftnn.comm.job import Job
 from loftnn.configuration import ProcessConfiguration
 from loftnn.errors import InputError, NoCheckpointError
 from loftnn.integrations.training import Training, from_lowest
+from loftnn.net.keys import job_token
 from loftnn.plan import Plan, PlanOptions, checked_compression, checked_plan
 
 __all__ = ["Trainer"]
+
+
+def _prepare_backend(*args: Any, usual: Any = PartialState._prepare_backend, **more: Any) -> Any:
+    """With a token, `TrainingArguments(...)` must not start torch's group, which is in the clear."""
+    return (None, DistributedType.NO) if job_token() else usual(*args, **more)
+
+
+PartialState._prepare_backend = _prepare_backend
 
 _OWN_SPLIT = "LoftNN spreads the model itself"
 _REFUSED = {
