@@ -33,6 +33,16 @@ def peak_resident_bytes(process: int | str = "self") -> int:
     return 1024 * int(line.split()[0]) if line else 0
 
 
+def allow_open_files(count: int) -> None:
+    """Raises this process's limit on open files to that, as far as the system lets it."""
+    with contextlib.suppress(ImportError, ValueError, OSError):
+        import resource  # Windows has neither this nor such a limit
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard % 2**64), hard))
+
+
 def free_port() -> int:
     """A TCP port that was free on loopback a moment ago."""
     with socket.create_server(("127.0.0.1", 0)) as server:

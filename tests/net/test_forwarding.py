@@ -86,3 +86,51 @@ def test_a_pair_whose_forwarder_fails_finds_another(monkeypatch):
         return first, swap(transport)
 
     assert set(on_threads(4, run, prepare=unreachable(monkeypatch, 2, 3))[-1]) == {0, 1}
+
+
+def test_a_forwarder_that_finishes_first_stays_for_the_pair(monkeypatch):
+    def run(transport):
+        swap(transport)
+        with transport.call("last words", piggyback=0) as call:
+            while call.rank and not transport._node.peers[0].ended:
+                time.sleep(0.01)
+            if call.rank:
+                call.send(3 - call.rank, "news", [call.rank])
+                return call.receive(3 - call.rank, "news")
+
+    assert on_threads(3, run, prepare=unreachable(monkeypatch, 1, 2)) == [None, [2], [1]]
+
+
+@pytest.mark.faults
+def test_a_forwarder_s_end_is_no_death_of_a_peer_whose_address_refuses(monkeypatch):
+    hide, nodes, meeting = unreachable(monkeypatch, 1, 2), [], threading.Barrier(3, timeout=20)
+
+    def run(transport):
+        assert swap(transport) is None
+        peer = transport.rank and transport._node.peers[3 - transport.rank]
+        while peer and not peer.address:
+            time.sleep(0.01)
+        if not meeting.wait():
+            hide(nodes)
+        meeting.wait()
+        if peer:  # an outage, after which only new connections pass, and are refused
+            for connection in peer.connections:
+                connection.on_frame = connection.on_close = lambda *_: None
+            while peer.connections[-1].via != 0:
+                time.sleep(0.01)
+        meeting.wait()
+        if not peer:
+            transport._node.dialler._forward = lambda *_: None
+            for connection in transport._node.dialler.forwarded:
+                transport._node.reactor.soon(connection.close)
+        while peer and not (peer.stalled or peer.ended):
+            time.sleep(0.01)
+        is_dead = peer and peer.ended
+        transport.broadcast_error(KeyError(meeting.wait()))
+        return is_dead
+
+    assert not any(on_threads(3, run, prepare=nodes.extend))
+
+
+def test_a_link_between_ranks_that_have_not_talked_needs_no_second_dial(caplog):
+    assert on_threads(10, swap)[-1] is None and "dialled again" not in caplog.text

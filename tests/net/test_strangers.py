@@ -171,7 +171,7 @@ def test_a_replayed_or_damaged_capture_gets_nowhere():
 def test_damaged_messages_of_every_kind_from_a_process_with_the_token_end_only_its_connection():
     seat = {"ticket": "t", "machine": "m", "description": "d", "is_bare": False}
     guest = {"guest": seat, "version": VERSION, "libraries": {}, "status": 1, "has_begun": True}
-    guest["start"] = {"rank": 9, "has_helpers": False}
+    guest |= {"start": {"rank": 9, "has_helpers": False}, "recovers": True}
     card = {"kind": "request", "name": "n", "ranks": [0, 7], "card": {}, "of": 2}
     notes = [
         ["", {"kind": "call", "rank": 9}],

@@ -69,7 +69,7 @@ def open_node(process: ProcessConfiguration, keys: Keys | None, purpose: str) ->
         job, ports = "" if keys else str(master_port), [port_of(rank), *[0] * bool(keys and rank)]
     if not (keys or is_loopback(host) or rank):
         _warn_of_open_ports()
-    own_host = functools.partial(address_towards, master)
+    own_host = address_towards(master)
     for port in ports:
         try:
             return Node(rank, (host, port), keys, job, known, own_host)

@@ -95,8 +95,11 @@ class Lobby:
         if rank is None and claim and claim["rank"] in range(1, MOST_DEVICES):
             if (rank := claim["rank"]) in self.present():
                 return {"waiting": "another device with this rank to leave"}
-            if greeting["has_begun"] and self.is_gathering:  # the job has outlived its first host
+            is_training = greeting["has_begun"] and greeting["status"] is None
+            if is_training and greeting["recovers"] and self.is_gathering:  # it outlived its host
                 self.is_gathering, hosting.has_helpers = False, bool(claim["has_helpers"])
+            elif greeting["has_begun"] and self.is_gathering:  # a guest of an earlier job
+                return {"noted": True}
         elif rank is None:
             if reason := self._objection(guest, greeting["libraries"]):
                 return self._refusal(greeting, reason)

@@ -27,7 +27,7 @@ __all__ = ["Trainer"]
 
 
 def _prepare_backend(*args: Any, usual: Any = PartialState._prepare_backend, **more: Any) -> Any:
-    """With a token, `TrainingArguments(...)` must not start torch's group, which is in the clear."""
+    """With a token, `TrainingArguments(...)` must not start torch's unencrypted group."""
     return (None, DistributedType.NO) if job_token() else usual(*args, **more)
 
 

@@ -116,8 +116,7 @@ def _invitation(address: str | None, port: int | None) -> Invitation:
         return Invitation.parse(new.text)
     except InputError:
         raise InputError(
-            f"--address is {address!r}. Give a name or an IP address without a port, and a token "
-            "without spaces."
+            "Give --address a name or an IP address without a port, and a token without spaces."
         ) from None
 
 

@@ -53,7 +53,7 @@ class Guest:
         self.reactor.probe(self._address, self._dial, self._on_refused, careful=self.rebuffs > 0)
 
     def _greeting(self) -> bytes:
-        state = {name: self.news.get(name) for name in ("start", "has_begun")}
+        state = {name: self.news.get(name) for name in ("start", "has_begun", "recovers")}
         own = {"guest": asdict(self._seat), "version": VERSION, "libraries": self._libraries}
         return encode({**own, **state, "status": self.status})
 

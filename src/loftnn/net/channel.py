@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from loftnn.net.peer import STALL_SECONDS, Event, Note, Peer
-from loftnn.net.reactor import BEAT_SECONDS
 
 FAREWELL = {"kind": "farewell"}
 
@@ -31,6 +30,7 @@ class Channel:
         self.ranks: set[int] = set()
         self.posted: dict[Peer, int] = {}  # the count of a peer's outbox after the last note
         self.early: list[tuple[Peer, Note]] = []
+        self._silent: set[int] = set()
         self._gone: dict[int, Peer] = {}
 
     def hear(self, peer: Peer, note: Note) -> None:
@@ -55,5 +55,8 @@ class Channel:
         if peer.stalled:
             self.report(peer, Event.STALLED)
         seconds = peer.quiet_seconds if peer.stalled else peer.outbox.idle_seconds
-        if seconds - BEAT_SECONDS < max(self.timeout_seconds, STALL_SECONDS) <= seconds:
+        if seconds < max(self.timeout_seconds, STALL_SECONDS):
+            self._silent.discard(peer.rank)
+        elif self.listener and peer.rank not in self._silent:
+            self._silent.add(peer.rank)
             self.report(peer, Event.SILENT)

@@ -33,7 +33,7 @@ class Dialler:
         self,
         identity: PeerId,
         job: str,
-        own_host: Callable[[], str],
+        own_host: str,
         known: Mapping[int, Address],
         reactor: Reactor,
         peers: Mapping[int, Peer],
@@ -44,13 +44,14 @@ class Dialler:
         self.known, self.directory = dict(known), dict[PeerId, list[Address]]()
         self.refusals: dict[int, list[Note]] = {}  # since that rank last answered
         self.on_guest: Callable[[Connection, Note], None] = lambda connection, _: connection.close()
+        self.forwarded: list[Connection] = []  # one of each two that this rank has joined
         self._pending: dict[tuple[int, Address, str], Connection] = {}
         self._halves: dict[tuple[int, int, str], tuple[Connection, bytes]] = {}
 
     def greeting(self, to: int, lane: str = "", via: int | None = None) -> bytes:
         """A `lane` names a connection for tensors."""
         own = {"version": VERSION, "job": self._job, "identity": self._identity}
-        address = self._own_host(), self._reactor.port
+        address = self._own_host, self._reactor.port
         return encode({**own, "address": address, "to": to, "lane": lane, "via": via})
 
     def pursue(self, peer: Peer) -> None:
@@ -95,7 +96,7 @@ class Dialler:
             if "refused" in (greeting := json.loads(bytes(frame))):
                 self.refusals.setdefault(rank, []).append(greeting)
                 del self.refusals[rank][:-100]
-                if greeting.get("ended") and peer.answered:
+                if greeting.get("ended") and peer.answered and via is None:
                     peer.end(Event.DIED)
                 return new.close()
             self._check(greeting)
@@ -144,6 +145,7 @@ class Dialler:
             for one, other, first in ((new, *half), (half[0], new, greeting)):
                 one.on_frame, one.on_close = other.send, other.close
                 one.send(first)
+            self.forwarded = [found for found in (*self.forwarded, new) if not found.closed]
         elif (target := self._peers.get(to)) and target.in_contact:
             key = rank, to, lane
             if earlier := self._halves.pop(key, None):

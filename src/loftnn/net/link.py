@@ -27,6 +27,7 @@ _PLAIN_CODEC, _MOST_BYTES = 0, 1 << 40
 _MOST_FAILURES = 3  # in a row
 _RECEIPT_SECONDS = 0.05  # between those for small messages, and inside a long one
 _STUCK_SECONDS = 6.0  # at first. It doubles with each new dial, since the link may just be thin.
+_FORGETTING = 0.999  # with each heartbeat
 
 log = logging.getLogger("loftnn")
 
@@ -122,6 +123,7 @@ class Link:
         with self._lock:
             self._outbox.age(BEAT_SECONDS)
             idle = self._outbox.idle_seconds
+            self._patience_seconds = max(_STUCK_SECONDS, _FORGETTING * self._patience_seconds)
             self._redialled_at = min(self._redialled_at, idle - BEAT_SECONDS)
             text = f"{self._name} has carried nothing for {idle:g} s, though heartbeats pass."
             if idle - self._redialled_at >= self._patience_seconds:

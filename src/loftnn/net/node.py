@@ -29,7 +29,7 @@ class Node:
         keys: Keys | None = None,
         job: str = "",
         known: Mapping[int, Address] = {},
-        own_host: Callable[[], str] = lambda: "127.0.0.1",
+        own_host: str = "127.0.0.1",
     ) -> None:
         self.identity, self.peers = PeerId.new(rank), dict[int, Peer]()
         self.reactor = Reactor(address, keys, lambda *a: self.dialler.accept(*a), self._beat)
@@ -42,6 +42,7 @@ class Node:
         # By peer and name: what takes a lane's connections, or else those that wait for it.
         self._lanes: dict[tuple[PeerId, str], Callable[[Connection], None]] = {}
         self._early: list[tuple[tuple[PeerId, str], Connection]] = []
+        self._unconnected: set[tuple[PeerId, str]] = set()
         self._patience_seconds = 0.0
         self.reactor.start()
 
@@ -97,17 +98,18 @@ class Node:
         """Both ends call this. `take` gets one or two connections, on the path of the notes."""
 
         def begin() -> None:
-            self._lanes[to, lane], peer = take, self.peers.get(to.global_rank)
+            self._lanes[to, lane] = take
+            self._unconnected.add((to, lane))
             for connection in [found for key, found in self._early if key == (to, lane)]:
                 self._join_lane(to, lane, connection)
-            if peer and peer.identity == to and (own := peer.dialled) and own.address:
-                self.dialler.dial(peer.rank, own.address, lane, own.via)
+            self._dial_lanes()
 
         self.reactor.soon(begin)
 
     def close_lane(self, to: PeerId, lane: str, connections: list[Connection]) -> None:
         def end() -> None:
             self._lanes.pop((to, lane), None)
+            self._unconnected.discard((to, lane))
             for connection in connections:
                 connection.close()
 
@@ -133,6 +135,10 @@ class Node:
         said.wait(_FAREWELL_SECONDS)
         while any(map(awaits, list(self.peers.values()))):
             time.sleep(0.002)
+        while time.monotonic() < start + self._patience_seconds:  # others may not have finished
+            if all(connection.closed for connection in self.dialler.forwarded):
+                break
+            time.sleep(0.01)
         self.reactor.close()
 
     def _peer(self, rank: int, incarnation: str | None = None) -> Peer:
@@ -186,6 +192,13 @@ class Node:
         peer.attach(new)
         peer.beat(self._statuses())
         dialler.pursue(peer)
+        self._dial_lanes()
+
+    def _dial_lanes(self) -> None:
+        for to, lane in self._unconnected:
+            peer = self.peers.get(to.global_rank)
+            if peer and peer.in_contact and (own := peer.dialled) and own.address:
+                self.dialler.dial(peer.rank, own.address, lane, own.via)
 
     def _introduce(self, peer: Peer, others: list[PeerId]) -> None:
         if entries := [[other, self.dialler.directory[other]] for other in others]:
@@ -198,6 +211,7 @@ class Node:
         if take := self._lanes.get((other, lane)):
             if not new.address:
                 new.send(self.dialler.greeting(other.global_rank, lane))
+            self._unconnected.discard((other, lane))
             take(new)
         elif new.address:
             new.close()
@@ -232,6 +246,7 @@ class Node:
         return encode({name: c.status() for name, c in self._channels.items() if c.status})
 
     def _beat(self) -> None:
+        self._dial_lanes()
         statuses, channels = self._statuses(), list(self._channels.values())
         for peer in list(self.peers.values()):
             if not peer.ended:

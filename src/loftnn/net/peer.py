@@ -14,6 +14,7 @@ from loftnn.net.reactor import BEAT_SECONDS, Address, Connection
 Note = dict[str, Any]
 
 STALL_SECONDS = 2.0
+_TCP_SECONDS = 15.0  # no system gives up on a connection sooner
 _PART_BYTES = 8 << 10  # each part of a note is a sign of life, on a thin link too
 _HEADER = struct.Struct("<QQB")  # the count of parts received, this part's number, and its kind
 _BEAT, _RECEIPT, _PART, _LAST_PART = range(4)
@@ -131,7 +132,9 @@ class Peer:
     def _lose(self, connection: Connection) -> None:
         if connection in self.connections:
             self.connections.remove(connection)
-            self.hung_up, self.dials = True, 0
+            # Neither a forwarder's end nor TCP giving up tells anything of the peer.
+            self.hung_up = connection.via is None and self.quiet_seconds < _TCP_SECONDS
+            self.dials = 0
             self._send_again()
             self._on_hang_up(self)
 

@@ -22,14 +22,16 @@ import zmq
 from zmq.utils import z85
 from zmq.utils.monitor import parse_monitor_message
 
+from loftnn.host import allow_open_files
 from loftnn.net.keys import Keys
 
 Address = tuple[str, int]
 
 BEAT_SECONDS = 0.5
 FRAME_BYTES = 512 << 10  # and a header
-_DIAL_SECONDS, _PROBE_SECONDS = 15, 5
+_DIAL_SECONDS, _PROBE_SECONDS, _READ_SECONDS = 15, 5, 0.05
 _MOST_STRANGERS = 128  # each can make ZeroMQ allocate one frame
+_MOST_FILES = 8192  # a dial takes four or more
 _OPENED = zmq.EVENT_LISTENING | zmq.EVENT_ACCEPTED | zmq.EVENT_CONNECTED
 _CLOSED = zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED
 
@@ -82,7 +84,8 @@ class Reactor:
     ) -> None:
         self.keys, self._on_first_frame, self._on_beat = keys, on_first_frame, on_beat
         context = self._context = zmq.Context()
-        context.set(zmq.MAX_SOCKETS, 8192)
+        context.set(zmq.MAX_SOCKETS, _MOST_FILES)
+        allow_open_files(_MOST_FILES)
         context.linger = context.sndhwm = context.rcvhwm = 0  # the outboxes bound the queues
         context.maxmsgsize, context.handshake_ivl = FRAME_BYTES + 1024, 1000 * _DIAL_SECONDS
         context.tcp_keepalive, context.tcp_keepalive_idle = 1, 60
@@ -138,8 +141,10 @@ class Reactor:
                 if isinstance(error, ConnectionRefusedError):
                     self.soon(on_refused)
 
-        with contextlib.suppress(RuntimeError):  # Python is exiting
+        try:
             threading.Thread(target=attempt, name="loftnn-probe", daemon=True).start()
+        except RuntimeError:  # Python is exiting
+            attempt()
 
     def dial(self, address: Address, first_frame: bytes) -> Connection:
         """Opens a connection to a numeric address. It closes unless it is answered in time."""
@@ -205,10 +210,13 @@ class Reactor:
 
     def _read_incoming(self) -> None:
         self._read_events()
+        deadline = time.monotonic() + _READ_SECONDS
         while frames := _waiting(self._router):
             if (name := frames[0].bytes) not in self._incoming:
                 self._accept(name, frames[1].get(zmq.SRCFD), frames[1].get("Peer-Address"))
             self._incoming[name].take(frames[1].buffer)
+            if time.monotonic() > deadline:  # what it forwards must not keep its own beats waiting
+                return
         while self._ended:  # only now, since their last frames were still to be read
             self._incoming.pop(self._ended.pop()).close()
 
