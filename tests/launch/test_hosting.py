@@ -69,7 +69,7 @@ def test_a_restarted_host_uses_its_invitation_again_and_keeps_those_that_wait(de
 
 
 def test_a_wrong_token_and_other_versions_each_get_their_own_message(devices, monkeypatch):
-    host = devices.host(2, "loftnn", "finetune", "model", "--data", "a.csv")
+    host = devices.host(2, "loftnn", "finetune", "model", "--data", ".")
     right = Invitation.parse(host.invitation)
     with pytest.raises(InputError, match="does not accept this invitation's token"):
         joining.join(Invitation(secrets.token_hex(32), right.host, right.port), [], 60)
@@ -103,6 +103,11 @@ def test_bad_arguments_are_refused_without_repeating_an_invitation():
         (["host", "--devices", 2, "loftnn", "train", "gpt"], "the command after --"),
         (["host", "--devices", 2, "--address", "a:1", "--", "true"], "without a port"),
         (["host", "--devices", 2, "--", invitation], "names no program"),
+        (
+            ["host", "--devices", 2, "--", "loftnn", "train", "gpt", "--data", "no"],
+            "There is no no",
+        ),
+        (["host", "--devices", 2, "--", "loftnn", "train", "gpt", "--nproc", 2], "drop --nproc"),
     ]:
         errors = run(*LOFTNN, *words, status=1).stderr
         assert message in errors and TOKEN[40:] not in errors
@@ -113,6 +118,15 @@ def test_a_host_whose_command_fails_at_once_ends_those_that_have_joined(devices)
     guest = devices.join("guest", host, *PYTHON, "import time; time.sleep(500)")
     assert "command has ended with status 3" in guest.ends(1)
     host.ends(3)
+
+
+@pytest.mark.system
+def test_a_device_whose_command_fails_to_start_may_try_again(devices):
+    command = [*PYTHON, "from loftnn.strategies import LoftStrategy; LoftStrategy().init()"]
+    host = devices.host(2, *command)
+    devices.join("guest", host, *PYTHON, "exit(2)").ends(2)
+    host.wait_for("rank 1 has ended with status 2")
+    devices.join("guest", host, *command).ends(), host.ends()
 
 
 @pytest.mark.system

@@ -2,9 +2,10 @@
 
 import os
 import sys
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 from loftnn.comm.lobby import MOST_DEVICES
 from loftnn.configuration import timeout_from_env
@@ -14,6 +15,7 @@ from loftnn.launch.invitation import VARIABLE, Invitation
 
 
 def host(
+    context: Context,
     command: Annotated[list[str], Argument(help="What this device runs as rank 0, after --.")],
     devices: Annotated[
         int, Option(min=2, max=MOST_DEVICES, help="How many train together, with this one.")
@@ -34,6 +36,7 @@ def host(
         raise InputError(
             "loftnn host takes --devices, --port and --address, and then the command after --."
         )
+    _check_own(context, hosting.own_arguments(command))
     raise Exit(hosting.host(devices, port, address, command, timeout_from_env().total_seconds()))
 
 
@@ -49,7 +52,9 @@ def join(
     """Join a host as one more rank. Without a command, help with its train or finetune."""
     command, words = _after_dashes(), words or []
     given = words[: len(words) - len(command)] or [os.environ.get(VARIABLE, "")]
-    if given[1:] or not given[0]:  # no word is repeated here, since any may be the invitation
+    if not given[0]:
+        raise InputError("loftnn join takes the invitation that loftnn host has printed. Add it.")
+    if given[1:]:  # no word is repeated here, since any may be the invitation
         raise InputError(
             "loftnn join takes the invitation that loftnn host has printed, and no options. If "
             "this device is to run a command, put that after --."
@@ -64,6 +69,19 @@ def help_host() -> None:
     from loftnn.cli import helper
 
     helper.run()
+
+
+def _check_own(context: Context, words: list[str]) -> None:
+    """Finds the plain mistakes in a `train` or `finetune` before anybody is invited."""
+    if words[:1] in (["train"], ["finetune"]):
+        root: Any = context.find_root().command
+        given = root.get_command(context, words[0]).make_context(f"loftnn {words[0]}", words[1:])
+        if given.params["nproc"]:
+            raise InputError(
+                "Each device is one rank, so drop --nproc. For more, run loftnn join here too."
+            )
+        if (data := given.params["data"]) and not Path(data).exists():
+            raise InputError(f"There is no {data}. The host needs the data: check --data.")
 
 
 def _after_dashes() -> list[str]:

@@ -71,6 +71,7 @@ class Lobby:
         self.is_gathering = node is None
         self.has_met = self.recovers = False  # the job's ranks have, and it takes more
         self.turned_away: list[str] = []
+        self._last_refused = None
         self._heard_at = dict.fromkeys(hosting.seats, self._opened_at)
 
     def on_guest(self, connection: Connection, greeting: Note) -> None:
@@ -106,6 +107,8 @@ class Lobby:
             if self._node and time.monotonic() < self._opened_at + STALL_SECONDS:
                 return {"waiting": "the host to hear from the others"}
             if (rank := self._free_rank(guest)) is None:
+                if not self.has_met:  # another's command may yet fail to start
+                    return {"waiting": "a rank to become free"}
                 return self._refusal(greeting, self._why_full())
         seats[rank], self._heard_at[rank] = guest, time.monotonic()
         if greeting["status"] is not None:
@@ -123,7 +126,8 @@ class Lobby:
         }
 
     def _refusal(self, greeting: Note, reason: str) -> Note:
-        if self.is_gathering:
+        if self.is_gathering and (ticket := greeting["guest"]["ticket"]) != self._last_refused:
+            self._last_refused = ticket
             self.turned_away.append(f"{greeting['guest']['description']}: {reason}")
         return {"refused": reason}
 
@@ -162,9 +166,11 @@ class Lobby:
         peer = self._node and self._node.peers.get(rank)
         if peer and peer.incarnation:
             peer.end(Event.DIED)
-        if self._node and not self.has_met:
+        if not (self.has_met or self.is_gathering):
+            del self.hosting.seats[rank]
             text = "The command of rank %d has ended with status %s. Run loftnn join again there."
-            log.warning(text, rank, status)
+            if status:
+                log.warning(text, rank, status)
 
 
 def hosted_lobby(node: Node) -> Lobby | None:

@@ -100,7 +100,9 @@ class Rendezvous:
         try:
             yield brief
         except BaseException as error:
-            self._post_brief(self._failure(error))
+            failure = self._failure(error)
+            where = "On rank 0: " * isinstance(error, LoftError)
+            self._post_brief({**failure, "text": where + failure["text"]})
             deadline = time.monotonic() + self._timeout_seconds * isinstance(error, Exception)
             while len(self._briefed) < self.process.world_size and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)

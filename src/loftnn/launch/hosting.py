@@ -37,12 +37,16 @@ def host(
         own = "" if hosting.libraries is not None else " -- COMMAND"
         say("On each other device, run this. Keep it secret.\n")
         say(f"    loftnn join {invitation.text}{own}\n")
+        if own:
+            say("COMMAND is that device's own copy of the host's command.")
         say(f"Rank 0: {hosting.seats[0].description}")
         _gather(lobby, seconds)
         time.sleep(2 * BEAT_SECONDS)  # for each guest's next greeting, which learns its rank
     environment = {**invitation.environment(0, 0, devices), **hosting.variables()}
     with running(words, environment) as process:
         status = exit_status(process)
+    if status:
+        say(f"To start again with the same invitation, put it into {VARIABLE}.")
     text = f"The host's command has ended with status {status}. See its output."
     news = {"refused": text, "final": True, "ended": True, "status": status}
     with (
@@ -126,10 +130,15 @@ def _own_address() -> str:
     return next((address for address in found if not is_loopback(address)), found[0])
 
 
+def own_arguments(command: Sequence[str]) -> list[str]:
+    """What follows `loftnn` in that command. It is empty for any other program."""
+    names = [Path(command[0]).stem, *command[1:]]
+    return names[3:] if names[1:3] == ["-m", "loftnn"] else names[1:] * (names[0] == "loftnn")
+
+
 def _libraries(command: Sequence[str]) -> list[str] | None:
     """What a device needs to help with that command. None if it must run the command itself."""
-    names = [Path(command[0]).stem, *command[1:]]
-    rest = names[3:] if names[1:3] == ["-m", "loftnn"] else names[1:] * (names[0] == "loftnn")
+    rest = own_arguments(command)
     if rest[:1] == ["train"] and not any(word.startswith("--sites") for word in rest):
         return LIBRARIES["vision" if "vision" in rest else "gpt"]
     return LIBRARIES["finetune"] if rest[:1] == ["finetune"] else None

@@ -8,6 +8,7 @@ from loftnn.errors import InputError
 from loftnn.net.keys import SHORTEST_TOKEN
 
 VARIABLE = "LOFTNN_INVITATION"
+_AROUND = " \t\r\n\"'"
 _HOST = r"[\w.-]{1,253}|\[(?:[0-9a-fA-F.]{0,15}:){2,7}[0-9a-fA-F.]{0,15}\]"
 
 
@@ -30,7 +31,9 @@ class Invitation:
     @classmethod
     def parse(cls, text: str) -> "Invitation":
         """No error repeats the text, since most of it may be right."""
-        found = re.fullmatch(rf"(\S+)@({_HOST}):(\d{{1,5}})", text.strip(), re.A)
+        found = re.fullmatch(
+            rf"(\S+)@({_HOST}):(\d{{1,5}})", text.strip(_AROUND).removeprefix("loftnn join "), re.A
+        )
         if not (found and 0 < int(found[3]) < 65536):
             raise InputError(
                 "An invitation has the form TOKEN@ADDRESS:PORT, and this one does not. Copy all "

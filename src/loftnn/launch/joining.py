@@ -19,7 +19,7 @@ from loftnn.launch.device import (
     say,
 )
 from loftnn.launch.hosting import LIBRARIES
-from loftnn.launch.invitation import Invitation
+from loftnn.launch.invitation import VARIABLE, Invitation
 from loftnn.net.dialling import VERSION
 from loftnn.net.keys import Keys
 from loftnn.net.peer import Note, encode
@@ -83,7 +83,9 @@ def join(invitation: Invitation, command: Sequence[str], seconds: float) -> int:
         try:
             start = _await_start(guest, invitation, seconds)
             place = [int(start[name]) for name in ("rank", "local_rank", "world_size")]
-            say(f"This device is rank {place[0]}.")
+            say(
+                f"This device is rank {place[0]}." + " The host shows the progress." * (not command)
+            )
             hosting = Hosting(has_helpers=bool(start["has_helpers"]))
             with running(words, {**invitation.environment(*place), **hosting.variables()}) as child:
                 deadline = None
@@ -98,6 +100,8 @@ def join(invitation: Invitation, command: Sequence[str], seconds: float) -> int:
                             raise PeerLostError(news["refused"])
                     time.sleep(0.05)
                 guest.status = exit_status(child)
+            if not (command or guest.status):
+                say("The job has ended.")
             return guest.status
         finally:
             _take_leave(guest)
@@ -116,8 +120,8 @@ def _await_start(guest: Guest, invitation: Invitation, seconds: float) -> Note:
         if not news and time.monotonic() > guest.heard_at + _REACH_SECONDS:
             if guest.is_refused:
                 raise PeerLostError(
-                    f"Nothing listens at {place}. Start loftnn host there first. If it has just "
-                    "started its command, try again in a moment."
+                    f"Nothing listens at {place}. Its job may be over, or loftnn host may not run "
+                    "yet. If that has just started its command, try again in a moment."
                 )
             raise PeerLostError(
                 f"No host answers at {place}. Open or forward that TCP port on its side, or give "
@@ -128,8 +132,13 @@ def _await_start(guest: Guest, invitation: Invitation, seconds: float) -> Note:
                 f"The job at {place} did not start within {seconds:g} s. See the host's output, or "
                 "raise TIMEOUT_SECONDS."
             )
-        if news and shown != (shown := news["waiting"]):
-            say(f"Joined {place}. Waiting for {shown}.")
+        line = f"Joined {place}. Waiting for {news['waiting']}." if news else f"Dialling {place}."
+        if news and time.monotonic() > guest.heard_at + _REDIAL_SECONDS:
+            line = (
+                f"The host has gone. Waiting for it to return, with this invitation in {VARIABLE}."
+            )
+        if shown != (shown := line):
+            say(line)
         time.sleep(0.05)
     return dict(news["start"])
 
@@ -138,9 +147,8 @@ def _take_leave(guest: Guest) -> None:
     """Tells the host, which cannot see a process end behind a router."""
     guest.status = 1 if guest.status is None else guest.status
     guest.reactor.soon(guest.greet)
-    # A host that is starting its command has no port open for a while.
     deadline = time.monotonic() + (GRACE_SECONDS if guest.status else 1.0)
-    while guest.news and not guest.news.keys() & {"noted", "refused"}:
+    while guest.news and not (guest.is_refused or guest.news.keys() & {"noted", "refused"}):
         if time.monotonic() > deadline:
             break
         time.sleep(0.02)
