@@ -1,13 +1,24 @@
 import copy
 import dataclasses
+import os
+import signal
 
 import models
 import pytest
 import tiny
 import torch
+import unbroken
 from models import build
 from ranks import on_ranks
-from reference import assert_covered, assert_same_gradients, backward, check_training, plan_of, sgd
+from reference import (
+    assert_covered,
+    assert_same_gradients,
+    backward,
+    check_training,
+    plan_of,
+    sgd,
+    trainer_for,
+)
 
 import loftnn
 from loftnn.worker_utils import free_memory, initially_free_memory, total_memory
@@ -80,3 +91,53 @@ def test_a_pretrained_model_loads_generates_and_saves_on_a_gpu(tmp_path):
 
     saved = tiny.auto("llama").from_pretrained(tmp_path / "out")
     assert tokens == [saved.generate(ids, max_new_tokens=4).tolist()] * 2
+
+
+@pytest.mark.cuda
+@pytest.mark.faults
+def test_under_a_default_gpu_the_survivors_of_a_kill_go_on_and_save(tmp_path):
+    @on_ranks(3, dying=[1])
+    def _(rank):
+        model, batches = unbroken.new_model(), list(map(unbroken.batch, range(6)))
+        torch.set_default_device("cuda")
+        options = {"sample": batches[0], "scheduler": unbroken.scheduler, "max_grad_norm": 0.5}
+        options |= {"plan": unbroken.pipeline(3), "recovery": loftnn.Recovery(2)}
+        with loftnn.Trainer(model, models.Task.loss_fn, unbroken.optimizer, **options) as trainer:
+            for step, pair in enumerate(batches):
+                if (rank, step) == (1, 3):
+                    os.kill(os.getpid(), signal.SIGKILL)
+                trainer.step(*pair)
+            trainer.save(tmp_path)
+            torch.set_default_device("cpu")
+            unbroken.assert_unbroken(trainer)
+
+
+@pytest.mark.cuda
+def test_convolutions_get_channels_last_under_tf32_and_ranks_on_one_gpu_share_its_memory():
+    @on_ranks(2)
+    def _(rank):
+        task = build(models.resnet18)
+        task.model.float()
+        task.inputs = task.inputs.float()
+        trainer = trainer_for(task, None, device="cuda:0")
+        assert trainer.plan.channels_last
+        members = trainer._engine.planner.cost_model.cluster.members
+        assert sum(member.memory_bytes for member in members) <= total_memory("cuda:0")
+
+
+@pytest.mark.cuda(gpus=2)
+def test_ranks_on_the_second_gpu_open_no_context_on_the_first():
+    @on_ranks(3)
+    def _(rank):
+        check_training(build(models.gpt), HYBRID, device="cuda:1")
+        assert not torch._C._cuda_hasPrimaryContext(0)
+
+
+@pytest.mark.cuda(gpus=2)
+def test_data_parallel_sums_on_nccl():
+    @on_ranks(2)
+    def _(rank):
+        process = loftnn.ProcessConfiguration(rank, rank, 2, "nccl")
+        net = loftnn.DataParallel(torch.nn.Linear(1, 1), process, "cuda")
+        (net(torch.ones(1, 1)).sum() * rank).backward()
+        assert net.module.bias.grad.item() == 0.5 and net._model.job.sums_on_nccl

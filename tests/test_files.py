@@ -179,3 +179,30 @@ def test_files_of_format_1_still_open():
     assert plan.predicted_peak_bytes == {0: 800_000_000, 1: 750_000_000, 2: 900_000_000}
     cluster = Cluster.load(ROOT / "tests" / "fixtures" / "cluster-1.toml")
     assert cluster.members[1].gflops == 41.5 and cluster.bytes_per_second[1, 0] == 11.25e6
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("a = " + "[" * 5000 + "]" * 5000, "nested too deeply"),
+        ("a = " + "{a = " * 5000 + "1" + "}" * 5000, "nested too deeply"),
+        ("a." * 200_000 + "a = 1", "nested too deeply"),
+        ('memory = "1e308 TB"', "is too large"),
+        ('[default_link]\nrate = "1e308 Tbit/s"', "is too large"),
+        ('[default_link]\ndelay = "1e308 days"', "is too large"),
+        ("count = " + "9" * 5000, "400 digits or more"),
+        ("count = 0x" + "f" * 5000, "400 digits or more"),
+        ("gflops = " + "9" * 399, "gflops"),
+    ],
+    ids=range(9),
+)
+def test_a_cluster_file_past_a_limit_is_refused(tmp_path, line, message):
+    with pytest.raises(loftnn.LoftError, match=message):
+        load(tmp_path, f'[[device]]\nname = "a"\nspeed = 1\n{line}')
+
+
+@pytest.mark.parametrize(("key", "name"), [('site = "field"', "field"), ("count = 1", "edge")])
+def test_a_link_inside_a_site_that_has_one_device_left_is_unused(tmp_path, key, name):
+    device = f'[[device]]\nname = "edge"\nspeed = 1\n{key}\n'
+    link = f'[[link]]\nbetween = ["{name}", "{name}"]\nrate = "1 Mbit/s"'
+    assert load(tmp_path, device + link).bytes_per_second.tolist() == [[math.inf]]

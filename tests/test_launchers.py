@@ -37,3 +37,18 @@ MPI = {
 def test_the_innermost_launcher_counts(monkeypatch, variables, place):
     monkeypatch.setattr(os, "environ", dict(variables))
     assert loftnn.ProcessConfiguration.from_env() == loftnn.ProcessConfiguration(*place)
+
+
+def test_the_mpirun_of_mpich_or_intel_makes_one_job(monkeypatch):
+    hydra = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"}
+    in_slurm = {**SLURM, "SLURM_STEP_ID": "0"}
+    for variables, place in [
+        (hydra, (1, 1, 2)),
+        ({**in_slurm, **hydra}, (1, 1, 2)),
+        ({**in_slurm, "PMI_RANK": "2", "PMI_SIZE": "3"}, (2, 0, 3)),
+    ]:
+        monkeypatch.setattr(os, "environ", dict(variables))
+        assert loftnn.ProcessConfiguration.from_env() == loftnn.ProcessConfiguration(*place)
+    monkeypatch.setattr(os, "environ", {**hydra, "MPI_LOCALNRANKS": "1"})
+    with pytest.raises(loftnn.LoftError, match="mpirun -genv MASTER_ADDR"):
+        loftnn.ProcessConfiguration.from_env()

@@ -1,18 +1,18 @@
-"""All that is particular to CUDA: choosing a device, and a GPU's clock, memory, streams and NCCL.
+"""All that is particular to CUDA: choosing a device, and a GPU's clock, memory and streams.
 
 The rest of LoftNN passes a `torch.device` around, and asks here where a GPU behaves otherwise.
 """
 
 import contextlib
 import time
-from datetime import timedelta
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
+from loftnn import cgroups
 from loftnn.errors import InputError
 from loftnn.types import Device
 
@@ -84,11 +84,24 @@ def allocated_bytes(gpu: torch.device, peak: bool = False) -> int:
     return (torch.cuda.max_memory_allocated if peak else torch.cuda.memory_allocated)(gpu)
 
 
+def memory_name(device: torch.device) -> str:
+    """The same for the ranks of a host that share one memory, whatever each calls its GPU.
+
+    A Jetson's GPU has the host's.
+    """
+    if not is_gpu(device) or (found := torch.cuda.get_device_properties(device)).is_integrated:
+        return "cpu"
+    return str(found.uuid)
+
+
 def free_and_total_bytes(device: torch.device) -> tuple[int, int]:
     """The device's memory. On a GPU, what torch has cached for this process counts as free."""
+    host, limits = psutil.virtual_memory(), list(cgroups.limits())
+    total, free = map(min, zip((host.total, host.available), *limits, strict=True))
     if not is_gpu(device):
-        return (host := psutil.virtual_memory()).available, host.total
-    free, total = torch.cuda.mem_get_info(device)
+        return free, total
+    if memory_name(device) != "cpu":
+        free, total = torch.cuda.mem_get_info(device)
     return free + torch.cuda.memory_reserved(device) - allocated_bytes(device), total
 
 
@@ -96,20 +109,31 @@ def current_stream(device: torch.device) -> Stream:
     return torch.cuda.current_stream(device) if is_gpu(device) else None
 
 
-def new_stream(device: torch.device) -> Stream:
-    return torch.cuda.Stream(device) if is_gpu(device) else None
-
-
 def on_stream(stream: Stream) -> contextlib.AbstractContextManager[Any]:
     """A context in which this thread's kernels are queued on `stream`."""
     return torch.cuda.stream(stream) if stream else contextlib.nullcontext()
 
 
-def use_on_this_stream(tensor: Tensor) -> Tensor:
-    """Keeps a tensor that another stream allocated from being reused while this one reads it."""
-    if stream := current_stream(tensor.device):
-        tensor.record_stream(stream)
-    return tensor
+def queued_work(device: torch.device) -> Callable[[], None] | None:
+    """What waits for all that is queued on this thread's stream so far. None on a CPU."""
+    stream = current_stream(device)
+    return stream.record_event().synchronize if stream else None
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Has cuDNN convolve float32 exactly. By default its rounding depends on the layout."""
+    cudnn: Any = torch.backends.cudnn
+    # Torch refuses to mix its old setting with the new one.
+    owner, name, exact = cudnn, "allow_tf32", False
+    if hasattr(cudnn, "conv"):
+        owner, name, exact = cudnn.conv, "fp32_precision", "ieee"  # type: ignore[assignment]
+    before = getattr(owner, name)
+    setattr(owner, name, exact)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def default_backend(device: torch.device) -> str:
@@ -117,7 +141,7 @@ def default_backend(device: torch.device) -> str:
 
 
 def uses_nccl(backend: str, device: torch.device) -> bool:
-    """Whether a rank with that backend and device sends on NCCL. Raises if it should but cannot."""
+    """Whether a rank with that backend and device asks for NCCL. Raises if torch lacks it."""
     if (wanted := backend == "nccl" and is_gpu(device)) and not dist.is_nccl_available():
         raise InputError("This build of torch has no NCCL. Use backend='gloo'.")
     return wanted
@@ -131,10 +155,3 @@ def group_backend(backend: str, nccl_ranks: int, world_size: int) -> str:
             "Pass device='cuda', or use backend='gloo'."
         )
     return "cpu:gloo,cuda:nccl" if nccl_ranks == world_size else "gloo"
-
-
-def nccl_pair(timeout: timedelta, store: dist.Store, side: int) -> Any:
-    """One side, 0 or 1, of an NCCL group of two ranks."""
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = timeout
-    return dist.ProcessGroupNCCL(store, side, 2, options)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ Array = NDArray[np.float64]
 
 MOST_DEVICES = 4096
 OWN_MEDIUM = -1
+_DEEP_KEY = r"(?:\.[^.,=\n]+){33}"
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,13 @@ class Cluster:
         """Reads a cluster file."""
         text = read_settings(path)
         try:
+            if re.search(_DEEP_KEY, text):  # the parser would take minutes over a long one
+                raise RecursionError
             data = tomllib.loads(text)
+        except RecursionError:
+            raise InputError(
+                f"{path} is nested too deeply. A cluster file needs three levels, and may have 32."
+            ) from None
         except tomllib.TOMLDecodeError as error:
             raise InputError(_not_toml(path, text, str(error))) from None
         file = schemas.validated(schemas.ClusterFile, data, path, schemas.CLUSTER_FORMAT)
@@ -151,6 +159,7 @@ def _from_file(file: schemas.ClusterFile) -> Cluster:
         if places.setdefault(site, (ranks, 0))[0] != ranks:
             raise ValueError(f"site: {site!r} is also the name of a device. Rename one")
 
+    groups = {*sites, *(t.name.casefold() for t in file.device if "count" in t.model_fields_set)}
     shape, default = (len(members), len(members)), file.default_link
     cluster = dedicated_links(
         members, np.full(shape, default.rate or np.inf), np.full(shape, default.delay)
@@ -165,6 +174,8 @@ def _from_file(file: schemas.ClusterFile) -> Cluster:
                     f"Choose among {', '.join(itertools.islice(places, 12))}"
                 )
         (first, near), (second, far) = (places[name.casefold()] for name in link.between)
+        if first == second and not first[1:] and link.between[0].casefold() in groups:
+            continue  # a site that has one device left
         there = _apply_link(cluster, specificity, near + far, first, second, link, number)
         for pairs in (there, there[::-1]):
             places_of_contacts[pairs] = len(contacts) if link.contact else -1

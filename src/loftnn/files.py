@@ -1,8 +1,9 @@
 """Reading text files however they were saved, and writing files atomically."""
 
-import codecs
 import contextlib
+import json
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,37 +13,25 @@ from loftnn.errors import InputError
 PathLike = str | os.PathLike[str]
 
 _LARGEST_SETTINGS_BYTES = 16 << 20
-# UTF-32's little-endian byte order mark begins with UTF-16's, so it comes first.
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_TOO_LONG = re.compile(r"(?<![\da-fA-F_])[\da-fA-F_]{400}")
 
 
 def decode(data: bytes, file: PathLike) -> str | None:
     """Decodes UTF-8, UTF-16 or UTF-32, with plain line ends. Returns None for binary data."""
-    encoding = next((name for mark, name in _BOMS if data.startswith(mark)), "utf-8-sig")
-    unmarked = encoding == "utf-8-sig" and b"\0" in data
-    if unmarked:  # UTF-16 without a mark, or no text at all
-        encoding = "utf-16-le" if data[1::2].count(0) > data[::2].count(0) else "utf-16-be"
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data)).rstrip("\0")  # a crash can leave padding
     except UnicodeDecodeError as error:
-        if unmarked or _is_binary(data[:4096].decode("latin-1")):
+        if _is_binary(data.rstrip(b"\0")[:4096].decode("latin-1")):
             return None
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(
             f"{file} is neither UTF-8 nor UTF-16: see line {line}. Save it as UTF-8."
         ) from None
-    if _is_binary(text) or (unmarked and not any(space in text for space in " \n")):
-        return None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return None if _is_binary(text) else text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _is_binary(text: str) -> bool:
-    return any(character <= "\x06" for character in text[:4096])
+    return "\0" in text or any(character <= "\x06" for character in text[:4096])
 
 
 def read_settings(path: PathLike) -> str:
@@ -55,6 +44,8 @@ def read_settings(path: PathLike) -> str:
     text = decode(data, path) if len(data) <= _LARGEST_SETTINGS_BYTES else None
     if text is None:
         raise InputError(f"{path} is no text file of at most 16 MiB. Check the path.")
+    if _TOO_LONG.search(text):
+        raise InputError(f"{path} has a number of 400 digits or more. Correct it.")
     return text
 
 
@@ -65,7 +56,10 @@ def atomic_write(path: PathLike) -> Iterator[Path]:
     partial = target.parent / f".{uuid.uuid4().hex}{target.suffix}"
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+        mode = partial.stat().st_mode  # by the umask, which safetensors ignores
         yield partial
+        partial.chmod(mode)
         partial.replace(target)
     except OSError as error:
         raise InputError(

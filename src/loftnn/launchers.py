@@ -19,7 +19,7 @@ _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # from here on: batch scripts and interactive
 
 
 def adopt_launcher(timeout_seconds: float) -> None:
-    """Sets `LAUNCH_VARIABLES` under horovodrun, mpirun or srun, unless they are set already.
+    """Sets `LAUNCH_VARIABLES` under horovodrun, an mpirun or srun, unless they are set already.
 
     It looks for the launchers in that order, since each may run inside an allocation of the next.
     """
@@ -28,6 +28,11 @@ def adopt_launcher(timeout_seconds: float) -> None:
     launchers: list[tuple[bool, Callable[[], dict[str, str]]]] = [
         (_is_not_one("HOROVOD_SIZE"), functools.partial(_horovod_variables, timeout_seconds)),
         (_is_not_one("OMPI_COMM_WORLD_SIZE"), open_mpi_variables),
+        # srun can set PMI_SIZE too, and only Hydra sets the other.
+        (
+            _is_not_one("PMI_SIZE") and ("MPI_LOCALRANKID" in os.environ or not _is_slurm_task()),
+            _hydra_variables,
+        ),
         (_is_not_one("SLURM_STEP_NUM_TASKS") and _is_slurm_task(), slurm_variables),
     ]
     os.environ.update(next((variables() for found, variables in launchers if found), {}))
@@ -46,12 +51,20 @@ def slurm_variables() -> dict[str, str]:
 def open_mpi_variables() -> dict[str, str]:
     """The values of `LAUNCH_VARIABLES` for a process that Open MPI's mpirun started."""
     names = (f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "LOCAL_RANK", "SIZE", "LOCAL_SIZE"))
-    *place, local_size = _required(tuple(names), "mpirun")
+    return _mpi_variables(tuple(names), "-x MASTER_ADDR=HOST")
+
+
+def _hydra_variables() -> dict[str, str]:
+    """The same under the mpirun of MPICH and of Intel MPI."""
+    names = "PMI_RANK", "MPI_LOCALRANKID", "PMI_SIZE", "MPI_LOCALNRANKS"
+    return _mpi_variables(names, "-genv MASTER_ADDR HOST")
+
+
+def _mpi_variables(names: tuple[str, ...], option: str) -> dict[str, str]:
+    *place, local_size = _required(names, "mpirun")
     address = os.environ.get("MASTER_ADDR") or ("127.0.0.1" if local_size == place[2] else None)
     if not address:
-        raise InputError(
-            "Open MPI does not tell where rank 0 runs. Name its host: mpirun -x MASTER_ADDR=HOST."
-        )
+        raise InputError(f"MPI does not tell where rank 0 runs. Name its host: mpirun {option}.")
     return _variables(place, address, _OPEN_MPI_PORT)
 
 

@@ -11,7 +11,7 @@ import psutil
 import torch
 from torch import Tensor
 
-from loftnn.accelerator import allocated_bytes, is_gpu
+from loftnn.accelerator import allocated_bytes, free_and_total_bytes, is_gpu
 from loftnn.host import peak_resident_bytes
 from loftnn.plan import memory_limit_bytes
 
@@ -25,6 +25,14 @@ def stated_limit(option: int | str | None = None) -> int | None:
     if option is not None:
         return memory_limit_bytes(option, "memory_limit")
     return memory_limit_bytes(os.environ.get("LOFTNN_MEMORY_LIMIT") or None, "LOFTNN_MEMORY_LIMIT")
+
+
+def limit_bytes(device: torch.device) -> int | None:
+    """The limit that the user gave, or else what a container or Slurm leaves this process."""
+    if (stated := stated_limit()) or is_gpu(device):
+        return stated
+    free, total = free_and_total_bytes(device)
+    return held_bytes(device) + free if total < psutil.virtual_memory().total else None
 
 
 def held_bytes(device: torch.device) -> int:

@@ -24,7 +24,7 @@ _BUILDERS: dict[str, Any] = {
     "dict": dict,
     "Counter": lambda items: Counter(dict(items)),
     "dtype": lambda name: getattr(torch, name),
-    "numbers": lambda content: torch.tensor(content[0], dtype=content[1]),
+    "numbers": lambda content: torch.tensor(content[0], dtype=content[1], device="cpu"),
 }
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 _QUANTITY = re.compile(r"\s*\+?((?:\d[\d_]*\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*(.*?)\s*", re.I)
+_LARGEST = 1e18
 _PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4, "kilo": 1, "mega": 2, "giga": 3, "tera": 4}
 _PREFIX = r"(kilo|mega|giga|tera|[kmgt]?)(i?)\s*"
 _SIZE = re.compile(_PREFIX + r"(b|bytes?|)", re.I)
@@ -29,7 +30,13 @@ def _split(text: object, example: str) -> tuple[float, str]:
 def _scaled(number: float, match: re.Match[str], text: object) -> float:
     if not number:
         raise ValueError(f"{text!r} must be above 0")
-    return float(number * (1024 if match[2] else 1000) ** _PREFIXES[match[1].lower()])
+    return _bounded(number * (1024 if match[2] else 1000) ** _PREFIXES[match[1].lower()], text)
+
+
+def _bounded(value: float, text: object) -> float:
+    if value > _LARGEST:
+        raise ValueError(f"{text!r} is too large. The most is 1e18 bytes or seconds")
+    return float(value)
 
 
 def parse_bytes(text: object) -> int:
@@ -61,7 +68,7 @@ def parse_seconds(text: object) -> float:
     unit = unit.casefold()
     if not (factor := _SECONDS.get(unit) or _SECONDS.get(unit.removesuffix("s"))):
         raise ValueError(f'{text!r} is no time. Write it like "25 ms" or "0.6 s"')
-    return number * factor
+    return _bounded(number * factor, text)
 
 
 def parse_degrees(text: object) -> float:

@@ -99,7 +99,6 @@ def test_bad_options_say_what_would_work():
     for make, message in [
         (lambda: Recovery(0), "snapshot_every must be a whole number of 1"),
         (lambda: new_trainer(recovery=True), "must be a loftnn.Recovery"),
-        (lambda: new_trainer(recovery=Recovery(), sites=loftnn.Sites([[0]])), "cannot be combined"),
     ]:
         with pytest.raises(loftnn.LoftError, match=message):
             make()

@@ -179,3 +179,11 @@ def test_64_ranks_meet_and_sum_their_gradients(carrier):
         return set(weight.grad.tolist())
 
     assert on_threads(64, step, timeout_seconds=60) == [{sum(range(64))}] * 64
+
+
+def test_nodes_of_torchrun_whose_restart_counts_differ_meet():
+    @on_ranks(2)
+    def _(rank):
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)
+        new_job()
+        dist.barrier()

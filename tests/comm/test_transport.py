@@ -2,15 +2,15 @@
 
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from threads import gloo_channels, on_threads
+from threads import on_threads
 
+from loftnn import accelerator
 from loftnn.comm.all_reduce import all_reduce
+from loftnn.comm.connections import Connections
 from loftnn.errors import InputError, PeerLostError, RankFailedError
-from loftnn.net.link import Link
 from loftnn.net.reactor import FRAME_BYTES
 
 
@@ -31,9 +31,8 @@ def assorted():
     ]
 
 
-@pytest.mark.parametrize("channels", [None, gloo_channels], ids=["link", "channel"])
 @pytest.mark.usefixtures("carrier")
-def test_values_arrive_as_they_were_sent(channels):
+def test_values_arrive_as_they_were_sent():
     def swap(transport):
         with transport.call("swap") as call:
             call.send(1 - call.rank, "first", [])
@@ -43,32 +42,40 @@ def test_values_arrive_as_they_were_sent(channels):
             call.exchange()
         return values
 
-    for values in on_threads(2, swap, channels=channels):
+    for values in on_threads(2, swap):
         torch.testing.assert_close(values, assorted(), rtol=0, atol=0)
         assert values[0].is_contiguous(memory_format=torch.channels_last)
 
 
-def test_messages_that_threads_send_at_once_on_a_channel_keep_their_own_bodies(monkeypatch):
-    send, first_head_left, second_sent = Link.send, threading.Event(), threading.Event()
-
-    def pause_behind_the_first_head(link, stamp, message):
-        send(link, stamp, message)
-        if not first_head_left.is_set():
-            first_head_left.set()
-            second_sent.wait(0.5)  # in vain, if the second has to wait for the first body
+def test_a_send_does_not_wait_for_a_gpu_s_copy_and_messages_keep_their_order(monkeypatch):
+    copied, waits = threading.Event(), []
+    monkeypatch.setattr(accelerator, "queued_work", lambda _: lambda: waits.append(copied.wait(20)))
 
     def run(transport):
-        with transport.call("buckets") as call, ThreadPoolExecutor(1) as pool:
-            if call.rank == 0:
-                pool.submit(call.send, 1, "first", [torch.zeros(8)])
-                assert first_head_left.wait(20)
-                call.send(1, "second", [torch.ones(8)])
-                second_sent.set()
-            tags = ("first", "second") if call.rank else ()
-            return call.exchange([call.receive(0, tag)[0].sum().item() for tag in tags])[1]
+        with transport.call("buckets") as call:
+            for number in range(0 if call.rank else 3):
+                call.send(1, str(number), [torch.full((8,), number)])
+            if not call.rank:
+                assert not transport.link(1).unacknowledged_bytes
+                copied.set()
+            found = [call.receive(0, tag)[0].sum().item() for tag in "012" * call.rank]
+            return call.exchange(found)[1]
 
-    monkeypatch.setattr(Link, "send", pause_behind_the_first_head)
-    assert on_threads(2, run, channels=gloo_channels) == [[0, 8]] * 2
+    assert on_threads(2, run) == [[0, 8, 16]] * 2 and waits == [True] * 3
+
+
+def test_no_memory_on_a_link_s_thread_ends_the_job_at_once(monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("can't allocate memory")
+
+    def run(transport):
+        fails = pytest.raises(PeerLostError, match="cannot take a message.*allocate memory")
+        with fails, transport.call("stream") as call:
+            call.receive(0, "large") if call.rank else call.send(1, "large", [torch.ones(8)])
+            call.exchange()
+
+    monkeypatch.setattr(Connections, "_on_message", refuse)
+    on_threads(2, run, timeout_seconds=600)
 
 
 @pytest.mark.parametrize("codec", [None, "bf16", "int8"])

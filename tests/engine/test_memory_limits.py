@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import os
+import time
 
 import models
 import psutil
@@ -13,6 +15,8 @@ from reference import check_step, plan_of, trainer_for
 from torch import nn
 
 import loftnn
+from loftnn import process_memory
+from loftnn.comm.call import Call
 from loftnn.process_memory import held_bytes, resident_bytes
 
 
@@ -62,3 +66,33 @@ def test_weights_in_a_mapped_file_count_only_once_read_and_a_stage_lets_the_file
         gc.collect()
         assert str(path) not in [found.path for found in psutil.Process().memory_maps()]
         check_step(task, trainer, twin, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("starts", [[2], [2, 4]], ids=["two stages", "a returning plan"])
+def test_a_large_evaluation_with_a_slow_last_stage_stays_within_the_limit(starts):
+    @on_ranks(2)
+    def _(rank):
+        torch.manual_seed(0)
+        widths, cpu = [(4, 4096), (4096, 16), (16, 2)], torch.device("cpu")
+        layers = [part for pair in widths for part in (torch.nn.Linear(*pair), torch.nn.Tanh())]
+        model, inputs, targets = (
+            torch.nn.Sequential(*layers),
+            torch.randn(24000, 4),
+            torch.randn(24000, 2),
+        )
+        with torch.no_grad():
+            expected = torch.cat([model(rows) for rows in inputs.split(500)])
+        limit = process_memory.held_bytes(cpu) + (200 << 20)  # half of what crosses the cut
+        os.environ["LOFTNN_MEMORY_LIMIT"] = str(limit)
+        stages = [loftnn.Stage(start, [n % 2]) for n, start in enumerate([0, *starts])]
+        sample, loss_fn = (inputs[:1000], targets[:1000]), torch.nn.functional.mse_loss
+        trainer = loftnn.Trainer(
+            model, loss_fn, torch.optim.SGD, sample=sample, plan=loftnn.Plan(stages, 2)
+        )
+        receive = Call.receive
+        Call.receive = lambda *arguments: (time.sleep(0.02 * rank), receive(*arguments))[1]
+        assert trainer.evaluate(inputs, targets) == pytest.approx(
+            loss_fn(expected, targets).item(), rel=1e-5
+        )
+        torch.testing.assert_close(trainer.predict(inputs), expected)
+        assert process_memory.peak_bytes(cpu) < limit

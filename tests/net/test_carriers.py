@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 from ranks import on_ranks
-from threads import gloo_channels, on_threads
+from threads import on_threads
 
 from loftnn import ProcessConfiguration
 from loftnn.comm.job import Job
@@ -58,9 +58,8 @@ def test_a_send_returns_while_the_peer_is_busy_elsewhere():
     on_threads(2, run)
 
 
-@pytest.mark.parametrize("channels", [None, gloo_channels], ids=["link", "channel"])
 @pytest.mark.parametrize("size", [FRAME_BYTES // 4, 4 * FRAME_BYTES])
-def test_paced_messages_pile_up_on_neither_side_of_a_reader_that_is_busy(size, channels):
+def test_paced_messages_pile_up_on_neither_side_of_a_reader_that_is_busy(size):
     count, sent, stalled = 3 * WINDOW_BYTES // size, [], threading.Event()
 
     def run(transport):
@@ -78,7 +77,7 @@ def test_paced_messages_pile_up_on_neither_side_of_a_reader_that_is_busy(size, c
                     assert (call.receive(0, str(number))[0] == number).all()
             call.exchange()
 
-    on_threads(2, run, channels=channels)
+    on_threads(2, run)
 
 
 def test_a_paced_message_that_a_failed_call_never_reads_holds_up_no_later_one():

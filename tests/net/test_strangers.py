@@ -221,7 +221,13 @@ def test_a_damaged_frame_of_a_link_is_an_error_and_never_a_message(monkeypatch):
         for _ in range(200):
             callbacks = lambda _, message: arrived.append(message), time.time, print
             link = links.Link(
-                node, "a", loftnn.net.identity.PeerId(1, "a"), "", 5, False, *callbacks
+                node,
+                "a",
+                loftnn.net.identity.PeerId(1, "a"),
+                "",
+                5,
+                torch.device("cpu"),
+                *callbacks,
             )
             fields = [1, 1, 0, 8, 0, 0, 8]
             fields[seeded.randrange(2, 7)] = seeded.choice([1, 9, FRAME_BYTES + 1, 2**62])

@@ -12,7 +12,7 @@ from launching import run, torchrun
 from PIL import Image
 
 from loftnn.errors import InputError
-from loftnn.recipes.images import read_images
+from loftnn.recipes.images import read_image, read_images
 from loftnn.recipes.text import read_text
 from loftnn.recipes.vision import VisionRecipe
 
@@ -110,3 +110,38 @@ def test_resnet_learns_fashion_mnist_under_torchrun():
     ]
     output = run(*torchrun(3), "-m", "loftnn", "train", "vision", *options).stdout
     assert float(re.search(r"accuracy ([\d.]+)% on 10,000", output)[1]) > 55
+
+
+def test_transparency_and_floats_look_as_in_a_viewer_or_the_file_is_named(tmp_path):
+    Image.new("RGBA", (2, 2), (255, 0, 0, 0)).save(tmp_path / "clear.png")
+    Image.new("LA", (2, 2), (0, 128)).save(tmp_path / "half.png")
+    Image.new("P", (2, 2), 0).save(tmp_path / "palette.png", transparency=0)
+    Image.new("F", (2, 2), 0.5).save(tmp_path / "grey.tif")
+    Image.new("F", (2, 2), 300.0).save(tmp_path / "heights.tif")
+    for name, grey in {
+        "clear.png": 255,
+        "half.png": 127,
+        "palette.png": 255,
+        "grey.tif": 128,
+    }.items():
+        assert read_image(tmp_path / name).getpixel((0, 0)) == (grey,) * 3
+    with pytest.raises(InputError, match="heights.tif has values outside 0 to 1"):
+        read_image(tmp_path / "heights.tif")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-be", "utf-32", "utf-32-le"])
+def test_a_text_that_is_padded_with_nul_is_that_text(tmp_path, encoding):
+    (tmp_path / "a.txt").write_bytes("one line, süß\n".encode(encoding) + bytes(4096))
+    assert read_text(tmp_path / "a.txt") == "one line, süß\n"
+
+
+def test_files_that_are_left_out_are_counted_and_the_first_are_named(tmp_path):
+    for label in "ab":
+        (tmp_path / label).mkdir()
+        for number in range(2):
+            Image.new("RGB", (8, 8)).save(tmp_path / label / f"{number}.png")
+    (tmp_path / "a" / "notes.txt").write_text("some text")
+    with pytest.warns(UserWarning, match=r"hold no text: 4 \(a/0.png, a/1.png, b/0.png and 1 more"):
+        assert read_text(tmp_path) == "some text\n"
+    with pytest.warns(UserWarning, match=r"no images .*: 1 \(a/notes.txt\)"):
+        read_images(tmp_path, None)

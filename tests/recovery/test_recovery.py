@@ -15,6 +15,7 @@ from unbroken import assert_unbroken, batch, by_hand, new_trainer, pipeline, tra
 
 import loftnn
 from loftnn import Plan, Recovery, Stage
+from loftnn.comm import activity
 from loftnn.comm.call import Call
 from loftnn.engine import training_state
 from loftnn.net.link import Link
@@ -213,7 +214,7 @@ def own(rank, step):
 
 
 @pytest.mark.parametrize("level", [True, False], ids=["in step", "one a step behind"])
-def test_with_local_data_a_replica_keeps_a_lost_device_s_samples_if_the_rest_are_in_step(
+def test_with_local_data_a_replica_keeps_a_lost_device_s_samples_of_the_steps_that_were_done(
     tmp_path, level
 ):
     @on_ranks(3, dying=[1])
@@ -239,8 +240,7 @@ def test_with_local_data_a_replica_keeps_a_lost_device_s_samples_if_the_rest_are
                 wait_for_file(tmp_path / "ahead")  # its last message to rank 0 may not have left
                 die()
             trainer.step(*own(rank, step))
-        kept = 3 if level else 0
-        assert_unbroken(trainer, batch=lambda step: batch(step) if step < kept else own(0, step))
+        assert_unbroken(trainer, batch=lambda step: batch(step) if step < 3 else own(0, step))
 
 
 def test_with_local_data_a_lost_device_s_samples_are_left_out_of_the_replay():
@@ -334,3 +334,44 @@ def test_a_coupled_loss_stays_exact_across_a_kill_and_a_rejoin(tmp_path):
             torch.testing.assert_close(
                 trainer.state_dict(), twin.state_dict(), rtol=1e-6, atol=1e-6
             )
+
+
+@pytest.mark.parametrize(("hung", "place"), [(0, "loader"), slow(1, "loader"), slow(1, "backward")])
+def test_a_rank_that_answers_but_hangs_is_the_one_that_is_left_out(tmp_path, hung, place):
+    @on_ranks(2, TIMEOUT_SECONDS="3")
+    def _(rank):
+        def hang(*_):
+            wait_for_file(tmp_path / "done")
+
+        def before(step):
+            if (rank, step) == (hung, 3):
+                weight = trainer.optimizer.param_groups[0]["params"][0]
+                hang() if place == "loader" else weight.register_hook(hang)
+
+        activity._PATIENCE = 1
+        with new_trainer(pipeline(2), recovery=Recovery(2, rescue=tmp_path / "last")) as trainer:
+            if rank == hung:
+                with pytest.raises(loftnn.PeerLostError, match="have gone on without it"):
+                    train(trainer, 6, before)
+                return
+            losses = train(trainer, 6)
+            assert trainer.ranks == [rank]
+            (tmp_path / "done").touch()
+            assert_unbroken(trainer, losses)
+
+    assert not (tmp_path / "last").exists()
+
+
+def test_a_device_that_was_never_in_the_job_is_measured_and_used_if_that_pays(tmp_path):
+    @on_ranks(3)
+    def _(rank):
+        os.environ["WORLD_SIZE"] = "3" if rank == 2 else "2"
+        if rank == 2:
+            wait_for_file(tmp_path / "running")
+        options = loftnn.PlanOptions(parallelism="pipeline")
+        with new_trainer(options, recovery=Recovery(5)) as trainer:
+            while not trainer.should_stop:
+                train(trainer, trainer.steps + 1)
+                trainer.request_stop() if rank == 2 else (tmp_path / "running").touch()
+            assert trainer.ranks == [0, 1, 2] and len(trainer.plan.stages) == 3
+            assert_unbroken(trainer)

@@ -77,11 +77,12 @@ def partition():
         if RANK == 0 and step in cuts:
             inflict(*cuts[step])
 
-    with new_trainer(pipeline(4), recovery=Recovery(3)) as trainer:
+    with new_trainer(pipeline(4), recovery=Recovery(3, rescue=FOLDER / "run")) as trainer:
         if RANK:
             with pytest.raises(loftnn.PeerLostError, match=f"Rank {RANK} is not with the majority"):
                 train(trainer, 10**6)
             assert (trainer.steps >= 7) == (RANK == 3)
+            assert (FOLDER / "run" / f"cut-off-rank-{RANK}").is_dir() == (RANK != 2)
         else:
             losses = {}
             while len(trainer.ranks) > 1:

@@ -9,7 +9,6 @@ import torch
 from loftnn.comm.rendezvous import Rendezvous, new_card
 from loftnn.comm.transport import Transport
 from loftnn.configuration import ProcessConfiguration
-from loftnn.net.carriers import gloo_pair
 from loftnn.net.keys import Keys, job_token
 from loftnn.net.node import Node
 
@@ -20,12 +19,7 @@ def new_node(rank, first=None):
     return Node(rank, ("127.0.0.1", 0), job_token() and Keys.of(job_token()), known=known)
 
 
-def gloo_channels(store, side):
-    """Stands in for NCCL."""
-    return gloo_pair(store, side, "127.0.0.1")
-
-
-def on_threads(count, function, timeout_seconds=30, channels=None, prepare=lambda nodes: None):
+def on_threads(count, function, timeout_seconds=30, prepare=lambda nodes: None):
     """What `function(transport)` returned on each rank."""
     nodes = [first := new_node(0), *(new_node(rank, first) for rank in range(1, count))]
     prepare(nodes)
@@ -33,9 +27,9 @@ def on_threads(count, function, timeout_seconds=30, channels=None, prepare=lambd
     def rank_main(rank):
         process = ProcessConfiguration(rank, rank, count, timeout=timedelta(seconds=60))
         with contextlib.closing(node := nodes[rank]):
-            card = new_card(nccl=bool(channels))
+            card = new_card()
             group = Rendezvous(process, node, uses_store=False).meet(range(count), card)
-            options = timeout_seconds, torch.device("cpu"), "127.0.0.1", channels
+            options = timeout_seconds, torch.device("cpu")
             with contextlib.closing(Transport(node, group, rank, *options)) as transport:
                 transport.barrier("connecting")
                 return function(transport)

@@ -61,7 +61,7 @@ class ParallelContext:
                 sizes = _sizes(process.world_size, data, pipeline, tensor)
                 call.exchange()
             with self._job.on_own_interface():
-                grid = torch.arange(process.world_size).view(sizes)
+                grid = torch.arange(process.world_size, device="cpu").view(sizes)
                 self.mesh = DeviceMesh(device.type, grid, mesh_dim_names=_AXES)
         except BaseException:
             self.close()

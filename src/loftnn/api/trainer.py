@@ -31,7 +31,7 @@ from loftnn.runtime.loss import Loss, Objective
 from loftnn.runtime.trace import Trace
 from loftnn.serialization import to_json
 from loftnn.sites.job import SiteJob
-from loftnn.sites.merger import Merge, SiteMerger
+from loftnn.sites.merger import BeginSite, Merge, MergeIfDue, SiteMerger
 from loftnn.state.checkpoint import checked_path
 from loftnn.state.distributed_model import DistributedModel
 from loftnn.state.store import MemoryBudget
@@ -53,6 +53,7 @@ class Trainer:
     """
 
     _private = True  # a command of LoftNN's may let local samples travel
+    _keeps_previous = False  # and keep the checkpoint before the last
     _shared: Mapping[str, str] = {}  # and may have the ranks compare its own settings
 
     def __init__(
@@ -111,7 +112,11 @@ class Trainer:
         sites: Sites | None,
         budget: MemoryBudget,
     ) -> Job:
-        return SiteJob(process, device, sites, budget) if sites else join(process, device, recovery)
+        if not sites:
+            return join(process, device, recovery)
+        recovers = bool(recovery) and all(process.rank not in r or r[1:] for r in sites.ranks)
+        kind = RecoverableSiteJob if recovers else SiteJob
+        return kind(process, device, sites, budget, any_recovers=bool(recovery))
 
     @property
     def plan(self) -> Plan:
@@ -158,7 +163,10 @@ class Trainer:
     def step(self, inputs: Any, targets: Any = None) -> float:
         """One optimizer step on the batch. Every rank gets the whole batch's loss."""
         samples, self._accumulated = (*self._accumulated, (inputs, targets)), []
-        return float(self._run(commands.Step(samples)))
+        loss = float(self._run(commands.Step(samples)))
+        if isinstance(self._engine.job, RecoverableSiteJob):
+            self._runner.run(MergeIfDue())
+        return loss
 
     def step_scheduler(self, metric: float | None = None) -> None:
         """Steps a scheduler whose interval is "manual". All ranks call this."""
@@ -186,6 +194,7 @@ class Trainer:
 
         With sites, it first calls `merge`.
         """
+        self._merge_first()
         return dict(self._run(commands.GatherState()))
 
     def merge(self, wait_seconds: float = 0.0) -> bool:
@@ -204,13 +213,16 @@ class Trainer:
 
         `extra` is the script's own, such as its epoch: numbers and strings in lists and dicts.
         """
-        self._run(commands.Save(str(checked_path(path)), to_json(extra, "extra")))
+        self._run(
+            commands.Save(str(checked_path(path)), to_json(extra, "extra"), self._keeps_previous)
+        )
 
     def save_pretrained(self, path: PathLike) -> None:
         """Writes a folder for `from_pretrained`, on the lowest rank. All ranks call this.
 
         For a peft model it writes the adapter.
         """
+        self._merge_first()
         self._run(commands.SavePretrained(str(checked_path(path))))
 
     def load(self, path: PathLike) -> Any:
@@ -246,6 +258,7 @@ class Trainer:
             if self._at_exit and not self._engine.follows:
                 # A fault that ends the job has been raised already, by the call that it hit.
                 with contextlib.suppress(LoftError):
+                    self._merge_first()
                     self._runner.run(commands.Close())
         finally:
             self._leave()
@@ -264,6 +277,10 @@ class Trainer:
         self._engine.follow_changes()
         return self._runner.run(command)
 
+    def _merge_first(self) -> None:
+        if isinstance(self._engine.job, SiteJob) and not self._engine.is_half_loaded:
+            self._runner.run(Merge(0.0))
+
     def _exit(self) -> None:
         self.__exit__(None, uncaught_error(), None)
 
@@ -274,6 +291,10 @@ class Trainer:
         self._engine.model.close()
 
 
+class RecoverableSiteJob(SiteJob, RecoverableJob):
+    """A site that outlives the loss of its devices."""
+
+
 def _start(engine: Engine, recovery: Recovery | None) -> Engine | Supervisor:
     """Adds the hooks, and applies the first plan. Gives what runs the commands from then on."""
     job, requested, supervisor = engine.job, engine.settings.requested_plan, None
@@ -281,9 +302,11 @@ def _start(engine: Engine, recovery: Recovery | None) -> Engine | Supervisor:
         supervisor = Supervisor(engine, job, recovery)
     if isinstance(requested, PlanOptions) and (recovery or not requested.cluster):
         engine.hooks.append(Replanner(engine, requested))
-    (supervisor or engine).start()
     if isinstance(job, SiteJob):
         engine.hooks.append(SiteMerger(engine, job))
+    (supervisor or engine).start()
+    if isinstance(job, SiteJob) and not job.rejoining:
+        (supervisor or engine).run(BeginSite())
     return supervisor or engine
 
 
@@ -291,8 +314,3 @@ def _check(recovery: Any, sites: Any) -> None:
     for name, value, kind in (("recovery", recovery, Recovery), ("sites", sites, Sites)):
         if not (value is None or isinstance(value, kind)):
             raise InputError(f"{name} must be a loftnn.{kind.__name__} or None, not {value!r}.")
-    if recovery and sites:
-        raise InputError(
-            "recovery= and sites= cannot be combined. The other sites outlive a lost one anyway: "
-            "save checkpoints, and restart that site from its last."
-        )

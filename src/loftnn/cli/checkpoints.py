@@ -27,6 +27,7 @@ class Checkpoints:
             "--lr": settings.learning_rate or recipe.learning_rate,
             "--data": recipe.summary.partition(" from ")[0],
         }
+        trainer._keeps_previous = True
         if self._folder:
             signal.signal(signal.SIGTERM, lambda *_: trainer.request_stop())
         if settings.resume:
@@ -50,7 +51,7 @@ class Checkpoints:
             sys.exit(128 + signal.SIGTERM)
 
     def _checkpoint_exists(self) -> bool:
-        """Finds out by loading, which tells all ranks, since only the lowest has the folder."""
+        """Finds out by loading, which tells all ranks, since each has a disk of its own."""
         assert self._folder is not None
         try:
             self._trainer.load(self._folder)

@@ -60,8 +60,6 @@ class TrainSettings:
             )
         if (settings.resume or settings.save_every) and not settings.out:
             raise InputError("--resume and --save-every need --out, which holds the checkpoint.")
-        if settings.sites and settings.recovery:
-            raise InputError("--recover is not for sites. Restart a lost site with --resume.")
         return settings
 
     def shared(self) -> dict[str, str]:

@@ -3,13 +3,12 @@
 import functools
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import Any
 
 import torch
 
 from loftnn import accelerator
-from loftnn.comm.connections import ARRIVAL, Connections
+from loftnn.comm.connections import ARRIVAL, SUMMARY, Connections
 from loftnn.net.link import Stamp
 from loftnn.net.outbox import WINDOW_BYTES
 from loftnn.net.packing import Layout, new_message
@@ -17,6 +16,7 @@ from loftnn.net.peer import Note
 
 # Up to here every rank tells every other, in one hop. Beyond, the lowest rank relays.
 DIRECT_EXCHANGE_RANKS = 8
+_POLL_SECONDS = 1e-4
 
 
 class Call:
@@ -61,7 +61,6 @@ class Call:
             layout.fill(body, values)
             return self._mailbox.put(self._stamp.call, peer, tag, (layout, body, self._digest, 0.0))
         link = self.connections.link(peer)
-        channel = self.connections.channel(peer) if layout.size_bytes and not paced else None
         head: dict[str, Any] = {"tag": tag, "layout": layout.entries, "digest": self._digest}
         if paced:
             head["paced"] = True
@@ -69,18 +68,11 @@ class Call:
         if note := self._arrivals.pop(peer, None):
             head["note"] = note
         pinned = accelerator.is_gpu(self.device)
-        message, body = new_message(head, 0 if channel else layout.size_bytes, pinned)
-        if channel:
-            body = torch.empty(layout.size_bytes, dtype=torch.uint8, device=self.device)
-        layout.fill(body, values)
+        message, body = new_message(head, layout.size_bytes, pinned)
+        layout.fill(body, values, wait=False)
         if recorder := self.connections.recorder:
-            size = len(message) + (len(body) if channel else 0)
-            recorder.sent.append((peer, self._stamp.call, tag, size, time.perf_counter()))
-        if not channel:
-            return link.send(self._stamp, message)
-        with channel.order:
-            link.send(self._stamp, message)
-            channel.send(body).add_done_callback(self.connections.on_body_moved)
+            recorder.sent.append((peer, self._stamp.call, tag, len(message), time.perf_counter()))
+        self.connections.send_once_copied(link, self._stamp, message, wait=paced)
 
     def receive(self, peer: int, tag: str) -> list[Any]:
         """The values that `peer` sent under `tag`, with the tensors on this rank's device."""
@@ -90,9 +82,6 @@ class Call:
             self.wait_until(lambda: False, "the comparison of their arguments")
         if recorder := self.connections.recorder:
             recorder.received.append((peer, self._stamp.call, tag, arrived_at))
-        if isinstance(body, Future):
-            self._mailbox.wait(self._stamp.call, peer, tag, body.done)
-            body = accelerator.use_on_this_stream(body.result())
         values: list[Any] = layout.views(body.to(self.device, non_blocking=True))
         return values
 
@@ -106,10 +95,13 @@ class Call:
 
     def wait_for(self, work: Any) -> None:
         """Waits for an operation of torch.distributed, unless the call fails first."""
-        future = work.get_future()
+        future = work.get_future()  # on a GPU it is done once the work is queued
         if not future.done():
             future.add_done_callback(lambda _: self._mailbox.wake())
             self.wait_until(future.done, "the backend's sum")
+        while accelerator.is_gpu(self.device) and not work.is_completed():
+            self.check()
+            time.sleep(_POLL_SECONDS)
         work.wait()
 
     def wait_until(self, ready: Callable[[], bool], what: str) -> None:
@@ -135,16 +127,16 @@ class Call:
             self._from_all(ARRIVAL, None)  # no rank may finish before the invariants are compared
         self.check()
         self._exchanges += 1
-        tag = f"summary {self._exchanges}"
+        tag = f"{SUMMARY} {self._exchanges}"
         if len(others) < DIRECT_EXCHANGE_RANKS:
             self.connections.send_item(self.ranks, number, tag, value)
             return self._from_all(tag, value)
         if self.rank != lowest:
             self.connections.send_item([lowest], number, tag, value)
-            return list(self._mailbox.take(number, lowest, tag))
+            return list(self.connections.take_summary(number, lowest, tag))
         self.connections.send_item(others, number, tag, values := self._from_all(tag, value))
         return values
 
     def _from_all(self, tag: str, own: Any) -> list[Any]:
-        number = self._stamp.call
-        return [own if r == self.rank else self._mailbox.take(number, r, tag) for r in self.ranks]
+        take = self._mailbox.take if tag == ARRIVAL else self.connections.take_summary
+        return [own if r == self.rank else take(self._stamp.call, r, tag) for r in self.ranks]

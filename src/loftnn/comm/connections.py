@@ -5,7 +5,9 @@ import functools
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable
+from concurrent import futures
 from concurrent.futures import Future
 from typing import Any
 
@@ -17,16 +19,16 @@ from loftnn.comm.consistency import ConsistencyCheck
 from loftnn.comm.mailbox import LEFT, Mailbox
 from loftnn.comm.recorder import Recorder
 from loftnn.comm.rendezvous import Group
-from loftnn.errors import InexactWarning, LoftError
-from loftnn.net.carriers import PairStore
+from loftnn.errors import InexactWarning, LoftError, PeerLostError
 from loftnn.net.link import BACKGROUND, MTU_ADVICE, Link, Stamp
-from loftnn.net.nccl_channel import GroupBuilder, NcclChannel
 from loftnn.net.node import Node
 from loftnn.net.packing import Layout, open_message
 from loftnn.net.peer import Event, Note, Peer
+from loftnn.net.workers import Workers
 
 ARRIVAL = "its arrival at this call"
-_FIRST_NOTICE_SECONDS, _NOTICE_SECONDS = 4.0, 60.0
+SUMMARY = "summary"
+_FIRST_NOTICE_SECONDS, _NOTICE_SECONDS, _RELAY_SECONDS = 4.0, 60.0, 5.0
 
 log = logging.getLogger("loftnn")
 
@@ -35,8 +37,7 @@ class Connections:
     """Every rank of a group makes one. It numbers them from 0, and `peers` tells who is who.
 
     Notes travel on a channel of the node, which a rank that is alone does not need. Tensors travel
-    on a link for each pair, through pinned memory if the device is a GPU. Two ranks whose cards
-    say "nccl" use an NCCL channel instead, with groups from `build_group`.
+    on a link for each pair, through pinned memory if the device is a GPU.
     """
 
     def __init__(
@@ -47,7 +48,6 @@ class Connections:
         timeout_seconds: float,
         device: torch.device,
         host: str = "127.0.0.1",
-        build_group: GroupBuilder | None = None,
     ) -> None:
         self.rank, self.peers, self.device, self.hosts = rank, group.peers, device, [host]
         self.global_ranks, self.ranks = [p.global_rank for p in self.peers], range(len(self.peers))
@@ -59,22 +59,24 @@ class Connections:
         self.in_call = self.closed = False
         # For messages outside any call. It gets their sender, and runs on a link's thread.
         self.on_background: Callable[[int, Tensor], None] = lambda *_: None
-        self._node, self._name = node if self.peers[1:] else None, group.name
-        self._host, self._build_group, self._timeout_seconds = host, build_group, timeout_seconds
+        self._node, self.name = node if self.peers[1:] else None, group.name
+        self._host, self._timeout_seconds, self.recovers = host, timeout_seconds, False
+        # With recovery: the items of the last exchanges, and the ranks that have passed theirs on.
+        self._summaries, self._relayed = deque[Any](maxlen=2 * len(self.peers)), {rank}
         self._lock = threading.RLock()
         self._links: dict[int, Link] = {}
-        self._channels: dict[int, tuple[NcclChannel, PairStore]] = {}
-        self._channel_ranks = {n for n in self.ranks if build_group and group.cards[n]["nccl"]}
+        self._sender = Workers(1, "loftnn-copies")
+        self._last_copy: Future[None] | None = None
         self._missed: set[int] = set()
         if self._node:
-            self._node.open(self._name, self, timeout_seconds, self._read_activity)
+            self._node.open(self.name, self, timeout_seconds, self._read_activity)
             # The lowest rank is in touch with all, so it sees any loss and tells the rest.
             for peer in self.peers[:1] if rank else self.peers[1:]:
-                self._node.meet(self._name, *peer)
+                self._node.meet(self.name, *peer)
 
     def send_note(self, peer: int, note: Note) -> None:
         assert self._node is not None
-        self._node.send(self._name, self.global_ranks[peer], note, self.peers[peer].incarnation)
+        self._node.send(self.name, self.global_ranks[peer], note, self.peers[peer].incarnation)
 
     def send_item(self, peers: Iterable[int], call: int, tag: str, item: Any) -> None:
         """Puts a JSON value into the mailbox of each of `peers` but this rank, for that call."""
@@ -102,16 +104,33 @@ class Connections:
                 assert self._node is not None
                 self._links[peer] = Link(
                     self._node,
-                    self._name,
+                    self.name,
                     self.peers[peer],
                     self._host,
                     self._timeout_seconds,
-                    pinned=accelerator.is_gpu(self.device),
+                    self.device,
                     on_message=functools.partial(self._on_message, peer),
                     on_progress=self._on_receipt,
                     on_broken=functools.partial(self._fail, None, "PeerLostError"),
                 )
             return self._links[peer]
+
+    def send_once_copied(self, link: Link, stamp: Stamp, message: Tensor, wait: bool) -> None:
+        """Sends a message that a GPU may still be filling. The thread that computes goes on."""
+        if not (copied := accelerator.queued_work(self.device)):
+            return link.send(stamp, message)
+
+        def send() -> None:
+            try:
+                accelerator.make_current(self.device)
+                copied()
+                link.send(stamp, message)
+            except Exception as error:
+                self.broadcast_error(error)
+
+        self._last_copy = self._sender.submit(send)
+        if wait:
+            self._last_copy.result()
 
     def await_receipts(self, call: int, peer: int, most_bytes: int = 0) -> None:
         """Waits until at most that much is still on its way to `peer`, unless the call fails."""
@@ -123,13 +142,29 @@ class Connections:
         with self._lock:
             return {peer: link.take_delivery_seconds() for peer, link in self._links.items()}
 
-    def channel(self, peer: int) -> NcclChannel | None:
-        return self._channel_and_store(peer)[0] if peer in self._channel_ranks else None
+    def take_summary(self, call: int, sender: int, tag: str) -> Any:
+        """That rank's item of an exchange. Under recovery, another may pass on a lost rank's.
 
-    def on_body_moved(self, transfer: "Future[Tensor]") -> None:
-        if error := transfer.exception():
-            self.broadcast_error(error)
-        self.mailbox.wake()
+        So if one survivor has finished a step, the others can, and none has to repeat it.
+        """
+        try:
+            return self.mailbox.take(call, sender, tag)
+        except PeerLostError:
+            deadline, peers = (
+                time.monotonic() + _RELAY_SECONDS,
+                self._node.peers if self._node else {},
+            )
+            while self.recovers and self.mailbox.job_failed and time.monotonic() < deadline:
+                silent = (
+                    self.global_ranks[rank] for rank in self.ranks if rank not in self._relayed
+                )
+                is_over = not any(rank in peers and peers[rank].in_contact for rank in silent)
+                if self.mailbox.has(call, sender, tag):
+                    return self.mailbox.take(call, sender, tag)
+                if is_over:
+                    break
+                time.sleep(0.005)
+            raise
 
     def close(self) -> None:
         """Delivers what is under way, and leaves. Peers that still need this rank are told so."""
@@ -137,41 +172,40 @@ class Connections:
             if self.closed:
                 return
             self.closed = True
+        if self._last_copy:
+            futures.wait([self._last_copy], self._timeout_seconds)
+        self._sender.close()
         for link in list(self._links.values()):
             link.acknowledge()
         for peer in list(self._links):  # a call with a piggyback can end before its messages arrive
             with contextlib.suppress(LoftError):
                 self.await_receipts(self.calls + 1, peer)
         if self._node:
-            self._node.leave(self._name, patient=not self.mailbox.job_failed)
+            self._node.leave(self.name, patient=not self.mailbox.job_failed)
         self.mailbox.fail(None, "LoftError", "This rank has closed LoftNN.")
         for link in self._links.values():
             link.close()
-        for channel, store in self._channels.values():
-            store.close()
-            channel.close()
-
-    def _channel_and_store(self, peer: int) -> tuple[NcclChannel, PairStore]:
-        def share(note: Note) -> None:
-            self.send_note(peer, {"kind": "channel", **note})
-
-        assert self._build_group is not None
-        with self._lock:
-            if peer not in self._channels:
-                store, side = PairStore(share, self._timeout_seconds), int(self.rank > peer)
-                channel = NcclChannel(self._build_group, store, side, self.device)
-                self._channels[peer] = channel, store
-            return self._channels[peer]
 
     def _fail(self, call: int | None, kind: str, text: str) -> None:
         if self.mailbox.fail(call, kind, text) and self._node:
             self._node.flood(
-                self._name, {"kind": "failure", "call": call, "error": kind, "text": text}
+                self.name,
+                {
+                    "kind": "failure",
+                    "call": call,
+                    "error": kind,
+                    "text": text,
+                    "summaries": list(self._summaries) * (call is None),
+                },
             )
 
     def _read_activity(self) -> int:
-        """The count for a heartbeat. A rank is working while it is in a call and does not wait."""
-        return self.mailbox.activity.read(self.in_call and not self.mailbox.waiting)
+        """The count for a heartbeat. A rank is working while it is in a call and does not wait.
+
+        With recovery that takes a busy processor or a GPU, since the rest can go on without it.
+        """
+        may_rest = not self.recovers or accelerator.is_gpu(self.device)
+        return self.mailbox.activity.read(self.in_call and not self.mailbox.waiting and may_rest)
 
     def _on_receipt(self) -> None:
         self.mailbox.activity.advance()
@@ -182,7 +216,7 @@ class Connections:
             return
         own, rank = self.global_ranks[self.rank], self.peers.index(peer.identity)
         if event is Event.BEAT:
-            self.mailbox.activity.raise_to(peer.statuses.get(self._name, 0))
+            self.mailbox.activity.raise_to(peer.statuses.get(self.name, 0))
             if link := self._links.get(rank):
                 link.on_heartbeat()
         elif event is Event.STALLED:
@@ -230,14 +264,17 @@ class Connections:
         kind, call = note["kind"], note.get("call", 0)
         if kind == "item":
             self.mailbox.put(call, peer, note["tag"], note["item"])
+            if self.recovers and note["tag"].startswith(SUMMARY):
+                self._summaries.append([call, peer, note["tag"], note["item"]])
         elif kind == "arrival":
             if error := self.consistency.compare(call, self.global_ranks[peer], note["invariants"]):
                 self.broadcast_error(error, call)
             self.mailbox.put(call, peer, ARRIVAL, note["item"])
         elif kind == "failure":
+            for summary in note["summaries"]:
+                self.mailbox.put(*summary)
+            self._relayed.update([peer] * (call is None))
             self._fail(call, note["error"], note["text"])
-        elif kind == "channel":
-            self._channel_and_store(peer)[1].hear(note)
         else:
             with contextlib.suppress(LoftError):  # closed in the meantime
                 self.link(peer).hear(note)
@@ -249,12 +286,8 @@ class Connections:
         if "note" in head:
             self._act_on(peer, head["note"])
         layout, paced = Layout(head["layout"]), "paced" in head
-        arriving: Tensor | Future[Tensor] = body
-        if layout.size_bytes and not paced and (channel := self.channel(peer)):
-            arriving = channel.receive(layout.size_bytes)
-            arriving.add_done_callback(self.on_body_moved)
         if stamp.generation >= self.generation:
-            item = (layout, arriving, head["digest"], time.perf_counter())
+            item = (layout, body, head["digest"], time.perf_counter())
             self.mailbox.put(stamp.call, peer, head["tag"], item, until_taken=paced)
         if paced:
             self._links[peer].acknowledge()

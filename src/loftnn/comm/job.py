@@ -1,7 +1,6 @@
 """Joining the job that a launcher started, and leaving it."""
 
 import contextlib
-import functools
 import multiprocessing.util
 import os
 import socket
@@ -35,6 +34,8 @@ class Job:
 
     recovers: ClassVar[bool] = False  # whether the ranks go on when one of them is lost
     purpose: str = ""  # of its rendezvous
+    sums_on_nccl = False  # whether torch's groups do. It is the same on all ranks.
+    term = 0  # rises with each recovery
     rejoining = False  # whether this rank has found the job under way
 
     def __init__(
@@ -59,6 +60,7 @@ class Job:
                     self.rendezvous.node.identity,
                     address_towards(master_host()),
                 )
+            self.first_rank = ranks[0] if ranks else 0  # whether or not it is there
             self._join(ranks or range(process.world_size))
             self._undo = self._undo.pop_all()
         # Unlike atexit, this also runs when a multiprocessing child ends, and not in a fork.
@@ -90,6 +92,8 @@ class Job:
         _share_cores(cards)
         nccl_ranks = sum(card["nccl"] for card in cards)
         backend = accelerator.group_backend(process.backend, nccl_ranks, process.world_size)
+        backend = "gloo" if self.recovers else backend  # NCCL's watchdog would end the survivors
+        self.sums_on_nccl = backend != "gloo"
         self._interface = interface_of(self.host)
         if self._interface:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={self._interface}")
@@ -125,8 +129,8 @@ class Job:
             timeout.total_seconds(),
             self.device,
             self.host,
-            functools.partial(accelerator.nccl_pair, timeout) if self._on_nccl else None,
         )
+        transport.recovers = self.recovers
         try:
             with transport.call("connecting") as call:
                 transport.hosts = call.exchange(self.host)
@@ -183,7 +187,7 @@ class Job:
     def backend_group(self, groups: Sequence[Sequence[int]]) -> dist.ProcessGroup | None:
         """Makes a process group of torch for each, and gives this rank's. All ranks call this."""
         refuse_with_token("all_reduce='backend'", "Use 'auto', 'ring' or 'star'", PlanError)
-        if not dist.is_initialized():
+        if self.purpose == "sites" or not dist.is_initialized():
             raise PlanError("all_reduce='backend' needs the whole job. With sites, use another.")
         part = len(self.global_ranks) < self.process.world_size
         own: dist.ProcessGroup | None = None

@@ -127,12 +127,13 @@ class Reduction:
         """Waits for the sums, and puts them into `.grad`."""
         for bucket in self._buckets[self._started :]:
             self._start(bucket)
+        for wait in (wait for bucket in self._buckets for wait in bucket.sums):
+            wait()
+        found = [bucket.flags != 0 for bucket in self._buckets]  # a GPU is waited for only once
+        flags = iter(torch.cat(found).tolist() if found else ())
         for bucket in self._buckets:
-            for wait in bucket.sums:
-                wait()
-            for parameter, view, (dense, sparse) in zip(
-                bucket.parameters, bucket.views, bucket.flags.tolist(), strict=True
-            ):
+            for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
+                dense, sparse = next(flags)
                 if parameter.grad is not None:
                     raise LoftError(
                         "A parameter got a second gradient in one backward pass, after its first "
@@ -164,7 +165,7 @@ class Reduction:
                 )
                 kinds.append((0, 1) if sparse else (1, 0))
             bucket.views.append(view)
-        bucket.flags = flags.view(-1, 2).copy_(torch.tensor(kinds))
+        bucket.flags = flags.view(-1, 2).copy_(torch.tensor(kinds, device="cpu"), non_blocking=True)
         if (group := self._replicas.group) is not None:
             self._replicas.used_backend = True
             work = dist.all_reduce(flat, group=group, async_op=True)
@@ -191,5 +192,6 @@ class Reduction:
 
     def _sum(self, stream: accelerator.Stream, tag: str, *chunk: Any) -> None:
         # On the stream that filled the bucket, and not on this thread's.
+        accelerator.make_current(self._call.device)
         with accelerator.on_stream(stream):
             all_reduce(self._call, self._replicas.route, tag, *chunk)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import socket
 from collections.abc import Iterable
 
@@ -38,7 +37,7 @@ def job_store(process: ProcessConfiguration) -> dist.Store | None:
     if key not in _stores:
         if (store := (_host if key[1] else _reach)(key[0], process)) is None:
             return None
-        _stores[key] = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)
+        _stores[key] = dist.PrefixStore("0", store)  # where the first release leaves its keys
     return _stores[key]
 
 

@@ -103,11 +103,15 @@ def build_executor(checked: CheckedPlan, planner: Planner, check: SplitCheck) ->
             group=backend,
         )
         stages = LocalStages(programs.stages, check.objective, replicas, tied)
-    limit: float | None = process_memory.stated_limit()
+    limit: float | None = process_memory.limit_bytes(job.device)
     if planner.cost_model and plan.predicted_peak_bytes:
         limit = planner.cost_model.capacities[job.rank].limit_bytes
     guard = MemoryGuard(job.device, limit, (plan.predicted_peak_bytes or {}).get(job.rank))
-    return Executor(job, programs, stages, guard, Exactness(check, programs, len(job.global_ranks)))
+    with job.call("comparing the room for larger batches") as call:
+        most_rows = planner.workload.rows * min(call.exchange(guard.room))
+    return Executor(
+        job, programs, stages, guard, Exactness(check, programs, len(call.ranks), most_rows)
+    )
 
 
 def spare_bytes(plan: Plan, planner: Planner) -> float:
@@ -135,9 +139,11 @@ def _recomputed_runs(plan: Plan, stage: int, planner: Planner) -> list[range]:
     measured = costs and costs.blocks == len(blocks)
     segments = costs.memory.segments if costs and measured else Segments(measure_footprints(blocks))
     if not (runs := segments.runs(first, end, budget)):
+        why = "its layers keep no activations, or have hooks or Python state"
+        if first == end:
+            why = "it begins and ends inside one block, and only whole ones are recomputed"
         warnings.warn(
-            f"Stage {stage} has a budget of {budget:g}, but recomputes nothing: its layers keep no "
-            "activations, or have hooks or Python state.",
+            f"Stage {stage} has a budget of {budget:g}, but recomputes nothing: {why}.",
             stacklevel=2,
         )
     starts = [*blocks.starts, len(graph.layers)]

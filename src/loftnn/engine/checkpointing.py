@@ -1,11 +1,13 @@
 """Saving a training to a checkpoint on the lowest rank, and loading one under any plan."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from loftnn.comm.call import Call
+from loftnn.engine.choosing import choose
 from loftnn.engine.engine import Engine
 from loftnn.engine.progress import Progress
 from loftnn.engine.training_state import Header, checked_groups, is_frozen, overwrite, own_parts
@@ -22,15 +24,13 @@ from loftnn.state.transfer import Entry, Read, parts_of
 _STORED_PROGRESS = ("seed", "steps", "other_calls")
 
 
-def save(engine: Engine, path: Path, extra: Any) -> None:
+def save(engine: Engine, path: Path, extra: Any, keeps_previous: bool) -> None:
     """Every rank calls this, to save the state as it is now."""
     with engine.job.call("saving a checkpoint") as call:
         if engine.local_data:
             engine.local_data.repeat_changes()
-        facts = {"extra": extra}
-        for hook in engine.hooks:
-            path = hook.checkpoint_folder(path, saving=True)
-            facts |= hook.checkpoint_facts()
+        path, facts = facts_for(call, engine, path, engine.progress)
+        facts["extra"] = extra
         read = engine.optimizer.reader(with_changes=True)
         header = Header(engine.progress, engine.optimizer.records(with_changes=True))
         manifest, frozen = manifest_for(engine.state, header, facts), _frozen(call, engine, read)
@@ -47,8 +47,25 @@ def save(engine: Engine, path: Path, extra: Any) -> None:
                     writer.add(name, [frozen[name], engine.model.pretrained_value(name)])
 
         marked = ((name, [frozen.get(name, entry[0]), *entry[1:]]) for name, entry in entries)
-        write(call, path, marked, manifest, kept)
-    engine.last_checkpoint = path
+        write(call, path, marked, manifest, kept, keeps_previous)
+    engine.last_checkpoint, engine.saved_version = path, engine.progress.version
+
+
+def facts_for(
+    call: Call, engine: Engine, path: Path, progress: Progress, advances: bool = True
+) -> tuple[Path, dict[str, Any]]:
+    """Every rank calls this, and gets the folder to write to, and what tells its place in the run.
+
+    If it `advances`, it is later than all that the run has saved, whatever this clock says.
+    """
+    times = call.exchange([engine.saved_at, time.time()])
+    latest = max(saved_at for saved_at, _ in times)
+    engine.saved_at = max(latest + 1e-3, times[0][1]) if advances else latest
+    facts = {"run": progress.run, "saved_at": engine.saved_at}
+    for hook in engine.hooks:
+        path = hook.checkpoint_folder(path, saving=True)
+        facts |= hook.checkpoint_facts(progress)
+    return path, facts
 
 
 def write(
@@ -57,12 +74,13 @@ def write(
     entries: Iterator[tuple[str, Entry]],
     manifest: Any,
     add_more: Callable[[Writer], None] = lambda _: None,
+    keeps_previous: bool = False,
 ) -> None:
     """Every rank calls this, and it ends the call. The lowest writes each entry as it arrives."""
     if call.rank:
         list(entries)  # it only sends
     else:
-        with Writer(path) as writer:
+        with Writer(path, keeps_previous) as writer:
             for name, entry in entries:
                 writer.add(name, entry)
             add_more(writer)
@@ -90,7 +108,9 @@ def _earlier(*folders: Path | None) -> Reader | None:
     """The first of those checkpoints whose frozen entries are whole."""
     for folder in filter(None, folders):
         with contextlib.suppress(CheckpointError):
-            return Reader(folder, only_frozen=True)
+            reader = Reader(folder, checked=())
+            reader.check({reader.facts["entries"][name]["file"] for name in reader.frozen()})
+            return reader
     return None
 
 
@@ -120,26 +140,34 @@ def load(engine: Engine, path: Path) -> None:
     with engine.job.call("loading a checkpoint") as call:
         for hook in engine.hooks:
             path = hook.checkpoint_folder(path, saving=False)
-        reader = None if call.rank else Reader(path)
+        offer, reader, saved_at = choose(call, path, engine.progress.run)
         if reader:
             _compare(reader.facts["model"], _outline(engine.state), path)
             for hook in engine.hooks:
                 hook.before_load(reader.facts)
-        facts = call.exchange(reader and reader.facts_without_index())[0]
+        facts = call.exchange(reader and reader.facts_without_index())[offer.rank]
         frozen = _frozen(call, engine, engine.optimizer.reader(with_changes=False))
-        unchanged = call.exchange(reader and _unchanged(reader, frozen))[0]
+        unchanged = call.exchange(reader and _unchanged(reader, frozen))[offer.rank]
         for name in unchanged.keys() & own_parts(engine).keys():
             store.put(name, engine.model.owned[name], unchanged[name])
         wanted = {n: ranks for n, ranks in engine.model.holders.items() if n not in unchanged}
-        store.put_all(scatter(call, wanted, engine.state, reader and reader.entry))
+        store.put_all(scatter(call, wanted, engine.state, reader and reader.entry, offer.rank))
         stored = {key: facts["progress"][key] for key in _STORED_PROGRESS}
-        progress = Progress(**stored, version=engine.progress.version)
+        progress = Progress(**stored, version=engine.progress.version, run=offer.run)
         groups = checked_groups(engine, store, Header(progress, facts["progress"]["groups"]))
         call.exchange()
-        overwrite(engine, store, groups, progress.after_change(from_json(facts["extra"])))
-    engine.last_checkpoint = path
+        try:
+            overwrite(engine, store, groups, engine.progress)
+        finally:  # until all ranks have the new state, none has any version
+            engine.holds_version, engine.is_half_loaded = False, True
+        call.exchange()
+    engine.progress = progress.after_change(from_json(facts["extra"]))
+    engine.holds_version, engine.is_half_loaded = True, False
+    engine.last_checkpoint, engine.saved_version = path, engine.progress.version
+    engine.saved_at = max(engine.saved_at, saved_at)
     for hook in engine.hooks:
         hook.after_load(facts)
+    for hook in engine.hooks:
         hook.after_change()
 
 

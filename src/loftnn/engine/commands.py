@@ -218,8 +218,6 @@ class GatherState(Command):
     name, read_only = "state_dict", True
 
     def run(self, engine: Engine) -> dict[str, Any]:
-        for hook in engine.hooks:
-            hook.finalise_model()
         ranks = engine.local_data.data_ranks if engine.local_data else None
         return full_state_dict(engine.model, ranks)
 
@@ -231,16 +229,17 @@ class Save(Command):
     name, read_only = "save", True
     folder: str
     extra: Any
+    keeps_previous: bool = False
 
     def run(self, engine: Engine) -> None:
-        checkpointing.save(engine, Path(self.folder), self.extra)
+        checkpointing.save(engine, Path(self.folder), self.extra, self.keeps_previous)
 
 
 @dataclass(frozen=True)
 class Load(Command):
     """Goes on from a checkpoint, and gives its `extra`."""
 
-    name = "load"
+    name, needs_state = "load", False
     folder: str
 
     def run(self, engine: Engine) -> Any:
@@ -256,8 +255,6 @@ class SavePretrained(Command):
     folder: str
 
     def run(self, engine: Engine) -> None:
-        for hook in engine.hooks:
-            hook.finalise_model()
         save_pretrained(engine.model, Path(self.folder), engine.budget)
 
 
@@ -286,13 +283,12 @@ class EndTrace(Command):
 
 
 class Close(Command):
-    """Waits for all ranks to close, since a rank may need this one to recover or to merge."""
+    """Waits for all ranks to close, since a rank may need this one to recover."""
 
-    name, read_only = CLOSING, True
+    name, read_only, needs_state = CLOSING, True, False
 
     def run(self, engine: Engine) -> None:
         for hook in engine.hooks:
-            hook.finalise_model()
             hook.before_close()
         engine.job.transport.barrier(CLOSING)
 
@@ -300,7 +296,7 @@ class Close(Command):
 class Follow(Command):
     """On a rank without data, runs the next command that the others announce."""
 
-    name = "follow"
+    name, needs_state = "follow", False
 
     def announce(self, local_data: LocalData) -> Command:
         return self

@@ -1,6 +1,7 @@
 """The engine behind a `Trainer`: all that a training holds, and the commands that act on it."""
 
 import abc
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ from loftnn.engine.optimizer import LocalOptimizer
 from loftnn.engine.planner import Planner, with_global_ranks, with_group_ranks
 from loftnn.engine.progress import Progress
 from loftnn.engine.rehearsal import against_one_device
-from loftnn.errors import InputError
+from loftnn.errors import CheckpointError, InputError
 from loftnn.graph.capture import CaptureCache
 from loftnn.plan import Plan, PlanOptions, Stage
 from loftnn.runtime.executor import Executor
@@ -28,6 +29,7 @@ from loftnn.state.store import MemoryBudget
 
 _Hook = TypeVar("_Hook", bound=StepHook)
 _COMMANDS: list[type] = []
+_ROOMY, _ROOMY_BYTES = 20, 4 << 30  # times the weights, and beside them
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Command(abc.ABC):
     """
 
     name: ClassVar[str]  # for error messages
+    needs_state: ClassVar[bool] = True  # if so, it is refused after a load that failed halfway
     read_only: ClassVar[bool] = False  # if so, a recovery may run it again after it has returned
 
     def __init_subclass__(cls) -> None:
@@ -92,7 +95,7 @@ class Engine:
     ) -> None:
         self.model, self.optimizer, self.settings, self.budget = model, optimizer, settings, budget
         self.job, self.state, self.follows = model.job, model.state, settings.sample is None
-        self.progress = Progress(model.seed)
+        self.progress = Progress(model.seed, run=self.job.transport.name)
         self.holds_version = False  # whether the model and the optimizer are at `progress.version`
         self._captures = CaptureCache(self.state, self.job.device)
         self.check = SplitCheck(self._captures, settings.objective, lambda: [optimizer.factory])
@@ -104,11 +107,19 @@ class Engine:
         self.local_data: LocalData | None = None
         self.tracer: Tracer | None = None
         self.last_checkpoint: Path | None = None  # that this job has saved or loaded
+        self.saved_at, self.saved_version = 0.0, 0  # of that; its time never runs backwards
+        self.is_half_loaded = False
 
     def run(self, command: Command) -> Any:
         """Every rank calls this with the same kind of command, in the same order."""
         if self.local_data:
             command = command.announce(self.local_data)
+        if self.is_half_loaded and command.needs_state:
+            with self.job.call(command.name):
+                raise CheckpointError(
+                    f"A load has failed halfway, so the weights are mixed, and {command.name} is "
+                    "refused. Load a checkpoint again."
+                )
         return command.run(self)
 
     def follow_changes(self) -> None:
@@ -156,7 +167,9 @@ class Engine:
                 self.planner.measure(PlanOptions(), factory, requested.channels_last)
             plan = with_group_ranks(requested, self.job)
         elif len(self.job.global_ranks) == 1 and not (
-            process_memory.stated_limit(requested.memory_limit) or requested.cluster
+            process_memory.stated_limit(requested.memory_limit)
+            or requested.cluster
+            or self._is_confined()
         ):  # there is nothing to choose
             microbatches = requested.num_microbatches or 1
             plan = Plan([Stage(0, [0])], microbatches, compression=requested.compression)
@@ -165,6 +178,11 @@ class Engine:
             if self.settings.may_replan:
                 self.check.planned_for = self.check.restrictions
         self.take_up(plan)
+
+    def _is_confined(self) -> bool:
+        """Whether a container's limit may be too small for this model without a plan."""
+        limit = process_memory.limit_bytes(self.job.device) or math.inf
+        return limit < _ROOMY_BYTES + _ROOMY * sum(weight.nbytes for weight in self.state.weights())
 
     def best_plan(self, options: PlanOptions, channels_last: bool | None = None) -> Plan:
         """Every rank calls this. It measures and searches, and tries a plan that is in doubt."""

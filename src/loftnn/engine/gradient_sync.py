@@ -42,7 +42,7 @@ class GradientSync:
             route = network.route(ranks, size, all_reduce)
             call.exchange()
         model.place(whole_on(model.holders, ranks))
-        quicker = job.process.backend == "nccl" or network.suits_backend(ranks, size)
+        quicker = job.sums_on_nccl or network.suits_backend(ranks, size)
         quicker = quicker and not job.is_secured
         self._may_leave_backend, group = all_reduce == "auto", None
         if all_reduce == "backend" or (

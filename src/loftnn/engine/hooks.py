@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from loftnn.engine.progress import Progress
+
 
 class StepHook:
     """The base of all work between steps. Every rank has the same hooks, in the same order.
@@ -27,8 +29,8 @@ class StepHook:
     def after_change(self) -> None:
         """Runs on all ranks after a command other than a step has changed the state."""
 
-    def finalise_model(self) -> None:
-        """Runs on all ranks before the script gets the whole model, and before the job closes."""
+    def after_restore(self) -> None:
+        """Runs on all ranks once a new group has its state, before any step is replayed."""
 
     def before_close(self) -> None:
         """Runs on all ranks, followers too, before any of them leaves the job."""
@@ -37,12 +39,12 @@ class StepHook:
         """The folder that is used when the script names `path`."""
         return path
 
-    def checkpoint_facts(self) -> dict[str, Any]:
+    def checkpoint_facts(self, progress: Progress) -> dict[str, Any]:
         """What this hook adds to a checkpoint's manifest, as JSON."""
         return {}
 
     def before_load(self, facts: dict[str, Any]) -> None:
-        """Gets a manifest on the lowest rank, before anything changes. It raises to refuse it."""
+        """Gets a manifest on the rank that has it, before any change. It raises to refuse it."""
 
     def after_load(self, facts: dict[str, Any]) -> None:
         """Gets the manifest on all ranks, once the checkpoint is loaded."""

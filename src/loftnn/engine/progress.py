@@ -19,6 +19,8 @@ class Progress:
     version: int = 0  # rises with each command that changes the state
     result: Any = None  # of the command that made this version
     grad_norm: float | None = None  # of the last step
+    run: str = ""  # the same in all checkpoints that go back to one start
+    site: Any = None  # what the model has of other sites' work, as JSON
 
     def next_seed(self, training: bool, *more: object) -> int:
         """The seed of the random streams for the next step, or for the next other batch."""

@@ -125,4 +125,7 @@ def _update_seconds(plan: Plan, problem: Problem) -> float:
 def _stand_in_loss(outputs: Any, _targets: None) -> Tensor:
     """It costs about what a cross-entropy does."""
     trained = [output for output in tensors_in(outputs) if output.requires_grad]
-    return sum((x.log_softmax(-1).mean() for x in trained), torch.zeros((), requires_grad=True))
+    return sum(
+        (x.log_softmax(-1).mean() for x in trained),
+        torch.zeros((), device="cpu", requires_grad=True),
+    )

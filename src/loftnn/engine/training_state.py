@@ -85,7 +85,7 @@ def overwrite(engine: Engine, store: StateStore, groups: list[Record], progress:
             engine.optimizer.restore_state(parameter, entry)
     engine.optimizer.restore_groups(groups)
     torch.clear_autocast_cache()
-    engine.progress, engine.holds_version = progress, True
+    engine.progress, engine.holds_version, engine.is_half_loaded = progress, True, False
 
 
 def is_frozen(engine: Engine, name: str) -> bool:

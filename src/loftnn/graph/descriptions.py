@@ -62,7 +62,7 @@ class MadeUp(Batch):
         tensors = []
         for dtype, shape, *is_list in forms:
             sizes = [rows if n < 0 else n for n in shape]
-            tensor = torch.ones((), dtype=getattr(torch, dtype)).expand(sizes)
+            tensor = torch.ones((), dtype=getattr(torch, dtype), device="cpu").expand(sizes)
             tensors.append(handle_for(tensor.tolist()) if is_list else tensor)
         leaves, structure = flatten(from_json(nest, tensors))
         has_rows = (shape[:1] == [-1] for _, shape, *_ in forms)
@@ -75,7 +75,7 @@ class MadeUp(Batch):
             _MADE_UP_ROWS, torch.device("cpu")
         )
         tensors = [
-            torch.rand(t.shape, generator=generator).to(t.dtype)
+            torch.rand(t.shape, generator=generator, device="cpu").to(t.dtype)
             if t.is_floating_point() and not is_handle(t)
             else t
             for t in few.tensors

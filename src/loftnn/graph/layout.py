@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from loftnn.accelerator import is_gpu
+from loftnn.accelerator import is_gpu, without_tf32
 from loftnn.graph.inputs import Batch
 from loftnn.graph.sandbox import StandIns
 from loftnn.graph.state import ModelState
@@ -44,7 +44,7 @@ def allows_channels_last(state: ModelState, sample: Batch, device: torch.device)
         for evaluating in (False, True):
             found = []
             for layout in (contextlib.nullcontext(), _UsualLayout()):
-                with stand_ins.installed(), without_saving(), layout:
+                with stand_ins.installed(), without_saving(), without_tf32(), layout:
                     if evaluating:
                         state.model.eval()
                     found.append(tensors_in(sample.resized(3, device).call_model(state.model)))

@@ -124,7 +124,7 @@ class Neutral(LoadedCoins):
         elif (draw := _DRAWS.get(name.removesuffix("_like"))) is not None:
             result.detach().fill_(draw)
         elif name == "randperm":  # it still shuffles, so that a shuffle of samples shows
-            result.copy_(torch.arange(len(result)).roll(1))
+            result.copy_(torch.arange(len(result), device=result.device).roll(1))
         if isinstance(result, Tensor) and not any(isinstance(x, Tensor) for x in args):
             return self._widened(result)
         return result

@@ -96,7 +96,9 @@ class StandIns:
 
 def _new_pool(dtype: torch.dtype, halvings: int, size: int, lively: bool) -> Tensor:
     generator = torch.Generator().manual_seed(halvings)
-    pattern = torch.rand(min(size, 65537) or 1, generator=generator, dtype=torch.float32)
+    pattern = torch.rand(
+        min(size, 65537) or 1, generator=generator, dtype=torch.float32, device="cpu"
+    )
     pattern = (pattern - 0.5) * 4 / 2**halvings if halvings else 0.25 + pattern / 2
     pattern = 2 * pattern if lively else pattern
     return pattern.to(dtype).repeat(-(-size // len(pattern)))

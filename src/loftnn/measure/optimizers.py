@@ -50,7 +50,10 @@ def takes_any_layout(factory: OptimizerFactory | None, state: ModelState) -> boo
 
     torch's own are. Others may `view` a gradient.
     """
-    named = [(name, nn.Parameter(torch.ones([1] * state[name].dim()))) for name in state.parameters]
+    named = [
+        (name, nn.Parameter(torch.ones([1] * state[name].dim(), device="cpu")))
+        for name in state.parameters
+    ]
     try:
         with randomness.protected(torch.device("cpu")), warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from loftnn import process_memory
-from loftnn.accelerator import is_gpu, wall_clock
+from loftnn.accelerator import is_gpu, memory_name, wall_clock
 from loftnn.cluster import Array, Cluster, Member, dedicated_links
 from loftnn.comm.call import Call
 from loftnn.comm.codecs import size_ratio
@@ -83,7 +83,7 @@ def measure_members(call: Call, seconds: float = _SPEED_SECONDS) -> list[Member]
     rate = gflops(device, wall_clock, seconds)
     own = [
         socket.gethostname(),
-        str(device),
+        memory_name(device),
         rate,
         process_memory.held_bytes(device),
         free_memory(device),

@@ -61,7 +61,7 @@ class Reassembler:
     def take(self, sender: Hashable, message: Tensor) -> None:
         head, body = open_message(message)
         if not (offset := head["offset"]):
-            self._arriving[sender] = torch.empty(head["total"], dtype=torch.uint8)
+            self._arriving[sender] = torch.empty(head["total"], dtype=torch.uint8, device="cpu")
         self._arriving[sender].numpy()[offset : offset + len(body)] = body.numpy()
         if "label" in head:
             self._on_blob(sender, head["label"], self._arriving.pop(sender))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from loftnn.accelerator import is_gpu, make_current
 from loftnn.net.carriers import GlooCarrier, LaneCarrier, PairStore
 from loftnn.net.identity import PeerId
 from loftnn.net.node import Node
@@ -56,13 +57,13 @@ class Link:
         peer: PeerId,
         host: str,
         timeout_seconds: float,
-        pinned: bool,
+        device: torch.device,
         on_message: Callable[[Stamp, Tensor], None],
         on_progress: Callable[[], None],
         on_broken: Callable[[str], None],
     ) -> None:
         self._node, self._channel, self._peer, self._host = node, channel, peer, host
-        self._timeout_seconds, self._pinned = timeout_seconds, pinned
+        self._timeout_seconds, self._device = timeout_seconds, device
         self._on_message, self._on_progress, self._on_broken = on_message, on_progress, on_broken
         self._name = f"The link from rank {node.identity.global_rank} to rank {peer.global_rank}"
         self._lock, self._closed = threading.Condition(), threading.Event()
@@ -147,13 +148,13 @@ class Link:
         seconds, self._quickest_delivery_seconds = self._quickest_delivery_seconds, math.inf
         return 0.0 if math.isinf(seconds) else seconds
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         with self._lock:
             self._closed.set()
             self._connect(-1)
             self._outbox = Outbox()
             self._lock.notify_all()
-        deadline = time.monotonic() + 1.0
+        deadline = time.monotonic() + 1.0 * wait
         for thread in self._threads:
             thread.join(max(0.0, deadline - time.monotonic()))
 
@@ -197,6 +198,7 @@ class Link:
 
     def _run(self, carrier: GlooCarrier | LaneCarrier) -> None:
         try:
+            make_current(self._device)  # else pinning memory opens a context on the first GPU
             frames = carrier.connect()
             with self._lock:
                 if carrier is not self._carrier:
@@ -208,7 +210,13 @@ class Link:
                 with self._taking:
                     if carrier is not self._carrier:
                         return None
-                    self._take(data, header)
+                    try:
+                        self._take(data, header)
+                    except Exception as error:  # such as no memory. The message is lost.
+                        text = (
+                            f"{self._name} cannot take a message: {type(error).__name__}: {error}"
+                        )
+                        return self._on_broken(text)
         except Exception as error:
             # The peer's reason (farewell, failure, new epoch) may be on its way in a note.
             if carrier is self._carrier:
@@ -232,7 +240,7 @@ class Link:
             raise ValueError("a frame is missing or damaged")
         if offset == 0:
             self._arriving = torch.empty(
-                total, dtype=torch.uint8, device="cpu", pin_memory=self._pinned
+                total, dtype=torch.uint8, device="cpu", pin_memory=is_gpu(self._device)
             )
         self._arriving.numpy()[offset : offset + length] = data[:length]
         self._frames_received, self._failures = number + 1, 0

@@ -52,8 +52,11 @@ class Layout:
             )
         return values
 
-    def fill(self, data: Tensor, values: Sequence[Any]) -> None:
-        """Copies the tensors among `values` into `data`, and zeroes the padding between them."""
+    def fill(self, data: Tensor, values: Sequence[Any], wait: bool = True) -> None:
+        """Copies the tensors among `values` into `data`, and zeroes the padding between them.
+
+        Unless it is to `wait`, copies from a GPU are only queued.
+        """
         written = 0
         for start, end, _ in [*self._spans.values(), (self.size_bytes, 0, None)]:
             if start > written:
@@ -61,7 +64,7 @@ class Layout:
             written = end
         for view, value in zip(self.views(data), values, strict=True):
             if isinstance(value, Tensor):
-                view.copy_(value.detach())
+                view.copy_(value.detach(), non_blocking=not wait)
 
 
 def _describe(value: Any) -> dict[str, Any]:
@@ -93,7 +96,7 @@ def new_message(head: dict[str, Any], body_bytes: int, pinned: bool) -> tuple[Te
     text = json.dumps(head, separators=(",", ":")).encode()
     prefix = _LENGTH.pack(len(text)) + text
     start = _aligned(len(prefix))
-    message = torch.empty(start + body_bytes, dtype=torch.uint8, pin_memory=pinned)
+    message = torch.empty(start + body_bytes, dtype=torch.uint8, device="cpu", pin_memory=pinned)
     message.numpy().data[:start] = prefix.ljust(start)
     return message, message[start:]
 

@@ -30,6 +30,8 @@ class Op(Enum):
     BACKWARD_INPUTS = auto()
     BACKWARD_WEIGHTS = auto()  # for all microbatches that left theirs
     SEND_GRADIENT = auto()
+    SEND_CREDIT = auto()  # in the place of a gradient, so that forward passes alone do not pile up
+    RECEIVE_CREDIT = auto()
     SEND_TIED_GRADIENT = auto()  # send the gradients of another stage's tensors
     RECEIVE_TIED_GRADIENT = auto()
     SERVE = auto()  # compute slices for the first rank of a sharded stage
@@ -46,6 +48,7 @@ WAITS_FOR = {
     Op.RECEIVE_TIED: Op.SEND_TIED,
     Op.RECEIVE: Op.SEND,
     Op.RECEIVE_GRADIENT: Op.SEND_GRADIENT,
+    Op.RECEIVE_CREDIT: Op.SEND_CREDIT,
     Op.RECEIVE_TIED_GRADIENT: Op.SEND_TIED_GRADIENT,
 }
 
@@ -64,6 +67,7 @@ _CONTENTS = {
     Op.SEND_TIED: "tied weights",
     Op.SEND: "microbatch {}",
     Op.SEND_GRADIENT: "gradient {}",
+    Op.SEND_CREDIT: "credit {}",
     Op.SEND_TIED_GRADIENT: "tied gradients",
 }
 
@@ -148,11 +152,17 @@ def in_flight_for(
 
 
 def make_schedule(
-    plan: Plan, wiring: Wiring, pieces: Pieces, in_flight: Sequence[int], backward: bool = True
+    plan: Plan,
+    wiring: Wiring,
+    pieces: Pieces,
+    in_flight: Sequence[int],
+    backward: bool = True,
+    paced: bool = False,
 ) -> Schedule:
     """The instructions of each rank, stage by stage, for an `Agenda`.
 
-    `in_flight` is for the stages that do not state theirs.
+    `in_flight` is for the stages that do not state theirs. Without `backward` it holds only if
+    `paced`.
     """
     wanted = (s.in_flight or default for s, default in zip(plan.stages, in_flight, strict=True))
     # A stage that waited for more microbatches than the one before it lets out would deadlock.
@@ -179,13 +189,16 @@ def make_schedule(
     def passes(stage: int, rank: int) -> Iterator[Instruction]:
         deferred = deferred_microbatches(plan.stages[stage], stage)
         weights_wait = False
-        for op, microbatch in _passes(len(pieces), limits[stage], deferred, backward):
+        for op, microbatch in _passes(len(pieces), limits[stage], deferred, backward or paced):
             if rows := pieces[microbatch][stage].get(rank):
                 before, after = receives[stage, rank, microbatch], sends[stage, rank, microbatch]
                 if op is Op.FORWARD:
                     yield from _with_op(Op.RECEIVE, before)
                     yield Instruction(op, microbatch, rows, stage=stage)
                     yield from after
+                elif not backward:
+                    yield from _with_op(Op.RECEIVE_CREDIT, after)
+                    yield from _with_op(Op.SEND_CREDIT, before)
                 else:
                     weights_wait |= op is Op.BACKWARD_INPUTS
                     yield from _with_op(Op.RECEIVE_GRADIENT, after)

@@ -12,7 +12,7 @@ import torch
 from loftnn.errors import InputError
 from loftnn.recipes import tables
 from loftnn.recipes.examples import text_in
-from loftnn.recipes.folders import visible_files
+from loftnn.recipes.folders import tell_of_unused, visible_files
 from loftnn.recipes.tables import Row
 
 _Item = TypeVar("_Item")
@@ -30,6 +30,8 @@ class Data:
         for path in paths:
             files = visible_files(path) if path.is_dir() else [path]
             found = [file for file in files if file.suffix.lower() in tables.SUFFIXES]
+            if found:
+                tell_of_unused(path, sorted(set(files) - set(found)), "are no tables")
             sets += (
                 _by_purpose(found, path)
                 if found

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from loftnn.errors import InputError
-from loftnn.recipes.folders import is_visible, visible_files
+from loftnn.recipes.folders import is_visible, tell_of_unused, visible_files
 from loftnn.recipes.idx import find_idx, read_split
 
 _SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm"}
@@ -100,6 +100,9 @@ def list_images(folder: Path) -> list[dict[str, list[Path]]]:
             f"The validation images have the class {unknown[0]!r}, and the training images do "
             "not. Name the class folders alike in both."
         )
+    used = {file for listing in listings for files in listing.values() for file in files}
+    unused = [file for file in visible_files(folder) if file not in used]
+    tell_of_unused(folder, unused, "are no images of a known kind in a class's folder")
     return listings
 
 
@@ -151,17 +154,27 @@ def _size(file: Path) -> tuple[int, int]:
 
 def check_image(file: Path) -> Path:
     """Raises if its header is broken. Most broken files show there, and so before training."""
-    _size(file)
+    with _opened(file) as image:
+        is_wide = image.mode in ("I", "F")
+    if is_wide:
+        read_image(file)
     return file
 
 
 def read_image(file: Path) -> Image.Image:
-    """The image in RGB, the right way up."""
+    """The image in RGB, the right way up, and on white where it is transparent."""
     with _opened(file) as opened:
         image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I"):  # 16 bits, which convert() would clip
-            image = Image.fromarray((np.array(image) >> 8).astype(np.uint8))
-        return image.convert("RGBA").convert("RGB")
+        if image.mode[0] in "IF":  # 16 bits or floats, which convert() would clip
+            values, white = np.array(image), 1 if image.mode == "F" else 65535
+            if not ((values >= 0) & (values <= white)).all():
+                raise InputError(
+                    f"The image {file} has values outside 0 to {white}, so it is unclear which is "
+                    "white. Save it with 8 or 16 bits."
+                )
+            image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+        image = image.convert("RGBA")
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
 def _decode(file: Path, side: int) -> Tensor:

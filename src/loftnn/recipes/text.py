@@ -5,7 +5,7 @@ from pathlib import Path
 
 from loftnn.errors import InputError
 from loftnn.files import decode
-from loftnn.recipes.folders import visible_files
+from loftnn.recipes.folders import tell_of_unused, visible_files
 
 LARGEST_TEXT_BYTES = 1 << 30
 
@@ -25,11 +25,12 @@ def read_text(path: Path) -> str:
             raise InputError(
                 f"{path} holds over 1 GiB, and the text must fit in memory. Use a part."
             )
-        texts = [text for file in files if (text := decode(file.read_bytes(), file))]
+        found = {file: decode(file.read_bytes(), file) for file in files}
     except OSError as error:
         raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check --data.") from None
-    if not texts:
+    if not (texts := list(filter(None, found.values()))):
         raise InputError(
             f"{path} holds no text. Give an unpacked text file, or a folder with some."
         )
+    tell_of_unused(path, [file for file in files if found[file] is None], "hold no text")
     return unicodedata.normalize("NFC", "".join(text.rstrip("\n") + "\n" for text in texts))

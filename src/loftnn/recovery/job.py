@@ -23,7 +23,7 @@ class RecoverableJob(Job):
 
     def _join(self, ranks: Sequence[int]) -> None:
         assert self.rendezvous is not None
-        self.membership = Membership(self.rendezvous)
+        self.membership = Membership(self.rendezvous, ranks if self.purpose == "sites" else None)
         self._undo.callback(self.membership.close)
         if lobby := self.rendezvous.lobby:
             lobby.recovers = True

@@ -4,12 +4,13 @@ Each rank tells all others the facts that it knows. When they call for another g
 ends. The next one starts once all of the new group have proposed that same group.
 """
 
+import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from loftnn.comm.activity import patience_seconds
+from loftnn.comm.activity import ActivityCounter, patience_seconds
 from loftnn.comm.rendezvous import Group, Rendezvous
 from loftnn.comm.transport import Transport
 from loftnn.errors import InputError, PeerLostError
@@ -23,6 +24,8 @@ from loftnn.units import format_ranks
 MOST_RANKS = 64  # each keeps in touch with each
 _CLASSES = (Facts, PeerId, frozenset)
 
+log = logging.getLogger("loftnn")
+
 
 class Invited(Exception):
     """The job runs already, and its ranks have found this process."""
@@ -35,12 +38,21 @@ class Round(NamedTuple):
     group: list[PeerId]
 
 
-class Membership:
-    """This rank's view of who is in the job. It hears from the others on the reactor's thread."""
+class CutOff(PeerLostError):
+    """This rank may not go on. The `fellows` are those that it still hears, and that may not."""
 
-    def __init__(self, rendezvous: Rendezvous) -> None:
+    fellows: Round
+
+
+class Membership:
+    """This rank's view of who is in the job. It hears from the others on the reactor's thread.
+
+    In a site, only its `ranks` take part.
+    """
+
+    def __init__(self, rendezvous: Rendezvous, ranks: Collection[int] | None) -> None:
         process, self._node = rendezvous.process, rendezvous.node
-        if process.world_size > MOST_RANKS:
+        if len(ranks or range(process.world_size)) > MOST_RANKS:
             raise InputError(
                 f"recovery= is for up to {MOST_RANKS} ranks, and this job has "
                 f"{process.world_size}. Save checkpoints instead."
@@ -58,8 +70,13 @@ class Membership:
         self._asking_to_join = False
         self._transport: Transport | None = None  # of the present round
         self.inviting, self._channel = True, rendezvous.channel_name("recovery")
-        self._node.open(self._channel, self, self.timeout_seconds, lasting=True)
-        for rank in list(self._node.dialler.known):  # it may have come back at another address
+        self._ranks, self._patience_seconds = ranks, patience_seconds(self.timeout_seconds)
+        self._own_work, self._others_work = ActivityCounter(), ActivityCounter()
+        self._counts: dict[int, int] = {}  # of each rank's work
+        self._is_regrouping, self._awaited_since = False, 0.0
+        self._node.open(self._channel, self, self.timeout_seconds, self._on_beat, lasting=True)
+        # It may have come back at another address.
+        for rank in filter(self._takes_part, list(self._node.dialler.known)):
             self._node.meet(self._channel, rank)
 
     def check_invitation(self) -> None:
@@ -74,7 +91,9 @@ class Membership:
             self._round, self.group, self._earlier = 0, group, [group]
             self._learn(Facts(0, frozenset(group)))
             early = [peer.identity for peer in list(self._node.peers.values()) if peer.in_contact]
-            self._tell(self._facts_note(), set(early) - set(group))
+            self._tell(
+                self._facts_note(), {p for p in early if self._takes_part(p[0])} - set(group)
+            )
 
     def ask_to_join(self) -> None:
         """On a restarted rank, sends a join request to all, and returns once it is let in."""
@@ -114,20 +133,25 @@ class Membership:
     def next_round(self) -> Round:
         """Ends the present round. Raises if this rank is not among those that go on."""
         with self._changed:
-            self._transport = None
+            self._transport, self._is_regrouping = None, True
             self._learn(Facts(self._round + 1))
             self._wait(self._all_agree_on_reach, "say whom they hear")
             facts, group, own = self._facts, self._facts.group(), self.identity
             if facts.ending:
                 raise PeerLostError(facts.ending)
             if own not in group or not all(facts.outvotes(group, e) for e in self._earlier):
-                self.expel([own])
-                raise PeerLostError(self._why_out())
+                error, others = CutOff(self._why_out()), set(group if own not in group else ())
+                near = (p for p in facts.candidates() if facts.hears(own, p) and p not in others)
+                error.fellows = Round(facts.round, sorted({own, *near}))
+                raise error
             self._round, self.group, self._candidates = facts.round, group, facts.candidates()
             return Round(facts.round, group)
 
-    def propose(self, round: Round, card: Note) -> Group:
-        """Sends this rank's card to the round's group, and returns once all propose that group."""
+    def propose(self, round: Round, card: Note, is_last: bool = False) -> Group:
+        """Sends this rank's card to the round's group, and returns once all propose that group.
+
+        Ranks that meet only to write a last checkpoint do not wait long for each other.
+        """
         own = {"kind": "proposal", "of": [round.number, *map(list, round.group)], "card": card}
 
         def agreed() -> bool:
@@ -136,8 +160,10 @@ class Membership:
         with self._changed:
             self._proposals[self.identity] = own
             self._tell(own, round.group)
+            if is_last and not self._changed.wait_for(agreed, min(self.timeout_seconds, 30)):
+                raise PeerLostError("The ranks that are cut off have not met.")
             self._wait(lambda: agreed() or self._facts.round > round.number, "form a new group")
-            if self._facts.round > round.number:
+            if self._facts.round > round.number and not is_last:
                 raise PeerLostError("Another rank was lost while the rest regrouped.")
             self._earlier.append(round.group)
             return Group(round.group, [self._proposals[peer]["card"] for peer in round.group])
@@ -146,23 +172,46 @@ class Membership:
         """Records that the whole group has met. Its transport will fail when the round ends."""
         with self._changed:
             self._earlier, self._transport = [self.group], transport
+            self._is_regrouping, self._awaited_since = False, 0.0
             self._learn(Facts(out=frozenset(self._candidates) - set(self.group)))
             self._interrupt_if_over()
+
+    def is_outlived(self) -> bool:
+        """Whether the job was ended on purpose, or others have said that they go on without it."""
+        with self._changed:
+            return bool(self._facts.ending) or self.identity in self._facts.out | self._facts.dead
 
     def close(self) -> None:
         """Leaves. The others take this rank for dead."""
         self._node.leave(self._channel)
+
+    def _takes_part(self, rank: int) -> bool:
+        return self._ranks is None or rank in self._ranks
+
+    def _on_beat(self) -> int:
+        """Gives this rank's count of work. One that keeps the others waiting in vain resigns."""
+        with self._changed:
+            count, now = self._own_work.read(False), time.monotonic()
+            is_awaited = self._awaited_since and now > self._awaited_since + self.timeout_seconds
+            is_idle = now > self._own_work.advanced_at + self._patience_seconds
+            if is_awaited and is_idle and self.group and not self._is_regrouping:
+                self._awaited_since = 0.0
+                log.warning(
+                    "Rank %d has done nothing for %g s, so the others go on without it.",
+                    self.identity.global_rank,
+                    self._patience_seconds,
+                )
+                self.expel([self.identity])
+            return count
 
     def _peers(self, wanted: Iterable[PeerId]) -> list[Peer]:
         identities = set(wanted)
         return [peer for peer in list(self._node.peers.values()) if peer.identity in identities]
 
     def _wait(self, ready: Callable[[], bool], what: str) -> None:
-        seconds = self.timeout_seconds + patience_seconds(self.timeout_seconds)
-        deadline = time.monotonic() + seconds
+        seconds, start = 2 * self.timeout_seconds + self._patience_seconds, time.monotonic()
         while not ready():
-            if time.monotonic() > deadline:
-                self.expel([self.identity])
+            if time.monotonic() > max(start, self._others_work.advanced_at) + seconds:
                 raise PeerLostError(
                     f"Rank {self.identity.global_rank} waited {seconds:g} s for the other ranks to "
                     f"{what}. Every rank must keep making calls; or raise TIMEOUT_SECONDS."
@@ -234,6 +283,8 @@ class Membership:
                 self._join_requests.add(peer.identity)
             elif note["kind"] == "proposal":
                 self._proposals[peer.identity] = note
+                if note["of"][0] > self._round and peer.identity in self.group:
+                    self._awaited_since = self._awaited_since or time.monotonic()
                 self._changed.notify_all()
             else:
                 facts = from_json(note["facts"], classes=_CLASSES)
@@ -243,8 +294,15 @@ class Membership:
                     self._learn(facts)
 
     def on_event(self, peer: Peer, event: Event) -> None:
+        if not self._takes_part(peer.rank):
+            return
         with self._changed:
-            if event is Event.ARRIVED:
+            if event is Event.BEAT and peer.identity in self.group:
+                count = peer.statuses.get(self._channel, 0)
+                if self._counts.get(peer.rank) != count:
+                    self._counts[peer.rank] = count
+                    self._others_work.advance()
+            elif event is Event.ARRIVED:
                 if self._asking_to_join and not self.group:
                     self._tell({"kind": "join request"}, [peer.identity])
                 if self.group and self.inviting:

@@ -27,6 +27,7 @@ class Report(NamedTuple):
     closing: bool
     stopping: bool
     new: bool
+    saved_version: int  # of the last checkpoint that it knows of
     measured: list[int]  # the ranks that its measurements cover
 
 
@@ -35,10 +36,12 @@ def exchange_reports(call: Call, own: Report) -> list[Report]:
     return list(from_json(call.exchange(to_json(own, classes=classes)), classes=classes))
 
 
-def newest_whole(reports: Sequence[Report], state: ModelState) -> tuple[Parts, Header] | None:
+def newest_whole(
+    reports: Sequence[Report], state: ModelState, replayable: bool = True
+) -> tuple[Parts, Header] | None:
     """The newest snapshot that the ranks have all of, and from which they can replay every step."""
     target = max(report.reached for report in reports)
-    journals = [set(report.journal) for report in reports if not report.follows]
+    journals = [set(report.journal) for report in reports if replayable and not report.follows]
     for version in sorted({v for report in reports for v in report.snapshots}, reverse=True):
         parts: dict[str, list[tuple[int, Rows]]] = defaultdict(list)
         header = None

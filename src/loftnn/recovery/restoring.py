@@ -2,19 +2,17 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 from loftnn.configuration import Recovery
 from loftnn.engine import training_state
-from loftnn.engine.checkpointing import manifest_for, write
 from loftnn.engine.engine import Engine
 from loftnn.engine.planner import with_group_ranks
 from loftnn.errors import LoftError, PeerLostError, PlanError
 from loftnn.plan import Plan, PlanOptions, ranks_of
 from loftnn.recovery.reports import Report, newest_whole
+from loftnn.recovery.rescue import rescue
 from loftnn.recovery.snapshots import Snapshots
-from loftnn.state.gathering import gather
 from loftnn.units import format_ranks
 
 log = logging.getLogger("loftnn")
@@ -30,24 +28,18 @@ def restore(
     """Every rank calls this. It goes back to the newest whole snapshot, under a plan that fits."""
     job, who = engine.job, format_ranks(engine.job.global_ranks)
     if not (found := newest_whole(reports, engine.state)):
+        written = rescue(engine, snapshots, reports, recovery)
         raise Unrecoverable from PeerLostError(
             f"Only {who} can go on, and every copy of a part of the state was on the lost ranks. "
-            "Resume from a checkpoint, and raise Recovery(copies=)."
+            f"Resume from a checkpoint, and raise Recovery(copies=).{written}"
         )
     parts, header = found
     version, steps = header.progress.version, header.progress.steps
-    snapshots.keep_only(range(version + 1))
     store = snapshots.at(version).store
 
     def give_up(error: LoftError) -> NoReturn:
-        path = Path(recovery.rescue or f"loftnn-rescue-{steps}")
-        with job.call("writing a last checkpoint") as call:
-            entries = gather(call, parts, engine.state, store.get, engine.budget)
-            write(call, path, entries, manifest_for(engine.state, header, {"extra": None}))
-        raise Unrecoverable from type(error)(
-            f"{error}\nRank {job.global_ranks[0]} has written the checkpoint of step {steps} to "
-            f"{path}. Load it in a new job."
-        )
+        written = rescue(engine, snapshots, reports, recovery)
+        raise Unrecoverable from type(error)(f"{error}{written}")
 
     if all(report.follows for report in reports):
         give_up(PeerLostError("No rank with data is left."))
@@ -56,7 +48,10 @@ def restore(
         plan = _plan(engine)
     except PlanError as error:
         give_up(PlanError(f"The model no longer fits. {error}"))
+    snapshots.keep_only(range(version + 1))
     training_state.restore(engine, plan, store, parts, header)
+    for hook in engine.hooks:
+        hook.after_restore()
     if job.rank == 0:
         repeats = max(0, max(report.reached for report in reports) - version)
         log.warning(

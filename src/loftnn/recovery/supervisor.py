@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from loftnn.comm.rendezvous import Group
 from loftnn.configuration import Recovery
 from loftnn.engine.commands import Close, Load, Step
 from loftnn.engine.engine import Command, Engine
@@ -25,8 +26,9 @@ from loftnn.errors import (
 from loftnn.plan import Plan
 from loftnn.planning.measurements import Measurements
 from loftnn.recovery.job import RecoverableJob
-from loftnn.recovery.membership import Round
+from loftnn.recovery.membership import CutOff, Round
 from loftnn.recovery.reports import Report, changes_at, exchange_reports
+from loftnn.recovery.rescue import rescue
 from loftnn.recovery.restoring import Unrecoverable, restore
 from loftnn.recovery.snapshotter import FirstSnapshot, Snapshotter
 from loftnn.trees import map_tensors
@@ -101,10 +103,12 @@ class Supervisor:
             self._job.abort(error)
             raise
         except NoCheckpointError as error:
-            if not self._job.global_ranks[0]:
+            if self._job.global_ranks[0] == (first := self._job.first_rank):
                 raise
             # A script must not take this for its first run.
-            raise CheckpointError(f"Rank 0 is lost, and may have the checkpoint. {error}") from None
+            raise CheckpointError(
+                f"Rank {first} is lost, and may have the checkpoint. {error}"
+            ) from None
 
     def _run_and_record(self, command: Command) -> Any:
         if self._fatal_error:
@@ -170,6 +174,7 @@ class Supervisor:
         try:
             while True:
                 round = self._regroup(cause)
+                self._job.term = round.number
                 try:
                     self._job.connect(self._membership.propose(round, self._job.card()))
                     self._snapshotter.listen()
@@ -184,9 +189,36 @@ class Supervisor:
         except Exception as error:
             self._fatal_error = error.__cause__ if isinstance(error, Unrecoverable) else error
             if isinstance(error, PeerLostError):  # it can hear that it is out before it hears why
-                self._fatal_error = self._with_hint(error)
+                written = self._rescue(error.fellows if isinstance(error, CutOff) else None)
+                self._fatal_error = self._with_hint(PeerLostError(f"{error}{written}"))
+            self._membership.expel([self._job.identity])
         assert self._fatal_error is not None
         raise self._fatal_error
+
+    def _rescue(self, fellows: Round | None) -> str:
+        """Saves what may be the only copy of the newest state: with those cut off too, or alone."""
+        job, own = self._job, self._job.identity
+        if self._is_new or self._closing or self._membership.is_outlived():
+            return ""
+        for group in filter(None, [fellows, Round(-1, [own])]):
+            try:
+                card = job.card()
+                is_alone = group.group == [own]
+                job.connect(
+                    Group([own], [card])
+                    if is_alone
+                    else self._membership.propose(group, card, True)
+                )
+                with contextlib.closing(job.transport):
+                    with job.call("comparing what is left") as call:
+                        reports = exchange_reports(call, self._report())
+                    snapshots = self._snapshotter.snapshots
+                    return rescue(self._engine, snapshots, reports, self._recovery, is_cut_off=True)
+            except PeerLostError:
+                continue
+            except CheckpointError as error:
+                return f"\n{error}"
+        return ""
 
     def _regroup(self, cause: Exception) -> Round:
         engine = self._engine
@@ -241,6 +273,7 @@ class Supervisor:
             closing=self._closing,
             stopping=engine.stop.agreed,
             new=self._is_new,
+            saved_version=engine.saved_version,
             measured=found.global_ranks if (found := engine.planner.measurements) else [],
         )
 

@@ -31,5 +31,10 @@ def _checksum(tensor: Tensor) -> Any:
     # Other processors preprocess to other last bits, so floats are compared with a tolerance.
     flat = tensor.reshape(-1)
     sample = flat[:: math.ceil(len(flat) / _SAMPLED_VALUES) | 1].double().nan_to_num(0, 0, 0).cpu()
-    weights = torch.arange(len(sample), dtype=torch.float64).mul(0.618).frac().add(0.5)
+    weights = (
+        torch.arange(len(sample), dtype=torch.float64, device=sample.device)
+        .mul(0.618)
+        .frac()
+        .add(0.5)
+    )
     return [(sample.clamp(min=0) @ weights).item(), (sample.clamp(max=0) @ weights).item()]

@@ -1,5 +1,6 @@
 """Holding one plan to what the split check has found: going on, gathering, warning or refusing."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -17,7 +18,7 @@ from loftnn.runtime.loss_rows import Doubt
 from loftnn.runtime.programs import Programs
 from loftnn.runtime.split_check import SplitCheck
 from loftnn.runtime.summary import Summary
-from loftnn.runtime.work import Work
+from loftnn.runtime.work import Purpose, Work
 
 _UNLIKE_PIECES = Doubt("is not the same function for every piece")
 _LOCAL_TARGETS = (
@@ -31,9 +32,15 @@ class NeedsAnotherPlan(Exception):
 
 
 class Exactness:
-    """Answers the executor's questions about a batch. All ranks get the same answers."""
+    """Answers the executor's questions about a batch. All ranks get the same answers.
 
-    def __init__(self, check: SplitCheck, programs: Programs, rank_count: int) -> None:
+    The plan's microbatches keep within every rank's memory for batches of up to `most_rows`.
+    """
+
+    def __init__(
+        self, check: SplitCheck, programs: Programs, rank_count: int, most_rows: float
+    ) -> None:
+        self._most_rows = most_rows
         self._check, self._programs, self._plan = check, programs, programs.plan
         self._splits, self._rank_count = Splits.of(self._plan), rank_count
         self._snapshot: Snapshot | None = None
@@ -43,8 +50,20 @@ class Exactness:
     def least_rows(self) -> int:
         return 2 if self._check.restrictions.single_rows else 1
 
+    def microbatches(self, work: Work) -> int:
+        """The plan's number. A large batch that does not train gets more, where that is exact."""
+        count, rows, check = self._plan.num_microbatches, work.batch.inputs.rows, self._check
+        if work.purpose is Purpose.TRAINING or rows <= self._most_rows:
+            return count
+        known, targets = check.restrictions, work.batch.targets
+        is_checked = (
+            count > 1 or check.has_run or (targets and not (check.is_off or targets.lacks_rows))
+        )
+        is_whole = known.microbatches or known.coupled or known.unchecked or known.collective
+        return count if is_whole or not is_checked else math.ceil(count * rows / self._most_rows)
+
     def is_split(self, work: Work) -> bool:
-        return (self._splits.microbatches or self._splits.replicas) and work.batch.inputs.rows > 1
+        return (self.microbatches(work) > 1 or self._splits.replicas) and work.batch.inputs.rows > 1
 
     def is_part(self, work: Work) -> bool:
         """Whether a piece has fewer samples than the loss is over."""

@@ -149,7 +149,7 @@ class Executor:
         if self._state.has_norm and is_split:
             least_rows = max(least_rows, rows_for_norm(outline().norm_values))
         rows = batch.local.counts if batch.local else batch.inputs.rows
-        sources, pieces = self._pieces(rows, least_rows)
+        sources, pieces = self._pieces(rows, least_rows, count := exactness.microbatches(work))
         exactness.warn(work, pieces)
         transaction = Transaction(
             self._state,
@@ -185,7 +185,7 @@ class Executor:
                     forgives,
                 )
                 runner = StageRunner(call, stages, split, transaction)
-                schedule = (program.wiring, rows, least_rows, self._in_flight, work.backward)
+                schedule = (program.wiring, rows, least_rows, count, self._in_flight, work.backward)
                 instructions = self._instructions(*schedule)
                 if not work.is_last:
                     instructions = [i for i in instructions if i.op is not Op.REDUCE]
@@ -225,16 +225,26 @@ class Executor:
         statuses = zip(*(found.statuses for found in summaries), strict=True)
         return Result(value, getattr(torch, dtype), norm, joined, list(statuses), losses)
 
-    def _cut(self, rows: Any, least_rows: int) -> tuple[Sources, Pieces]:
+    def _cut(self, rows: Any, least_rows: int, count: int) -> tuple[Sources, Pieces]:
+        plan = replace(self.plan, num_microbatches=count)
         if isinstance(rows, int):
-            return [], cut_into_pieces(self.plan, rows, least_rows)
-        return cut_local_rows(self.plan, rows, least_rows)
+            return [], cut_into_pieces(plan, rows, least_rows)
+        return cut_local_rows(plan, rows, least_rows)
 
     def _schedule(
-        self, wiring: Wiring, rows: Any, least_rows: int, in_flight: tuple[int, ...], backward: bool
+        self,
+        wiring: Wiring,
+        rows: Any,
+        least_rows: int,
+        count: int,
+        in_flight: tuple[int, ...],
+        backward: bool,
     ) -> list[Instruction]:
-        _, pieces = self._pieces(rows, least_rows)
-        return make_schedule(self.plan, wiring, pieces, in_flight, backward)[self._job.rank]
+        (_, pieces), paced = (
+            self._pieces(rows, least_rows, count),
+            count > self.plan.num_microbatches,
+        )
+        return make_schedule(self.plan, wiring, pieces, in_flight, backward, paced)[self._job.rank]
 
     def _merge_buffers(
         self, call: Call, stages: LocalStages, transaction: Transaction, pieces: Pieces

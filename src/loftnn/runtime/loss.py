@@ -74,7 +74,7 @@ class Objective:
                 value = self._value(outputs, targets)
         except Exception as error:
             failure = Doubt(f"raises {type(error).__name__} on a piece", failed=True)
-            return PieceLoss(torch.zeros(()), Count(0), guess, failure, error=error)
+            return PieceLoss(torch.zeros((), device="cpu"), Count(0), guess, failure, error=error)
         if piece.rows == work.rows:
             return PieceLoss(value, None, 1.0)
         reduced = watcher.of(value)
@@ -114,8 +114,10 @@ class Objective:
 
 def summarise(losses: Sequence[PieceLoss]) -> list[list[Any]]:
     """The losses as JSON, for `combine`."""
+    counted = [p.value.double().sum() for p in losses if p.scale]
+    values = iter(torch.stack(counted).tolist() if counted else ())  # a GPU is waited for only once
     return [
-        [p.value.item() * p.scale if p.scale else 0.0, p.weight, p.expected_weight] for p in losses
+        [next(values) * p.scale if p.scale else 0.0, p.weight, p.expected_weight] for p in losses
     ]
 
 

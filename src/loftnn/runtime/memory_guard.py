@@ -1,5 +1,6 @@
 """Keeping this rank to its memory limit while it trains."""
 
+import math
 import warnings
 
 import torch
@@ -13,16 +14,20 @@ _TIGHT = 0.4  # of the room between what the process holds and its limit
 class MemoryGuard:
     """Warns if the rank passes its limit. Under a tight one, it has freed memory returned at once.
 
-    Without `predicted_bytes`, any limit counts as tight.
+    Without `predicted_bytes`, any limit counts as tight. `room` is how many times the sample's
+    rows fit within the limit.
     """
 
     def __init__(
         self, device: torch.device, limit_bytes: float | None, predicted_bytes: int | None
     ) -> None:
         self._device, self._limit_bytes = device, limit_bytes
-        if limit_bytes and device.type == "cpu":
+        self.room = math.inf
+        if limit_bytes:
             held = process_memory.held_bytes(device)
-            if predicted_bytes is None or predicted_bytes - held > _TIGHT * (limit_bytes - held):
+            needed = math.inf if predicted_bytes is None else max(predicted_bytes - held, 1)
+            self.room = max(1.0, (limit_bytes - held) / needed)
+            if device.type == "cpu" and needed > _TIGHT * (limit_bytes - held):
                 process_memory.return_freed_memory_at_once()
         self.check("before training. Build the model on the meta device, and pass weights=")
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from loftnn.accelerator import without_tf32
 from loftnn.comm.buffers import merged_buffer
 from loftnn.graph import randomness, surroundings
 from loftnn.graph.inputs import Batch, is_plain
@@ -90,6 +91,7 @@ class Probe:
                 enabled=torch.is_autocast_enabled(self._device.type) and not self.dtype,
             ),
             spilling(self._device, tensors),
+            without_tf32(),
         ):
             for module in self._calm:
                 module.training = False

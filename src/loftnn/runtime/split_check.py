@@ -55,6 +55,10 @@ class SplitCheck:
         self._settled: set[int] = set()
         self._told: set[str] = set()
 
+    @property
+    def has_run(self) -> bool:
+        return bool(self._attempts)
+
     def is_due(self, batch: GlobalBatch, training: bool) -> bool:
         """Whether the model has yet to be checked in these modes, on such a batch."""
         if self.is_off:

@@ -320,6 +320,12 @@ class StageRunner:
                 instruction.peer, instruction.tag, encode([leaf.grad for leaf in leaves], codec)
             )
 
+    def _send_credit(self, instruction: Instruction) -> None:
+        self._call.send(instruction.peer, instruction.tag, [])
+
+    def _receive_credit(self, instruction: Instruction) -> None:
+        self._call.receive(instruction.peer, instruction.tag)
+
     def _move_tied(self, instruction: Instruction) -> None:
         if instruction.op in (Op.SEND_TIED_GRADIENT, Op.RECEIVE_TIED_GRADIENT):
             self._gradients.join()
@@ -347,6 +353,8 @@ _HANDLERS: dict[Op, Callable[[StageRunner, Instruction], None]] = {
     Op.BACKWARD_INPUTS: StageRunner._backward,
     Op.BACKWARD_WEIGHTS: StageRunner._backward_weights,
     Op.SEND_GRADIENT: StageRunner._send_gradient,
+    Op.SEND_CREDIT: StageRunner._send_credit,
+    Op.RECEIVE_CREDIT: StageRunner._receive_credit,
     Op.SERVE: StageRunner._shard,
     Op.RELEASE: StageRunner._shard,
     Op.REDUCE: StageRunner._reduce,

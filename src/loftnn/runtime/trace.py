@@ -148,7 +148,10 @@ class Tracer:
         offsets, all_spans, all_sent, all_received, all_steps = zip(*found, strict=True)
         if not all_steps[lead]:
             return
-        shifts = [offset - offsets[lead] - all_steps[lead][0][0] for offset in offsets]
+        first = min(
+            own[0][0] + offset for own, offset in zip(all_steps, offsets, strict=True) if own
+        )
+        shifts = [offset - first for offset in offsets]
         into.steps += [(start + shifts[lead], end + shifts[lead]) for start, end in all_steps[lead]]
         arrivals = {
             (sender, rank, number, tag): seconds + shifts[rank]

@@ -1,5 +1,6 @@
 """Keeping a step's effects apart until it commits."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +19,10 @@ class BufferWatch:
 
     def changed(self) -> dict[str, Tensor]:
         now = {name: self._state[name] for name in self.before}
-        return {name: t for name, t in now.items() if not torch.equal(t, self.before[name])}
+        alike = [name for name, tensor in now.items() if tensor.shape == self.before[name].shape]
+        found = [(now[name] == self.before[name]).all() for name in alike]
+        same = set(itertools.compress(alike, torch.stack(found).tolist())) if found else set()
+        return {name: tensor for name, tensor in now.items() if name not in same}
 
     def restore(self) -> None:
         self.write({name: self.before[name] for name in self.changed()})

@@ -12,7 +12,10 @@ from loftnn.state.store import MemoryBudget
 
 
 class SiteJob(Job):
-    """The job of this rank's `site`. Its lowest rank has `peers`, if there are other sites."""
+    """The job of this rank's `site`. Its lowest rank has `peers`, if there are other sites.
+
+    If `any_recovers`, all its ranks have, since each may come to be the lowest.
+    """
 
     def __init__(
         self,
@@ -20,6 +23,7 @@ class SiteJob(Job):
         device: torch.device,
         sites: Sites,
         budget: MemoryBudget,
+        any_recovers: bool,
     ) -> None:
         if (count := sum(map(len, sites.ranks))) != process.world_size:
             raise InputError(
@@ -27,12 +31,18 @@ class SiteJob(Job):
                 "rank of the job into one site."
             )
         self.site = next(n for n, ranks in enumerate(sites.ranks) if process.rank in ranks)
-        self.sites, self._budget, self.purpose = sites, budget, "sites" if sites.ranks[1:] else ""
+        self.sites, self._budget = sites, budget
+        self.purpose = "sites" if sites.ranks[1:] else self.purpose
         self.peers: SitePeers | None = None
+        self._any_recovers = any_recovers
         super().__init__(process, device, sites.ranks[self.site])
 
     def _join(self, ranks: Sequence[int]) -> None:
-        if self.rendezvous and self.purpose and self.process.rank == ranks[0]:
-            self.peers = SitePeers(self.sites, self.rendezvous, self._budget)
+        if (
+            self.rendezvous
+            and self.sites.ranks[1:]
+            and (self.recovers or self.process.rank == ranks[0])
+        ):
+            self.peers = SitePeers(self.sites, self.rendezvous, self._budget, self._any_recovers)
             self._undo.callback(self.peers.close)
         super()._join(ranks)

@@ -22,6 +22,7 @@ from loftnn.comm.consistency import alike
 from loftnn.configuration import Sites
 from loftnn.graph.randomness import seed_from
 from loftnn.net.packing import digest
+from loftnn.sites.screening import Screen
 from loftnn.state.store import MemoryBudget, StateStore
 
 Head = dict[str, Any]
@@ -73,6 +74,7 @@ class OuterOptimizer:
         self.clock: Clock = [0] * len(sites.ranks)
         self.origin: list[Any] = []  # the site whose first weights these go back to, and their sums
         self.pairs: dict[int, Pair] = {}
+        self._screens = [Screen() for _ in sites.ranks]
 
     def begin(self, model: StateStore) -> None:
         """Starts from weights that no site has trained yet."""
@@ -149,6 +151,31 @@ class OuterOptimizer:
                 self._write(model, name, point + kept * (own - point) + pull * (merged - point))
         self._take_in(head, share)
         self.clock[self.site] += later if related or not share else 0
+
+    def objection(
+        self, site: int, model: StateStore, head: Head, message: StateStore
+    ) -> str | None:
+        """Why a push or a reply must be left out, if it must."""
+        pair = self.pairs[site]
+        asked = head if head["kind"] == "push" else pair.push and pair.push.head
+        if (
+            not asked
+            or asked["name"] != head["name"]
+            or asked["base"] not in (None, pair.base_name)
+        ):
+            return None
+        base = pair.base if asked["base"] else None
+        if any(_decode(message, base, name).isnan().any() for name in model.contents()):
+            return "is not finite"
+        tensors = (
+            (_decode(message, base, name), value, _value(base, name) if base else None)
+            for name in self._weights
+            if (value := _value(model, name)).is_floating_point()
+        )
+        if not self.is_related(head["origin"]):
+            return Screen().objection(tensors, 0, 0)
+        counts = new_samples(head["clock"], self.clock), new_samples(self.clock, head["clock"])
+        return self._screens[site].objection(tensors, *counts)
 
     def _head(self, model: StateStore, exact: bool) -> Head:
         head = {"clock": list(self.clock), "origin": self.origin}

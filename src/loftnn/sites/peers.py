@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from loftnn.comm.addresses import address_towards
@@ -43,6 +44,10 @@ class Neighbour:
     ended: bool = False
 
     @property
+    def term(self) -> int:
+        return int(self.status.get("term", 0))
+
+    @property
     def in_contact(self) -> bool:
         return bool(self.status) and self.peer.in_contact and not self.ended
 
@@ -50,12 +55,21 @@ class Neighbour:
 class SitePeers:
     """Keeps in touch with the other sites, and collects their messages in `neighbours`.
 
-    `status` goes out with each heartbeat.
+    `status` goes out with each heartbeat. It is empty unless this rank leads its site, and else has
+    a `term`, which rises with each recovery. With `any_leads`, that may be any rank of a site.
     """
 
-    def __init__(self, sites: Sites, rendezvous: Rendezvous, budget: MemoryBudget) -> None:
+    def __init__(
+        self, sites: Sites, rendezvous: Rendezvous, budget: MemoryBudget, any_leads: bool
+    ) -> None:
         self._process, self._node, self.budget = rendezvous.process, rendezvous.node, budget
-        self._leaders = {ranks[0]: site for site, ranks in enumerate(sites.ranks)}
+        self._leaders = {
+            rank: site
+            for site, ranks in enumerate(sites.ranks)
+            for rank in (ranks if any_leads else ranks[:1])
+            if self._process.rank not in ranks
+        }
+        self._all: dict[int, Neighbour] = {}  # by rank, those that no longer lead too
         self.neighbours: dict[int, Neighbour] = {}  # by site
         self.status: dict[str, Any] = {}
         self.failure: LoftError | None = None
@@ -66,7 +80,7 @@ class SitePeers:
             self._process.timeout.total_seconds(),
         )
         self._node.open(self._channel, self, self._seconds, lambda: self.status, lasting=True)
-        for rank in self._leaders.keys() - {self._process.rank}:
+        for rank in self._leaders:
             self._node.meet(self._channel, rank)
 
     def send(self, to: Neighbour, head: dict[str, Any], store: StateStore | None = None) -> None:
@@ -95,14 +109,14 @@ class SitePeers:
 
     def close(self) -> None:
         self._node.leave(self._channel)
-        for neighbour in self.neighbours.values():
+        for neighbour in list(self._all.values()):
             neighbour.link.close()
             neighbour.sender.close()
 
     def _neighbour(self, peer: Peer) -> Neighbour | None:
         if (site := self._leaders.get(peer.rank)) is None or not peer.connections:
             return None
-        if site not in self.neighbours or self.neighbours[site].peer is not peer:
+        if peer.rank not in self._all or self._all[peer.rank].peer is not peer:
             inbox = Reassembler(self._store)
             link = Link(
                 self._node,
@@ -110,15 +124,22 @@ class SitePeers:
                 peer.identity,
                 address_towards(peer.connections[-1].host),
                 self._seconds,
-                pinned=False,
+                torch.device("cpu"),
                 on_message=lambda _, message: inbox.take(neighbour, message),
                 on_progress=self._note_activity,
                 on_broken=lambda _: None,  # the next contact builds it anew
             )
             neighbour = Neighbour(site, peer, link, self.budget.store())
             neighbour.sender.submit(int)  # a thread cannot start once Python is exiting
-            self.neighbours = {**self.neighbours, site: neighbour}
-        return self.neighbours[site]
+            self._all[peer.rank] = neighbour
+        return self._all[peer.rank]
+
+    def _hear_status(self, neighbour: Neighbour, status: dict[str, Any]) -> None:
+        if neighbour.status and status.get("term") != neighbour.status["term"]:
+            neighbour.last_wait, neighbour.waiting = None, False
+        neighbour.status, present = status, self.neighbours.get(neighbour.site)
+        if status and not (present and present.in_contact and present.term > neighbour.term):
+            self.neighbours = {**self.neighbours, neighbour.site: neighbour}
 
     def _store(self, sender: Neighbour, name: str | None, packed: Tensor) -> None:
         if name is None:
@@ -149,15 +170,16 @@ class SitePeers:
 
     def on_event(self, peer: Peer, event: Event) -> None:
         status = peer.statuses.get(self._channel) if event is Event.BEAT else None
-        if status is not None and (neighbour := self._neighbour(peer)):
-            neighbour.status = status
+        is_needed = peer.rank in self._all or (status and self.status)
+        if status is not None and is_needed and (neighbour := self._neighbour(peer)):
+            self._hear_status(neighbour, status)
             neighbour.link.on_heartbeat()
-        for neighbour in (found for found in self.neighbours.values() if found.peer is peer):
+        for neighbour in (found for found in self._all.values() if found.peer is peer):
             if event is Event.BACK and self._process.rank < peer.rank:
                 neighbour.link.reconnect()
             elif event in (Event.DIED, Event.LEFT):
                 neighbour.ended = True
-                neighbour.link.close()
+                neighbour.link.close(wait=False)
                 neighbour.sender.close()
         with self.changed:
             self.changed.notify_all()

@@ -27,12 +27,12 @@ class SiteSync:
         self.outer_optimizer = OuterOptimizer(sites, site, state.parameters, peers.budget)
         ranks = str(list(map(list, sites.ranks)))
         self._invariants = {"the model": state.fingerprint(), "the sites": ranks}
-        self._known: dict[int, Neighbour] = {}
+        self._known: dict[int, tuple[Neighbour, int]] = {}  # with its term
+        self._term, self._left_out = 0, set[int]()  # the sites whose last update it left out
         self._steps_since_push = [0] * len(sites.ranks)
         self._samples = 0  # of this process
         self._finite = True
         self._waited_with: set[Neighbour] = set()
-        self._publish()
 
     def begin(self, model: StateStore) -> None:
         """Starts from weights that no site has trained yet."""
@@ -40,9 +40,10 @@ class SiteSync:
         self._finite = True
         self._note_change()
 
-    def resume(self, clock: list[int], origin: list[Any]) -> None:
-        """Starts from this site's checkpoint."""
-        self.outer_optimizer.resume(clock, origin)
+    def resume(self, clock: list[int], origin: list[Any], term: int | None = None) -> None:
+        """Starts from this site's checkpoint, or in a new `term` from its snapshot."""
+        self.outer_optimizer.resume(list(clock), origin)
+        self._term = self._term if term is None else term
         self._finite = True
         self._note_change()
 
@@ -93,7 +94,7 @@ class SiteSync:
             agreed = [
                 n for n in self._neighbours() if n.last_wait and n.last_wait["digest"] == digest
             ]
-            near = [n for n in self._neighbours() if n.in_contact and n.status.get("finite", True)]
+            near = [n for n in self._neighbours() if n.in_contact and self._may_agree(n)]
             # It takes a second word to know that a neighbour's neighbours agree as well.
             note = {"kind": "waiting", "digest": digest, "converged": set(near) <= set(agreed)}
             for neighbour in near:
@@ -132,10 +133,27 @@ class SiteSync:
     def _neighbours(self) -> list[Neighbour]:
         found = list(self._peers.neighbours.values())
         for neighbour in found:
-            if self._known.setdefault(neighbour.site, neighbour) is not neighbour:  # it restarted
-                self._known[neighbour.site] = neighbour
+            now = neighbour, neighbour.term
+            if self._known.setdefault(neighbour.site, now) != now:  # it has restarted or recovered
+                self._known[neighbour.site] = now
+                self._left_out.discard(neighbour.site)
                 self.outer_optimizer.pairs[neighbour.site] = Pair()
         return found
+
+    def _may_agree(self, other: Neighbour) -> bool:
+        is_apart = other.site in self._left_out or self._site in other.status.get("left out", ())
+        return bool(other.status.get("finite", True)) and not is_apart
+
+    def _is_sound(
+        self, sender: Neighbour, model: StateStore, head: dict[str, Any], message: StateStore
+    ) -> bool:
+        """Whether a push or a reply may be merged. It tells of the first that may not."""
+        objection = self.outer_optimizer.objection(sender.site, model, head, message)
+        if objection and sender.site not in self._left_out:
+            text = "Site %d leaves out an update of site %d, which %s. See that site's loss."
+            log.warning(text, self._site, sender.site, objection)
+        (self._left_out.add if objection else self._left_out.discard)(sender.site)
+        return not objection
 
     def _is_due(self, neighbour: Neighbour, every: int) -> bool:
         return (
@@ -158,11 +176,14 @@ class SiteSync:
     ) -> bool:
         outer_optimizer = self.outer_optimizer
         clock, origin = list(outer_optimizer.clock), outer_optimizer.origin
+        is_alike = head.get("invariants", self._invariants) == self._invariants
+        if is_alike and self._finite and not head.get("refused"):
+            head = head if self._is_sound(sender, model, head, message) else {**head, "refused": 1}
         if head["kind"] == "reply":
             outer_optimizer.accept(sender.site, model, head, message)
-            if head.get("refused"):
+            if head.get("refused") and self._may_agree(sender):
                 self._steps_since_push[sender.site] = self._sites.sync_every
-        elif self._finite and head["invariants"] == self._invariants:
+        elif self._finite and is_alike and not head.get("refused"):
             reply, merged = outer_optimizer.answer(sender.site, model, head, message)
             since = max(0, sender.status.get("samples", 0) - head["at"])
             self._peers.send(sender, {**reply, "since": since}, merged)
@@ -203,4 +224,6 @@ class SiteSync:
             "invariants": self._invariants,
             "samples": self._samples,
             "finite": self._finite,
+            "term": self._term,
+            "left out": sorted(self._left_out),
         }

@@ -2,7 +2,7 @@
 
 New files never take an old one's name, and checkpoint.json is replaced last. So the folder holds
 one whole checkpoint at any time. Frozen tensors have files of their own, which a later checkpoint
-links to.
+links to. The one before the last may stay, under previous.json.
 """
 
 import contextlib
@@ -12,10 +12,11 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -25,7 +26,8 @@ from loftnn.state.transfer import Chunks, Entry, chunks_of
 from loftnn.state.weight_files import write_tensors
 
 FORMAT_VERSION = 1
-MANIFEST = "checkpoint.json"
+MANIFEST, PREVIOUS = "checkpoint.json", "previous.json"
+RESCUE = "cut-off-rank-"  # and its number: a folder inside that of the checkpoint
 
 _INDEX = ("model", "state_dict", "groups", "entries", "files")
 _FILE_BYTES = 16 << 20  # or one entry
@@ -49,7 +51,9 @@ def _folder(path: PathLike) -> Path:
 class Writer:
     """Writes one checkpoint. Inside `with`, `add` each entry and then `commit`."""
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, keeps_previous: bool = False) -> None:
+        self._keeps_previous, self._spared = keeps_previous, set[str]()
+        self._extremes: dict[str, list[Tensor]] = {}
         self._folder, self._prefix = _folder(path), f"part-{uuid.uuid4().hex[:12]}"
         self._waiting: dict[bool, dict[str, list[Chunks]]] = {False: {}, True: {}}  # by frozen
         self._linked: dict[str, str] = {}
@@ -67,7 +71,8 @@ class Writer:
         with contextlib.suppress(OSError):
             for file in self._folder.iterdir():
                 mine = file.name.startswith(self._prefix)
-                if _OWN_FILE.fullmatch(file.name) and mine != self._committed:
+                is_spare = mine != self._committed and file.name not in self._spared
+                if _OWN_FILE.fullmatch(file.name) and is_spare:
                     file.unlink()
 
     def add(self, name: str, entry: Entry) -> None:
@@ -75,7 +80,7 @@ class Writer:
         facts, *tensors = entry
         self._index(name, facts, len(tensors))
         waiting = self._waiting["digest" in facts]
-        waiting[name] = list(map(chunks_of, tensors))
+        waiting[name] = [self._watched(name, chunks_of(tensor)) for tensor in tensors]
         size = sum(like.nbytes for found in waiting.values() for like, _ in found)
         if size >= _FILE_BYTES or any(isinstance(tensor, Chunks) for tensor in tensors):
             self._flush(waiting)
@@ -92,6 +97,14 @@ class Writer:
                     _sync(shutil.copyfile(earlier.folder / old, self._folder / new))
         self._index(name, {**facts, "file": self._linked[old]}, 1)
 
+    def _watched(self, name: str, chunks: Chunks) -> Chunks:
+        def parts() -> Iterator[Tensor]:
+            for part in chunks.parts:
+                self._extremes.setdefault(name, []).append(_extremes(part))
+                yield part
+
+        return Chunks(chunks.like, parts())
+
     def _index(self, name: str, facts: Mapping[str, Any], tensors: int) -> None:
         group = self._groups.setdefault(json.dumps(facts["group"]), len(self._groups))
         self._entries[name] = {**facts, "group": group, "tensors": tensors}
@@ -106,10 +119,29 @@ class Writer:
             "entries": self._entries,
             "files": self._files,
         }
+        odd = [n for n, found in self._extremes.items() if not _is_sound(content, n, found)]
+        content["finite"], earlier = not odd, None
+        with contextlib.suppress(CheckpointError):
+            earlier = Reader(self._folder, checked=())
+        if odd and earlier and earlier.is_finite():
+            raise CheckpointError(
+                f"{odd[0]!r} or its optimizer state is not finite, so the checkpoint of step "
+                f"{earlier.facts['progress']['steps']} in {self._folder} stays. Load that, and "
+                "lower the learning rate. To look at this state, save it to another folder."
+            )
         partial = self._folder / f"{self._prefix}-0.json"
         with self._writing():
             partial.write_text(json.dumps({**content, "sha256": _seal(content)}), encoding="utf-8")
             _sync(partial)
+            if earlier and self._keeps_previous:
+                copy = shutil.copyfile(
+                    self._folder / MANIFEST, partial.with_stem(f"{self._prefix}-1")
+                )
+                _sync(copy)
+                copy.replace(self._folder / PREVIOUS)
+                self._spared = set(earlier.facts["files"])
+            else:
+                (self._folder / PREVIOUS).unlink(missing_ok=True)
             _sync(self._folder)
             partial.replace(self._folder / MANIFEST)
             self._committed = True
@@ -143,15 +175,31 @@ class Writer:
 
 
 class Reader:
-    """Reads one checkpoint. Making one checks every byte, and `facts` is then its manifest."""
+    """Reads one checkpoint, whose `facts` are its manifest.
 
-    def __init__(self, path: PathLike, only_frozen: bool = False) -> None:
-        self.folder = _folder(path)
+    Making one checks every byte, or those of the files that are to be `checked`.
+    """
+
+    def __init__(
+        self, path: PathLike, manifest: str = MANIFEST, checked: Collection[str] | None = None
+    ) -> None:
+        self.folder, self._name = _folder(path), manifest
         self.facts = self._manifest()
-        needed = {self.facts["entries"][name]["file"] for name in self.frozen()}
-        for name, expected in self.facts["files"].items():
-            if only_frozen and name not in needed:
-                continue
+        # The first release named no run, so each of its checkpoints stands for one.
+        self.run = str(self.facts.get("run") or _seal(self.facts)[:16])
+        self.check(self.facts["files"] if checked is None else checked)
+
+    def is_finite(self) -> bool:
+        if "finite" in self.facts:
+            return bool(self.facts["finite"])
+        with contextlib.suppress(CheckpointError):
+            found = ((n, map(_extremes, self.entry(n)[1:])) for n in self.facts["entries"])
+            return all(_is_sound(self.facts, name, list(extremes)) for name, extremes in found)
+        return False
+
+    def check(self, files: Collection[str]) -> None:
+        for name in files:
+            expected = self.facts["files"].get(name)
             with self._reading(name):
                 if not _OWN_FILE.fullmatch(name) or _hash(self.folder / name) != expected:
                     raise ValueError("it was cut short or altered")
@@ -166,7 +214,7 @@ class Reader:
         return {name: facts["digest"] for name, facts in entries if "digest" in facts}
 
     def entry(self, name: str, most_tensors: int | None = None) -> Entry:
-        with self._reading(MANIFEST):
+        with self._reading(self._name):
             facts = dict(self.facts["entries"][name])
             file, count = facts.pop("file"), facts.pop("tensors")
             facts["group"] = self.facts["groups"][facts["group"]]
@@ -176,14 +224,14 @@ class Reader:
             return [facts, *(stored.get_tensor(_key(name, place)).clone() for place in places)]
 
     def _manifest(self) -> dict[str, Any]:
-        if not (file := self.folder / MANIFEST).is_file():
+        if not (file := self.folder / self._name).is_file():
             sites = sorted(found.parent.name for found in self.folder.glob(f"site-*/{MANIFEST}"))
             hint = f"Each site has its own, such as {self.folder / sites[0]}." if sites else None
             raise NoCheckpointError(
                 f"There is no checkpoint in {self.folder}: it lacks {MANIFEST}. "
                 f"{hint or 'Give the folder that trainer.save wrote, on the lowest rank.'}"
             )
-        with self._reading(MANIFEST):
+        with self._reading(self._name):
             if file.stat().st_size > _LARGEST_MANIFEST_BYTES:
                 raise ValueError("it is too large")
             content: dict[str, Any] = dict(json.loads(file.read_bytes()))
@@ -214,6 +262,30 @@ class Reader:
                 f"{getattr(error, 'strerror', None) or reason}. Use an unchanged copy of the "
                 "whole folder."
             ) from None
+
+
+def is_damage(error: CheckpointError) -> bool:
+    return " is damaged. " in str(error)
+
+
+def rescues_in(path: Path) -> list[tuple[Path, str]]:
+    """The folder and the manifest of each checkpoint that ranks wrote there when cut off."""
+    return [(file.parent, MANIFEST) for file in sorted(path.glob(f"{RESCUE}*/{MANIFEST}"))]
+
+
+def _extremes(tensor: Tensor) -> Tensor:
+    """The least and the greatest value. Both are NaN if any is."""
+    if not (tensor.is_floating_point() and tensor.numel() and tensor.element_size() > 1):
+        return torch.zeros(2, device="cpu")
+    return torch.stack(torch.aminmax(tensor)).cpu()
+
+
+def _is_sound(manifest: Mapping[str, Any], name: str, extremes: list[Tensor]) -> bool:
+    """A buffer or a frozen parameter may be a mask, and so hold infinity."""
+    is_mask = (
+        manifest["model"].get(repr(name)) == "a buffer" or "digest" in manifest["entries"][name]
+    )
+    return not any((x.isnan() if is_mask else ~x.isfinite()).any() for x in extremes)
 
 
 def read_weights(path: PathLike) -> dict[str, Tensor]:

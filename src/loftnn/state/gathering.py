@@ -44,7 +44,7 @@ def gather(
             slices.discard(name)
 
 
-def scatter(call: Call, wanted: Holders, state: ModelState, read: Any) -> Arrivals:
-    """Yields this rank's rows of each entry. On the lowest rank, `read(name)` gives a whole one."""
-    moves = moves_for(parts_of(whole_on(wanted, [0])), wanted)
+def scatter(call: Call, wanted: Holders, state: ModelState, read: Any, source: int = 0) -> Arrivals:
+    """Yields this rank's rows of each entry. On `source`, `read(name)` gives a whole one."""
+    moves = moves_for(parts_of(whole_on(wanted, [source])), wanted)
     return transfer(call, moves, state, lambda name, rows: rows_of(read(name), rows))

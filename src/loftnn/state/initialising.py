@@ -64,7 +64,7 @@ def _blank(like: Tensor) -> Tensor:
     """A tensor filled with values that no initialiser leaves."""
     if like.is_floating_point():
         return torch.full_like(like, torch.nan, device="cpu")
-    blank = torch.empty(like.shape, dtype=like.dtype)
+    blank = torch.empty(like.shape, dtype=like.dtype, device="cpu")
     blank.view(-1).view(torch.uint8).fill_(0xA5)
     return blank
 

@@ -99,7 +99,7 @@ class StateStore:
             if isinstance(place := self._packed[name][rows], Tensor):
                 return place
             assert self._file is not None
-            packed = torch.empty(len(place), dtype=torch.uint8)
+            packed = torch.empty(len(place), dtype=torch.uint8, device="cpu")
             self._file.seek(place.start)
             self._file.readinto(packed.numpy())  # type: ignore[attr-defined]
             return packed

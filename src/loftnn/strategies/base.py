@@ -53,7 +53,7 @@ class TorchDistributedStrategy(abc.ABC):
             refuse_with_token(f"The strategy {self.name!r}", "Use LoftStrategy")
         self._check()
         process = ProcessConfiguration.from_env()
-        device = resolve_device(None, process.local_rank)
+        device = resolve_device(None if self._may_use_gpu() else "cpu", process.local_rank)
         self._process = dataclasses.replace(
             process, backend=self._backend or ("gloo" if job_token() else default_backend(device))
         )
@@ -170,6 +170,9 @@ class TorchDistributedStrategy(abc.ABC):
         if not self._started:
             raise LoftError(f"{type(self).__name__} is not running. Call strategy.init() first.")
         return self._started
+
+    def _may_use_gpu(self) -> bool:
+        return True
 
     def _check(self) -> None:  # noqa: B027
         """Raises if the strategy cannot run, before the job is joined."""

@@ -26,6 +26,9 @@ class HorovodStrategy(TorchDistributedStrategy):
     def _check(self) -> None:
         self._horovod = import_engine("horovod.torch", _INSTALL)
 
+    def _may_use_gpu(self) -> bool:
+        return bool(self._horovod.cuda_built())
+
     def _start(self) -> None:
         self._undo = contextlib.ExitStack()
         under_mpi = "OMPI_COMM_WORLD_SIZE" in os.environ and self._horovod.mpi_built()
