@@ -87,7 +87,7 @@ ClusterFile = Annotated[Path | None, Option(help="A cluster file, in the place o
 PlanFile = Annotated[Path | None, Option(help="A saved plan, in the place of planning.")]
 LearningRate = Annotated[float | None, Option(help="Peak learning rate. By default the model's.")]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="For weights and batches.")]
-Backend = Annotated[Literal["gloo", "nccl"], Option(help="nccl joins GPUs directly.")]
+Backend = Annotated[Literal["gloo", "nccl"], Option(help="nccl is for the backend's sums.")]
 SaveEvery = Annotated[int | None, Option(min=1, help="Steps between checkpoints. By default 100.")]
 Resume = Annotated[
     bool, Option("--resume", help="Go on from the checkpoint in --out, if there is one.")
