@@ -1,7 +1,7 @@
 """What faults cost, on the emulated edge cluster.
 
 venv/bin/python benchmarks/faults.py outages [SECONDS...]   from a link's return to the next step
-venv/bin/python benchmarks/faults.py churn [KILLS]          snapshots, kills and restarts
+venv/bin/python benchmarks/faults.py churn [KILLS] [lora]   snapshots, kills and restarts
 venv/bin/python benchmarks/faults.py slowing                one device gets three times slower
 """
 
@@ -17,6 +17,7 @@ import threading
 import time
 from pathlib import Path
 
+import hub_models
 import systems
 import torch
 
@@ -33,8 +34,8 @@ def inflict(fault):
     Path(os.environ["LOFTNN_FAULTS"]).write_text(fault + "\n")
 
 
-def gpt_trainer(**options):
-    work = systems.workload("gpt")
+def new_trainer(model="gpt", **options):
+    work = (systems if model == "gpt" else hub_models).workload(model)
     optimizer = functools.partial(torch.optim.AdamW, fused=True)
     trainer = loftnn.Trainer(work.model, work.loss_fn, optimizer, sample=work.batch, **options)
     return trainer, functools.partial(trainer.step, *work.batch)
@@ -77,7 +78,7 @@ def outages(_folder, *lengths):
         trainer.step(*batch)
 
 
-def churn(folder, most_kills=2):
+def churn(folder, most_kills=2, model="gpt"):
     """The devices are killed in turn, and start again a minute later."""
     file = Path(folder) / "events"
 
@@ -89,7 +90,7 @@ def churn(folder, most_kills=2):
     handler.emit = lambda record: "goes on" in record.msg and write("restored")
     logging.getLogger("loftnn").addHandler(handler)
     logging.getLogger("loftnn").addHandler(logging.StreamHandler())
-    trainer, step = gpt_trainer(recovery=loftnn.Recovery())
+    trainer, step = new_trainer(model, recovery=loftnn.Recovery())
     if not file.exists() and RANK == 0:
         write("start")
     snapshots = trainer._engine.hook(Snapshotter).snapshots
@@ -151,7 +152,7 @@ def restart_the_killed(folder, process):
 
 
 def slowing(_folder):
-    trainer, step = gpt_trainer()
+    trainer, step = new_trainer()
     before, first = statistics.median(timed(step) for _ in range(8)), trainer.plan
     if RANK == 0:
         inflict("slow 1 3")
@@ -161,11 +162,11 @@ def slowing(_folder):
         slowed.append(timed(step))
     noticed, steps = (
         time.monotonic() - start,
-        {"its new plan": step, "a fresh plan": gpt_trainer()[1]},
+        {"its new plan": step, "a fresh plan": new_trainer()[1]},
     )
     for cut in ("blocks.4", "blocks.4.mlp_norm", "blocks.5"):
         plan = loftnn.Plan([loftnn.Stage(0, [0]), loftnn.Stage(cut, [1])], 8)
-        steps[f"a cut at {cut}"] = gpt_trainer(plan=plan)[1]
+        steps[f"a cut at {cut}"] = new_trainer(plan=plan)[1]
     rounds = [{name: timed(found) for name, found in steps.items()} for _ in range(6)][1:]
     if RANK == 0:
         print(f"A step: {before:.2f} s, and {min(slowed[1:]):.2f} s slowed. After {noticed:.0f} s:")
@@ -183,7 +184,10 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         emulate = [sys.executable, "-m", "loftnn", "emulate", CLUSTER, "--", sys.executable]
         command = [*emulate, __file__, sys.argv[1], name, *sys.argv[2:]]
-        with subprocess.Popen(command, env={**os.environ, **systems.ENVIRONMENT}) as emulator:
+        if "lora" in sys.argv:
+            hub_models.workload("lora")  # the devices cannot download it
+        environment = {**os.environ, **systems.ENVIRONMENT, "HF_HUB_OFFLINE": "1"}
+        with subprocess.Popen(command, env=environment) as emulator:
             restart_the_killed(name, emulator)
         if case is churn:
             report_churn(name)

@@ -109,3 +109,26 @@ def test_snapshots_send_a_frozen_weight_again_only_after_a_change():
             optimizer.param_groups[0]["lr"] *= 0.9
         assert trainer.ranks == [0]
         torch.testing.assert_close(trainer.state_dict(), dict(twin.state_dict()))
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("is_same", [True, False], ids=["the same", "another"])
+def test_a_rank_that_rejoins_gets_a_frozen_weight_only_if_its_own_differs(tmp_path, is_same):
+    @on_ranks(2, restarting=[1])
+    def sent(rank):
+        model, taken = new_model(), tiny.count_sent_bytes()
+        if (is_back := bool(rank) and (tmp_path / "died").exists()) and not is_same:
+            model[2].weight.data[0, 0] += 1
+        trainer, batch = new_trainer(model, recovery=loftnn.Recovery(1))
+        while not trainer.should_stop:
+            if trainer.steps == 2 and not is_back:
+                taken(), (tmp_path / "died").touch()
+                rank and os.kill(os.getpid(), signal.SIGKILL)
+            trainer.step(*batch)
+            is_back and trainer.request_stop()
+        found = taken()
+        assert torch.equal(trainer.state_dict()["2.weight"], new_model()[2].weight)
+        return found
+
+    # It also gets a copy of the first stage's, to keep.
+    assert (sent[0] > 2 * FROZEN_BYTES) != is_same and sent[1] < FROZEN_BYTES

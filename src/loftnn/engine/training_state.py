@@ -1,20 +1,22 @@
 """Copying a training's whole state into a store, and going on from one under any plan."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from loftnn.comm.call import Call
 from loftnn.engine.applying import check_plan
 from loftnn.engine.engine import Engine
 from loftnn.engine.param_groups import Record
 from loftnn.engine.progress import Progress
+from loftnn.net.packing import digest, pack
 from loftnn.plan import Plan
 from loftnn.runtime.ownership import Rows
-from loftnn.state.store import StateStore
-from loftnn.state.transfer import Entry, Parts, moves_for, transfer
+from loftnn.state.store import Frozen, StateStore
+from loftnn.state.transfer import Entry, Move, Parts, moves_for, transfer
 
 Put = Callable[[str, Rows, Entry], None]
 
@@ -55,7 +57,7 @@ def restore(engine: Engine, plan: Plan, store: StateStore, parts: Parts, header:
         holders = checked.programs.holders
         with engine.job.call("moving the state") as call:
             moves = [move for move in moves_for(parts, holders) if move.source != move.sink]
-            store.put_all(transfer(call, moves, engine.state, store.get))
+            _move(call, engine, store, moves)
             engine.holds_version = False
             engine.optimizer.forget_state()
             own = {name: ranks.get(call.rank) for name, ranks in holders.items()}
@@ -65,6 +67,34 @@ def restore(engine: Engine, plan: Plan, store: StateStore, parts: Parts, header:
             overwrite(engine, store, checked_groups(engine, store, header), header.progress)
             call.exchange()
         engine.apply_plan(checked)
+
+
+def _move(call: Call, engine: Engine, store: StateStore, moves: Sequence[Move]) -> None:
+    """Fills the stores. A frozen tensor travels only if its sink has no equal one at hand."""
+    own = {
+        name: [found.digest, store.get(name)[0]]
+        for name, rows, source, _ in moves
+        if source == call.rank and rows is None and (found := store.frozen.get((name, None)))
+    }
+    offers, values, taken = call.exchange(own), engine.budget.store(), list[str]()
+
+    def put(name: str, rows: Rows, entry: Entry, frozen_digest: str | None) -> None:
+        if not frozen_digest:
+            return store.put(name, rows, entry)
+        values.put(name, rows, entry[1:])
+        store.put_frozen(name, rows, pack(entry[:1]), Frozen(frozen_digest, values))
+
+    offered = {m.name: offers[m.source].get(m.name) for m in moves if m[1::2] == (None, call.rank)}
+    for name, (wanted, facts) in ((name, offer) for name, offer in offered.items() if offer):
+        is_absent = engine.state[name].is_meta
+        value = engine.model.pretrained_value(name) if is_absent else engine.state[name].detach()
+        if value is not None and digest(value) == wanted:
+            put(name, None, [facts, value], wanted)
+            taken.append(name)
+    spared = list(map(set, call.exchange(taken)))
+    needed = [move for move in moves if move.name not in spared[move.sink]]
+    for name, rows, entry in transfer(call, needed, engine.state, store.get):
+        put(name, rows, entry, (offered.get(name) or [None])[0])
 
 
 def checked_groups(engine: Engine, store: StateStore, header: Header) -> list[Record]:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from loftnn.cluster import Cluster
@@ -50,6 +51,7 @@ class Snapshots:
         self.pending: int | None = None
         self._arrived: Counter[int] = Counter()  # entries, by the number of their spread
         self._spreads = self._expected = 0
+        self._sent: set[tuple[Move, str]] = set()  # the frozen tensors that their keepers have
 
     def at(self, version: int) -> Snapshot:
         """The snapshot of that version, which is empty if it is new."""
@@ -65,17 +67,42 @@ class Snapshots:
         def put(name: str, rows: Rows, entry: Entry) -> None:
             if not is_frozen(engine, name):
                 return snapshot.store.put(name, rows, entry)
-            if not (frozen := self._find(name, rows, found := digest(entry[1]))):
+            earlier = self._frozen(name, rows)
+            # Comparing is several times quicker than hashing.
+            frozen = next(
+                (x for x in earlier if _is_same(x.store.get(name, rows)[0], entry[1])), None
+            )
+            if not (frozen or (frozen := self._find(name, rows, found := digest(entry[1])))):
                 values.put(name, rows, entry[1:])
                 frozen = Frozen(found, values)
             snapshot.store.put_frozen(name, rows, pack(entry[:1]), frozen)
 
         copy_into(snapshot, engine, put)
 
-    def _find(self, name: str, rows: Rows, wanted: str) -> Frozen | None:
+    def digests(self) -> list[list[Any]]:
+        """The name and the digest of each whole frozen tensor that this rank has, as JSON."""
+        with self._lock:
+            found = [
+                item for kept in self.kept.values() for item in list(kept.store.frozen.items())
+            ]
+        return [[name, frozen.digest] for (name, rows), frozen in found if rows is None]
+
+    def assume_sent(self, moves: Sequence[Move], digests: Sequence[Any]) -> None:
+        """Takes note of the `digests` of each rank, so that the next spread leaves those out."""
+        known = list(map(dict, digests))
+        self._sent = {
+            (m, known[m.sink][m.name]) for m in moves if m.name in known[m.sink] and not m.rows
+        }
+
+    def _frozen(self, name: str, rows: Rows) -> list[Frozen]:
         with self._lock:
             found = [snapshot.store.frozen.get((name, rows)) for snapshot in self.kept.values()]
-        return next((frozen for frozen in found if frozen and frozen.digest == wanted), None)
+        return list(dict.fromkeys(filter(None, reversed(found))))
+
+    def _find(self, name: str, rows: Rows, wanted: str) -> Frozen | None:
+        return next(
+            (frozen for frozen in self._frozen(name, rows) if frozen.digest == wanted), None
+        )
 
     def keep_only(self, versions: range) -> None:
         with self._lock:
@@ -102,7 +129,6 @@ class Snapshots:
 
         arrived = self._arrived = Counter()
         values = self._values = defaultdict[int, StateStore](self._budget.store)  # by spread
-        self._sent: set[tuple[Move, str]] = set()  # the frozen tensors of the last spread
         transport.on_background, self.pending, self._spreads = Reassembler(store).take, None, 0
 
     def spread(self, version: int, moves: Sequence[Move], over: Transport, links: Cluster) -> None:
@@ -138,3 +164,12 @@ class Snapshots:
     def has_arrived(self) -> bool:
         """Whether this rank has all the copies of the pending snapshot that it is to get."""
         return self.pending is not None and self._arrived[self._spreads] == self._expected
+
+
+def _is_same(stored: Tensor, value: Tensor) -> bool:
+    is_alike = (stored.shape, stored.dtype, stored.device) == (
+        value.shape,
+        value.dtype,
+        value.device,
+    )
+    return is_alike and torch.equal(stored, value)

@@ -113,7 +113,11 @@ class Snapshotter(StepHook):
         with job.errors_end_job():
             self.snapshots.copy(engine)
         copies = self._copies(False)  # as the next one will be
-        self.snapshots.spread(version, [copy[0] for copy in copies], job.transport, costs.cluster)
+        moves = [copy[0] for copy in copies]
+        if self._taken_version is None:  # after a recovery, most keepers have what is frozen
+            with job.call("comparing frozen weights") as call:
+                self.snapshots.assume_sent(moves, call.exchange(self.snapshots.digests()))
+        self.snapshots.spread(version, moves, job.transport, costs.cluster)
         seconds = sum(
             processor_seconds(size, rate)
             for move, size, rate in copies
