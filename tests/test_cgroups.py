@@ -45,7 +45,7 @@ def test_the_tightest_group_bounds_the_memory(name, tmp_path, monkeypatch):
     install(SAMPLES[name], tmp_path, monkeypatch)
     assert (free_memory("cpu"), total_memory("cpu")) == (600 * MIB, 900 * MIB)
     cpu = torch.device("cpu")
-    room = process_memory.limit_bytes(cpu) - process_memory.held_bytes(cpu)
+    room = process_memory.limit_bytes(cpu, 0) - process_memory.held_bytes(cpu)
     assert room == pytest.approx(600 * MIB, rel=0.05)
 
 
@@ -55,4 +55,4 @@ def test_the_tightest_group_bounds_the_memory(name, tmp_path, monkeypatch):
 def test_without_a_limit_the_machine_s_memory_counts(files, tmp_path, monkeypatch):
     install(files, tmp_path, monkeypatch)
     assert total_memory("cpu") == psutil.virtual_memory().total
-    assert process_memory.limit_bytes(torch.device("cpu")) is None
+    assert process_memory.limit_bytes(torch.device("cpu"), 1 << 40) is None

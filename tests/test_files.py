@@ -205,4 +205,5 @@ def test_a_cluster_file_past_a_limit_is_refused(tmp_path, line, message):
 def test_a_link_inside_a_site_that_has_one_device_left_is_unused(tmp_path, key, name):
     device = f'[[device]]\nname = "edge"\nspeed = 1\n{key}\n'
     link = f'[[link]]\nbetween = ["{name}", "{name}"]\nrate = "1 Mbit/s"'
+    link += "  # " + "10.0.0.1 " * 20
     assert load(tmp_path, device + link).bytes_per_second.tolist() == [[math.inf]]

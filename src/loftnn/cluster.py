@@ -62,7 +62,9 @@ class Cluster:
         """Reads a cluster file."""
         text = read_settings(path)
         try:
-            if re.search(_DEEP_KEY, text):  # the parser would take minutes over a long one
+            if re.search(
+                _DEEP_KEY, re.sub("#.*", "", text)
+            ):  # the parser would take minutes over a long one
                 raise RecursionError
             data = tomllib.loads(text)
         except RecursionError:

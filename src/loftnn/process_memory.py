@@ -17,6 +17,7 @@ from loftnn.plan import memory_limit_bytes
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _OWN_MAPPING_BYTES = 128 << 10
+_ROOMY, _ROOMY_BYTES = 20, 4 << 30  # times the weights, and beside them
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
@@ -27,12 +28,13 @@ def stated_limit(option: int | str | None = None) -> int | None:
     return memory_limit_bytes(os.environ.get("LOFTNN_MEMORY_LIMIT") or None, "LOFTNN_MEMORY_LIMIT")
 
 
-def limit_bytes(device: torch.device) -> int | None:
-    """The limit that the user gave, or else what a container or Slurm leaves this process."""
+def limit_bytes(device: torch.device, weights_bytes: int) -> int | None:
+    """The limit that the user gave, or else a container's that may be tight for such weights."""
     if (stated := stated_limit()) or is_gpu(device):
         return stated
     free, total = free_and_total_bytes(device)
-    return held_bytes(device) + free if total < psutil.virtual_memory().total else None
+    is_tight = total < min(psutil.virtual_memory().total, _ROOMY_BYTES + _ROOMY * weights_bytes)
+    return held_bytes(device) + free if is_tight else None
 
 
 def held_bytes(device: torch.device) -> int:

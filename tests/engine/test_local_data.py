@@ -234,7 +234,7 @@ def test_a_planners_plan_that_would_move_inputs_is_refused():
                 local_trainer(task, None if rank else (task.inputs, task.targets), plan)
 
 
-def test_a_follower_outlives_a_call_that_had_failed_before_it_heard_of_it(tmp_path):
+def test_a_follower_outlives_a_call_that_had_failed_before_it_heard_of_it():
     @on_ranks(2)
     def _(rank):
         task = models.build(models.mlp)
@@ -248,7 +248,7 @@ def test_a_follower_outlives_a_call_that_had_failed_before_it_heard_of_it(tmp_pa
             transport.mailbox.wait(call + 3, 0, "the failure", lambda: call + 1 in failures)
             trainer.follow()
         else:
-            with pytest.raises(loftnn.CheckpointError):
-                trainer.load(tmp_path)
+            with pytest.raises(loftnn.LoftError, match="scheduler"):
+                trainer.step_scheduler()
             trainer.step(*sample)
         assert trainer.steps == 1

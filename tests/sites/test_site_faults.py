@@ -3,6 +3,7 @@
 import logging
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from unbroken import batch, new_trainer
 
 import loftnn
 from loftnn import Plan, Recovery, Sites, Stage
+from loftnn.comm import activity
+from loftnn.sites.screening import Screen
 
 pytestmark = pytest.mark.faults
 
@@ -90,3 +93,26 @@ def test_the_backend_s_sum_is_refused_in_a_site_also_beside_a_default_group():
         plan = Plan([Stage(0, [0, 1] if rank < 2 else [2, 3])], all_reduce="backend")
         with pytest.raises(loftnn.PlanError, match="With sites, use another"):
             new_trainer(plan, sites=Sites([[0, 1], [2, 3]]))
+
+
+def test_a_site_that_stays_far_off_does_not_get_in_by_waiting():
+    screen, base = Screen(), torch.ones(100)
+    for _ in range(3):
+        assert not screen.objection([(base + 0.01, base - 0.01, base)], 50, 50)
+    for samples in range(50, 5000, 50):
+        assert "times the usual size" in screen.objection(
+            [(base + 1, base, None)], samples, samples
+        )
+    assert not screen.objection([(base + 0.02, base, None)], 5000, 5000)
+
+
+@pytest.mark.slow
+def test_a_site_s_ranks_wait_with_their_leader_for_a_slower_site(tmp_path):
+    @on_ranks(3, TIMEOUT_SECONDS="3")
+    def _(rank):
+        activity._PATIENCE = 1
+        with new_trainer(sites=Sites([[0, 1], [2]]), recovery=Recovery(2)) as trainer:
+            assert trainer.merge(60)
+            for step in range(100 if rank == 2 else 1):
+                trainer.step(*batch(step)), time.sleep(0.1)
+            assert trainer.merge(60) and trainer.ranks == ([2] if rank == 2 else [0, 1])

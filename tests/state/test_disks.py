@@ -136,3 +136,36 @@ def test_files_follow_the_umask(tmp_path):
         save_alone(tmp_path, 1), write_weights(tmp_path, {"a": torch.ones(1)}, {})
 
     assert {file.stat().st_mode & 0o777 for file in tmp_path.iterdir()} == {0o640}
+
+
+def test_after_a_fallback_the_only_whole_checkpoint_stays(tmp_path):
+    save_alone(tmp_path, 1, 2, keeps_previous=True), damage(tmp_path)
+    with new_trainer() as trainer:
+        trainer._keeps_previous = True
+        trainer.load(tmp_path), train(trainer, 3), trainer.save(tmp_path), damage(tmp_path)
+        trainer.optimizer.param_groups[0]["params"][0].data[0] = math.nan
+        with pytest.raises(CheckpointError, match="checkpoint of step 1 .* stays"):
+            trainer.save(tmp_path)
+        trainer.load(tmp_path)
+        assert_unbroken(trainer, train(trainer, 2))
+
+
+@pytest.mark.faults
+def test_a_rescue_of_an_older_snapshot_leaves_a_later_checkpoint(tmp_path):
+    @on_ranks(2, dying=[0])
+    def _(rank):
+        options = {"sample": None} if rank else {}
+        recovery = Recovery(100, rescue=tmp_path)
+        trainer = new_trainer(pipeline(2), data="local", recovery=recovery, **options)
+        if rank:
+            with pytest.raises(
+                loftnn.PeerLostError, match="later checkpoint of this run, of step 3"
+            ):
+                trainer.follow()
+            return
+        train(trainer, 3), trainer.save(tmp_path), train(trainer, 5)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    with new_trainer() as trainer:
+        trainer.load(tmp_path)
+        assert trainer.steps == 3

@@ -278,7 +278,8 @@ class Trainer:
         return self._runner.run(command)
 
     def _merge_first(self) -> None:
-        if isinstance(self._engine.job, SiteJob) and not self._engine.is_half_loaded:
+        job = self._engine.job
+        if isinstance(job, SiteJob) and job.sites.ranks[1:] and not self._engine.is_half_loaded:
             self._runner.run(Merge(0.0))
 
     def _exit(self) -> None:

@@ -49,6 +49,11 @@ class Call:
         """Raises if the call has failed on any rank."""
         self._mailbox.check(self._stamp.call)
 
+    def count_as_work(self) -> None:
+        """A rank that waits for something outside its group calls this, so the rest wait too."""
+        self._mailbox.activity.advance()
+        self.check()
+
     def send(self, peer: int, tag: str, values: Sequence[Any], paced: bool = False) -> None:
         """Copies tensors and JSON values into one message. It never waits, unless `paced`.
 

@@ -60,7 +60,10 @@ class Job:
                     self.rendezvous.node.identity,
                     address_towards(master_host()),
                 )
-            self.first_rank = ranks[0] if ranks else 0  # whether or not it is there
+            # Of the ranks that it has started with, whether or not they are there now.
+            self.first_rank, self.size = (
+                (ranks[0], len(ranks)) if ranks else (0, process.world_size)
+            )
             self._join(ranks or range(process.world_size))
             self._undo = self._undo.pop_all()
         # Unlike atexit, this also runs when a multiprocessing child ends, and not in a fork.

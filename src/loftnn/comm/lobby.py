@@ -166,11 +166,10 @@ class Lobby:
         peer = self._node and self._node.peers.get(rank)
         if peer and peer.incarnation:
             peer.end(Event.DIED)
-        if not (self.has_met or self.is_gathering):
+        if status and not (self.has_met or self.is_gathering):
             del self.hosting.seats[rank]
             text = "The command of rank %d has ended with status %s. Run loftnn join again there."
-            if status:
-                log.warning(text, rank, status)
+            log.warning(text, rank, status)
 
 
 def hosted_lobby(node: Node) -> Lobby | None:

@@ -103,7 +103,9 @@ def build_executor(checked: CheckedPlan, planner: Planner, check: SplitCheck) ->
             group=backend,
         )
         stages = LocalStages(programs.stages, check.objective, replicas, tied)
-    limit: float | None = process_memory.limit_bytes(job.device)
+    limit: float | None = process_memory.limit_bytes(
+        job.device, sum(w.nbytes for w in state.weights())
+    )
     if planner.cost_model and plan.predicted_peak_bytes:
         limit = planner.cost_model.capacities[job.rank].limit_bytes
     guard = MemoryGuard(job.device, limit, (plan.predicted_peak_bytes or {}).get(job.rank))

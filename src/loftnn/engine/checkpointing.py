@@ -49,6 +49,7 @@ def save(engine: Engine, path: Path, extra: Any, keeps_previous: bool) -> None:
         marked = ((name, [frozen.get(name, entry[0]), *entry[1:]]) for name, entry in entries)
         write(call, path, marked, manifest, kept, keeps_previous)
     engine.last_checkpoint, engine.saved_version = path, engine.progress.version
+    engine.saved_at = facts["saved_at"]
 
 
 def facts_for(
@@ -58,14 +59,17 @@ def facts_for(
 
     If it `advances`, it is later than all that the run has saved, whatever this clock says.
     """
-    times = call.exchange([engine.saved_at, time.time()])
-    latest = max(saved_at for saved_at, _ in times)
-    engine.saved_at = max(latest + 1e-3, times[0][1]) if advances else latest
-    facts = {"run": progress.run, "saved_at": engine.saved_at}
+    facts, known = dict[str, Any](), engine.saved_at
     for hook in engine.hooks:
         path = hook.checkpoint_folder(path, saving=True)
         facts |= hook.checkpoint_facts(progress)
-    return path, facts
+    if advances and not call.rank:  # the run may have gone back to an earlier checkpoint
+        with contextlib.suppress(CheckpointError):
+            known = max(known, Reader(path, checked=()).facts.get("saved_at", 0.0))
+    times = call.exchange([known, time.time()])
+    latest = max(saved_at for saved_at, _ in times)
+    saved_at = max(latest + 1e-3, times[0][1]) if advances else latest
+    return path, {**facts, "run": progress.run, "saved_at": saved_at}
 
 
 def write(
@@ -84,7 +88,7 @@ def write(
             for name, entry in entries:
                 writer.add(name, entry)
             add_more(writer)
-            writer.commit(manifest)
+            writer.commit(manifest, call.check)
     call.exchange()
 
 
@@ -140,7 +144,13 @@ def load(engine: Engine, path: Path) -> None:
     with engine.job.call("loading a checkpoint") as call:
         for hook in engine.hooks:
             path = hook.checkpoint_folder(path, saving=False)
-        offer, reader, saved_at = choose(call, path, engine.progress.run)
+        has_lost = len(call.ranks) < engine.job.size
+        offer, reader, saved_at = choose(call, path, engine.progress.run, has_lost)
+        if has_lost and path == engine.last_checkpoint and saved_at < engine.saved_at:
+            raise CheckpointError(
+                f"The last checkpoint in {path} is on a rank that is lost, and the others have "
+                f"only that of step {offer.steps}. Start that rank again, or go on without loading."
+            )
         if reader:
             _compare(reader.facts["model"], _outline(engine.state), path)
             for hook in engine.hooks:

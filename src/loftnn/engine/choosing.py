@@ -35,10 +35,11 @@ class Choice(NamedTuple):
     saved_at: float
 
 
-def choose(call: Call, path: Path, own_run: str) -> Choice:
+def choose(call: Call, path: Path, own_run: str, has_lost: bool) -> Choice:
     """Every rank calls this, and gets the newest whole checkpoint of one run.
 
     That is `own_run` if it has one there, and else the run of the lowest rank's checkpoint.
+    If the job `has_lost` ranks, it always says which.
     """
     found, failures = zip(*call.exchange(_offers(call.rank, path)), strict=True)
     offers, names = [Offer(*x) for own in found for x in own], call.connections.global_ranks
@@ -66,7 +67,7 @@ def choose(call: Call, path: Path, own_run: str) -> Choice:
             failure = str(error)
         if not (failure := call.exchange(failure)[offer.rank]):
             if not call.rank:
-                _tell(offer, path, damage, others, names)
+                _tell(offer, path, damage, others, names, has_lost)
             return Choice(offer, reader, max(offer.saved_at for offer in offers))
         damage.append((offer.rank, failure))
     raise CheckpointError(damage[0][1])
@@ -74,30 +75,41 @@ def choose(call: Call, path: Path, own_run: str) -> Choice:
 
 def _offers(rank: int, path: Path) -> tuple[list[Offer], list[Any]]:
     """What this rank has, and the kind and the text of the error that its main manifest gives."""
-    found, failure = [], [None, None]
+    found, failure = [], ["", ""]
     for folder, name in [(path, MANIFEST), (path, PREVIOUS), *rescues_in(path)]:
         try:
             reader = Reader(folder, name, checked=())
             facts = reader.run, reader.facts.get("finite", True), reader.facts.get("saved_at", 0.0)
             found.append(Offer(rank, str(folder), name, *facts, reader.facts["progress"]["steps"]))
+        except OSError as error:  # such as a folder above it that this machine's user may not read
+            failure = (
+                failure
+                if failure[0] or found
+                else ["CheckpointError", f"Cannot read {path}: {error.strerror}."]
+            )
         except CheckpointError as error:
             if (folder, name) == (path, MANIFEST):
                 kind = (
                     NoCheckpointError if isinstance(error, NoCheckpointError) else CheckpointError
                 )
-                failure = ["damage" if is_damage(error) else kind.__name__, str(error)]  # type: ignore[list-item]
+                failure = ["damage" if is_damage(error) else kind.__name__, str(error)]
     return found, failure
 
 
 def _tell(
-    offer: Offer, path: Path, damage: list[tuple[int, str]], others: list[Offer], names: list[int]
+    offer: Offer,
+    path: Path,
+    damage: list[tuple[int, str]],
+    others: list[Offer],
+    names: list[int],
+    has_lost: bool,
 ) -> None:
     for text, rank in {text: rank for rank, text in reversed(damage)}.items():
         log.warning("Rank %d: %s", names[rank], text.partition(" Use an unchanged")[0])
     for other in others:
         text = "Rank %d has another run's checkpoint in %s, of step %d. It is not used."
         log.warning(text, names[other.rank], path, other.steps)
-    is_usual = offer[:3] == (0, str(path), MANIFEST) and not (damage or others)
+    is_usual = offer[:3] == (0, str(path), MANIFEST) and not (damage or others or has_lost)
     log.log(
         logging.INFO if is_usual else logging.WARNING,
         "Loading step %d from %s%s on rank %d.",

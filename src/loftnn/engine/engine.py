@@ -1,7 +1,6 @@
 """The engine behind a `Trainer`: all that a training holds, and the commands that act on it."""
 
 import abc
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,7 +28,6 @@ from loftnn.state.store import MemoryBudget
 
 _Hook = TypeVar("_Hook", bound=StepHook)
 _COMMANDS: list[type] = []
-_ROOMY, _ROOMY_BYTES = 20, 4 << 30  # times the weights, and beside them
 
 
 @dataclass(frozen=True)
@@ -169,7 +167,9 @@ class Engine:
         elif len(self.job.global_ranks) == 1 and not (
             process_memory.stated_limit(requested.memory_limit)
             or requested.cluster
-            or self._is_confined()
+            or process_memory.limit_bytes(
+                self.job.device, sum(w.nbytes for w in self.state.weights())
+            )
         ):  # there is nothing to choose
             microbatches = requested.num_microbatches or 1
             plan = Plan([Stage(0, [0])], microbatches, compression=requested.compression)
@@ -178,11 +178,6 @@ class Engine:
             if self.settings.may_replan:
                 self.check.planned_for = self.check.restrictions
         self.take_up(plan)
-
-    def _is_confined(self) -> bool:
-        """Whether a container's limit may be too small for this model without a plan."""
-        limit = process_memory.limit_bytes(self.job.device) or math.inf
-        return limit < _ROOMY_BYTES + _ROOMY * sum(weight.nbytes for weight in self.state.weights())
 
     def best_plan(self, options: PlanOptions, channels_last: bool | None = None) -> Plan:
         """Every rank calls this. It measures and searches, and tries a plan that is in doubt."""

@@ -72,6 +72,7 @@ class Membership:
         self.inviting, self._channel = True, rendezvous.channel_name("recovery")
         self._ranks, self._patience_seconds = ranks, patience_seconds(self.timeout_seconds)
         self._own_work, self._others_work = ActivityCounter(), ActivityCounter()
+        self.may_resign = True  # the only rank with data may not, since the job would end
         self._counts: dict[int, int] = {}  # of each rank's work
         self._is_regrouping, self._awaited_since = False, 0.0
         self._node.open(self._channel, self, self.timeout_seconds, self._on_beat, lasting=True)
@@ -194,7 +195,13 @@ class Membership:
             count, now = self._own_work.read(False), time.monotonic()
             is_awaited = self._awaited_since and now > self._awaited_since + self.timeout_seconds
             is_idle = now > self._own_work.advanced_at + self._patience_seconds
-            if is_awaited and is_idle and self.group and not self._is_regrouping:
+            if (
+                is_awaited
+                and is_idle
+                and self.may_resign
+                and self.group
+                and not self._is_regrouping
+            ):
                 self._awaited_since = 0.0
                 log.warning(
                     "Rank %d has done nothing for %g s, so the others go on without it.",

@@ -28,6 +28,7 @@ class Report(NamedTuple):
     stopping: bool
     new: bool
     saved_version: int  # of the last checkpoint that it knows of
+    saved_at: float
     measured: list[int]  # the ranks that its measurements cover
 
 

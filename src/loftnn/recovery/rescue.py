@@ -6,6 +6,7 @@ from pathlib import Path
 from loftnn.configuration import Recovery
 from loftnn.engine.checkpointing import facts_for, manifest_for, write
 from loftnn.engine.engine import Engine
+from loftnn.errors import CheckpointError
 from loftnn.recovery.reports import Report, newest_whole
 from loftnn.recovery.snapshots import Snapshots
 from loftnn.state.checkpoint import RESCUE
@@ -28,15 +29,24 @@ def rescue(
         return ""
     (parts, header), job = found, engine.job
     steps, lowest = header.progress.steps, job.global_ranks[0]
-    if is_cut_off and header.progress.version <= max(report.saved_version for report in reports):
+    is_newer = header.progress.version > max(report.saved_version for report in reports)
+    if is_cut_off and not is_newer:
         return ""
-    store = snapshots.at(header.progress.version).store
-    with job.call("writing a last checkpoint") as call:
-        given = Path(recovery.rescue or f"loftnn-rescue-{steps}")
-        path, facts = facts_for(call, engine, given, header.progress, advances=not is_cut_off)
-        path = path / f"{RESCUE}{lowest}" if is_cut_off else path
-        entries = gather(call, parts, engine.state, store.get, engine.budget)
-        write(call, path, entries, manifest_for(engine.state, header, {**facts, "extra": None}))
+    store, given = (
+        snapshots.at(header.progress.version).store,
+        Path(recovery.rescue or f"loftnn-rescue-{steps}"),
+    )
+    try:
+        with job.call("writing a last checkpoint") as call:
+            path, facts = facts_for(
+                call, engine, given, header.progress, is_newer and not is_cut_off
+            )
+            path = path / f"{RESCUE}{lowest}" if is_cut_off else path
+            entries = gather(call, parts, engine.state, store.get, engine.budget)
+            manifest = manifest_for(engine.state, header, {**facts, "extra": None})
+            write(call, path, entries, manifest, keeps_previous=not is_cut_off)
+    except CheckpointError as error:
+        return f"\n{error}"
     return (
         f"\nRank {lowest} has written the checkpoint of step {steps} to {path}. "
         f"Load {given if is_cut_off else 'it'} in a new job."

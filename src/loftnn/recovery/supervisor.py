@@ -130,7 +130,10 @@ class Supervisor:
             raise
         finally:
             self._commands_ended += 1
+        again = again if engine.progress.version == version else None
         self._last_read_only, self._last_failure = again, None
+        data_ranks = engine.local_data and engine.local_data.data_ranks
+        self._membership.may_resign = data_ranks != [self._job.rank]
         self._trusted, self._tries, self._is_new = set(self._group), 0, False
         oldest = min(self._snapshotter.snapshots.kept, default=version)
         self._changes = {at: found for at, found in self._changes.items() if found and at >= oldest}
@@ -191,6 +194,8 @@ class Supervisor:
             if isinstance(error, PeerLostError):  # it can hear that it is out before it hears why
                 written = self._rescue(error.fellows if isinstance(error, CutOff) else None)
                 self._fatal_error = self._with_hint(PeerLostError(f"{error}{written}"))
+            elif not isinstance(error, Unrecoverable) and (written := self._rescue(None)):
+                log.warning("%s", written.strip())
             self._membership.expel([self._job.identity])
         assert self._fatal_error is not None
         raise self._fatal_error
@@ -216,8 +221,6 @@ class Supervisor:
                     return rescue(self._engine, snapshots, reports, self._recovery, is_cut_off=True)
             except PeerLostError:
                 continue
-            except CheckpointError as error:
-                return f"\n{error}"
         return ""
 
     def _regroup(self, cause: Exception) -> Round:
@@ -246,6 +249,8 @@ class Supervisor:
             told = call.exchange(tells and planner.measurements and planner.measurements.to_json())
         if covered[call.rank] != best:
             planner.measurements = Measurements.from_json(told[covered.index(best)])
+        engine.saved_at = max(report.saved_at for report in reports)
+        engine.saved_version = max(report.saved_version for report in reports)
         going_on = [
             r for r in reports if not r.closing and (r.commands_ended or 0) >= self._commands_ended
         ]
@@ -274,6 +279,7 @@ class Supervisor:
             stopping=engine.stop.agreed,
             new=self._is_new,
             saved_version=engine.saved_version,
+            saved_at=engine.saved_at,
             measured=found.global_ranks if (found := engine.planner.measurements) else [],
         )
 

@@ -29,6 +29,7 @@ class SiteMerger(StepHook):
     def __init__(self, engine: Engine, job: SiteJob) -> None:
         self._engine, self._job, state = engine, job, engine.state
         self._names = list(dict.fromkeys([*state.parameters, *saved_names(state).values()]))
+        self.has_stepped = False  # since the last recovery, other than in a replay
         self._alone = len(job.sites.ranks) == 1
         self._sync = SiteSync(job.sites, job.site, job.peers, state) if job.peers else None
 
@@ -40,6 +41,7 @@ class SiteMerger(StepHook):
         return self.sync is not None and self.sync.has_work()
 
     def before_step(self, statuses: Sequence[Any] | None) -> None:
+        self.has_stepped = True
         if statuses and statuses[0] and not self._job.recovers:
             self.merge()
 
@@ -51,6 +53,7 @@ class SiteMerger(StepHook):
             self._engine.progress = replace(self._engine.progress, site={**site, "clock": clock})
 
     def after_restore(self) -> None:
+        self.has_stepped = False
         if self._job.peers:
             self._job.peers.status = {}
         if self.sync and (site := self._engine.progress.site):
@@ -71,7 +74,9 @@ class SiteMerger(StepHook):
             return True
         with self._job.call("a last merge") as call:
             model, timeout_seconds = self._gather(call), self._job.process.timeout.total_seconds()
-            everyone = self.sync and self.sync.converge(model, wait_seconds, timeout_seconds)
+            everyone = self.sync and self.sync.converge(
+                model, wait_seconds, timeout_seconds, call.count_as_work
+            )
             everyone = bool(call.exchange(everyone)[0])
             site = self._scatter(call, model)
         self._commit(site, everyone)
@@ -163,14 +168,17 @@ class Merge(Command):
 
 
 class MergeIfDue(Command):
-    """Follows each step under recovery, for which a command may make only one version."""
+    """Follows each step under recovery, for which a command may make only one version.
 
-    name = "merge"
+    After a recovery it merges nothing until the next step, so it can safely run again.
+    """
+
+    name, read_only = "merge", True
 
     def run(self, engine: Engine) -> None:
         merger = engine.hook(SiteMerger)
         with engine.job.call("asking whether to merge") as call:
-            is_due = call.exchange(merger.status())[0]
+            is_due = call.exchange(merger.has_stepped and merger.status())[0]
         if is_due:
             merger.merge()
 

@@ -165,8 +165,10 @@ class OuterOptimizer:
         ):
             return None
         base = pair.base if asked["base"] else None
-        if any(_decode(message, base, name).isnan().any() for name in model.contents()):
-            return "is not finite"
+        for name in model.contents():  # a mask holds infinity at both sites
+            theirs, own = _decode(message, base, name), _value(model, name)
+            if theirs.isnan().any() or (theirs.isinf().any() and not own.isinf().any()):
+                return "is not finite"
         tensors = (
             (_decode(message, base, name), value, _value(base, name) if base else None)
             for name in self._weights

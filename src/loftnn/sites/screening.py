@@ -15,11 +15,12 @@ class Screen:
     """Keeps the sizes of one site's last updates, each with its number of samples.
 
     An update is far outside those if it is ten times what they lead one to expect, and also more
-    than half as large as the weights that it changes.
+    than a tenth as large as the weights that it changes.
     """
 
     def __init__(self) -> None:
         self._usual = deque[tuple[float, int]](maxlen=_REMEMBERED)
+        self._most_samples = math.inf
 
     def objection(
         self,
@@ -40,11 +41,14 @@ class Screen:
         size = math.sqrt(theirs)
         if not math.isfinite(size):
             return "is not finite"
+        samples = int(min(samples, self._most_samples))
         known = [*self._usual, *[(math.sqrt(own), own_samples)] * (0 < own < math.inf)]
         expected = [found * max(1, samples / max(count, 1)) for found, count in known]
         usual = statistics.median_high(expected) if expected else max(math.sqrt(weights), 1.0)
-        if size > _FAR * usual and size > math.sqrt(weights) / 2:
+        if size > _FAR * usual and size > math.sqrt(weights) / _FAR:
+            self._most_samples = samples  # so that a site cannot get in by waiting
             return f"is {size / usual:.3g} times the usual size"
+        self._most_samples = math.inf
         if size:
             self._usual.append((size, samples))
         return None

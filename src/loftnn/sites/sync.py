@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from typing import Any
 
 from loftnn.comm.activity import patience_seconds
@@ -76,7 +77,13 @@ class SiteSync:
         self._publish()
         return changed
 
-    def converge(self, model: StateStore, wait_seconds: float, timeout_seconds: float) -> bool:
+    def converge(
+        self,
+        model: StateStore,
+        wait_seconds: float,
+        timeout_seconds: float,
+        on_wait: Callable[[], None],
+    ) -> bool:
         """Merges until the sites in contact wait with the same model. Tells whether all have it.
 
         It waits `wait_seconds` for sites that are out of contact.
@@ -124,6 +131,7 @@ class SiteSync:
                 whom = f"site {awaited[0]} to merge too" if awaited else "a contact"
                 log.warning("Site %d waits for %s.", self._site, whom)
                 notice_at = math.inf
+            on_wait()
             peers.wait()
         for neighbour in told:
             peers.tell(neighbour, {"kind": "done waiting"})

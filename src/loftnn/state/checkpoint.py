@@ -12,7 +12,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +109,8 @@ class Writer:
         group = self._groups.setdefault(json.dumps(facts["group"]), len(self._groups))
         self._entries[name] = {**facts, "group": group, "tensors": tensors}
 
-    def commit(self, facts: Mapping[str, Any]) -> None:
+    def commit(self, facts: Mapping[str, Any], check: Callable[[], None]) -> None:
+        """`check` runs before the folder's checkpoint changes, and raises to leave that."""
         for waiting in self._waiting.values():
             self._flush(waiting)
         content = {
@@ -120,9 +121,15 @@ class Writer:
             "files": self._files,
         }
         odd = [n for n, found in self._extremes.items() if not _is_sound(content, n, found)]
-        content["finite"], earlier = not odd, None
-        with contextlib.suppress(CheckpointError):
-            earlier = Reader(self._folder, checked=())
+        content["finite"], earlier = (
+            not odd,
+            self._earlier(checked=bool(odd) or self._keeps_previous),
+        )
+        if earlier and earlier.run == facts.get("run") and _place(earlier.facts) > _place(facts):
+            raise CheckpointError(
+                f"{self._folder} has a later checkpoint of this run, of step "
+                f"{earlier.facts['progress']['steps']}, which stays."
+            )
         if odd and earlier and earlier.is_finite():
             raise CheckpointError(
                 f"{odd[0]!r} or its optimizer state is not finite, so the checkpoint of step "
@@ -133,9 +140,10 @@ class Writer:
         with self._writing():
             partial.write_text(json.dumps({**content, "sha256": _seal(content)}), encoding="utf-8")
             _sync(partial)
+            check()
             if earlier and self._keeps_previous:
                 copy = shutil.copyfile(
-                    self._folder / MANIFEST, partial.with_stem(f"{self._prefix}-1")
+                    self._folder / earlier.manifest, partial.with_stem(f"{self._prefix}-1")
                 )
                 _sync(copy)
                 copy.replace(self._folder / PREVIOUS)
@@ -146,6 +154,13 @@ class Writer:
             partial.replace(self._folder / MANIFEST)
             self._committed = True
             _sync(self._folder)
+
+    def _earlier(self, checked: bool) -> "Reader | None":
+        """The folder's last checkpoint that is not damaged."""
+        for manifest in (MANIFEST, PREVIOUS):
+            with contextlib.suppress(CheckpointError):
+                return Reader(self._folder, manifest, None if checked else ())
+        return None
 
     def _file_name(self) -> str:
         return f"{self._prefix}-{len(self._files)}.safetensors"
@@ -183,7 +198,7 @@ class Reader:
     def __init__(
         self, path: PathLike, manifest: str = MANIFEST, checked: Collection[str] | None = None
     ) -> None:
-        self.folder, self._name = _folder(path), manifest
+        self.folder, self.manifest = _folder(path), manifest
         self.facts = self._manifest()
         # The first release named no run, so each of its checkpoints stands for one.
         self.run = str(self.facts.get("run") or _seal(self.facts)[:16])
@@ -214,7 +229,7 @@ class Reader:
         return {name: facts["digest"] for name, facts in entries if "digest" in facts}
 
     def entry(self, name: str, most_tensors: int | None = None) -> Entry:
-        with self._reading(self._name):
+        with self._reading(self.manifest):
             facts = dict(self.facts["entries"][name])
             file, count = facts.pop("file"), facts.pop("tensors")
             facts["group"] = self.facts["groups"][facts["group"]]
@@ -224,14 +239,14 @@ class Reader:
             return [facts, *(stored.get_tensor(_key(name, place)).clone() for place in places)]
 
     def _manifest(self) -> dict[str, Any]:
-        if not (file := self.folder / self._name).is_file():
+        if not (file := self.folder / self.manifest).is_file():
             sites = sorted(found.parent.name for found in self.folder.glob(f"site-*/{MANIFEST}"))
             hint = f"Each site has its own, such as {self.folder / sites[0]}." if sites else None
             raise NoCheckpointError(
                 f"There is no checkpoint in {self.folder}: it lacks {MANIFEST}. "
                 f"{hint or 'Give the folder that trainer.save wrote, on the lowest rank.'}"
             )
-        with self._reading(self._name):
+        with self._reading(self.manifest):
             if file.stat().st_size > _LARGEST_MANIFEST_BYTES:
                 raise ValueError("it is too large")
             content: dict[str, Any] = dict(json.loads(file.read_bytes()))
@@ -270,7 +285,14 @@ def is_damage(error: CheckpointError) -> bool:
 
 def rescues_in(path: Path) -> list[tuple[Path, str]]:
     """The folder and the manifest of each checkpoint that ranks wrote there when cut off."""
-    return [(file.parent, MANIFEST) for file in sorted(path.glob(f"{RESCUE}*/{MANIFEST}"))]
+    with contextlib.suppress(OSError):
+        return [(file.parent, MANIFEST) for file in sorted(path.glob(f"{RESCUE}*/{MANIFEST}"))]
+    return []
+
+
+def _place(manifest: Mapping[str, Any]) -> tuple[float, int]:
+    """Orders the checkpoints of one run."""
+    return manifest.get("saved_at", 0.0), manifest["progress"]["steps"]
 
 
 def _extremes(tensor: Tensor) -> Tensor:
