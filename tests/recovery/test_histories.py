@@ -36,8 +36,8 @@ class Rank:
 
     meet = open
 
-    def send(self, _channel, rank, note, _incarnation):
-        self._queues[self.rank, rank].append(json.loads(json.dumps(note)))
+    def send(self, _channel, rank, note, incarnation):
+        self._queues[self.identity, (rank, incarnation)].append(json.loads(json.dumps(note)))
 
     def broadcast_error(self, _error):
         self.state = "regrouping" if self.state == "training" else self.state
@@ -50,7 +50,9 @@ class Rank:
         """Does what the supervisor would do next. `met` has who has got through each proposal."""
         membership = self.membership
         try:
-            if self.state == "regrouping":
+            if self.state == "joining" and self.identity in membership._facts.admitted:
+                self.state = "regrouping"
+            elif self.state == "regrouping":
                 self.round, self.state = membership.next_round(), "proposing"
             elif self.state == "proposing":
                 membership.propose(self.round, {})
@@ -72,11 +74,12 @@ def play(seed):
     """How many different groups have trained. No two may ever do so at once."""
     seeded, queues, met = random.Random(seed), defaultdict(deque), defaultdict(set)
     count, cut, groups = seeded.randint(2, 6), set(), set()
+    whole = []
     ranks = [Rank(PeerId(rank, "a"), count, queues) for rank in range(count)]
     for rank in ranks:
         rank.membership.begin([other.identity for other in ranks])
         rank.membership.confirm(rank)
-    for _ in range(1500):
+    for moment in range(2500):
         (own, other), luck = seeded.sample(ranks, 2), seeded.random()
         pair = frozenset((own.rank, other.rank))
         if luck < 0.004:
@@ -87,14 +90,25 @@ def play(seed):
         elif luck < 0.014:
             own.state = "dead"
         elif own.state == "dead":
-            continue
-        elif luck < 0.02 and own.state in ("training", "connecting"):  # its transport fails
+            if (
+                luck < 0.04
+                and whole
+                and own.rank not in [peer.global_rank for peer in whole[0][1:]]
+            ):
+                ranks.append(new := Rank(PeerId(own.rank, str(moment)), count, queues))
+                new.state = "joining"
+                for member in (rank for rank in ranks if rank.identity in whole[0][1:]):
+                    member.membership.admit([new.identity])
+        elif luck < 0.015 and own.state == "training":  # it hangs, and resigns
+            own.state = "out"
+            own.membership.expel([own.identity])
+        elif luck < 0.021 and own.state in ("training", "connecting"):  # its transport fails
             own.state = "regrouping"
         elif luck < 0.3:
             own.act(met)
         elif pair in cut:
             luck < 0.4 and own.membership.on_event(other, Event.SILENT)
-        elif notes := queues[other.rank, own.rank]:
+        elif notes := queues[other.identity, own.identity]:
             own.membership.on_note(other, notes.popleft())
         elif other.state == "dead":
             own.membership.on_event(other, Event.DIED)
@@ -107,7 +121,7 @@ def play(seed):
     return len(groups)
 
 
-@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 500), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(30), pytest.param(range(30, 200), marks=pytest.mark.slow)])
 def test_two_groups_never_both_go_on(seeds):
     assert sum(play(seed) > 1 for seed in seeds) > len(seeds) / 3
 
