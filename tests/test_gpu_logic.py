@@ -49,15 +49,11 @@ def test_host_buffers_stay_on_the_host_under_another_default_device(plan, tmp_pa
 
 
 def test_the_channels_last_trial_runs_without_tf32():
-    model, seen, conv = torch.nn.Conv2d(3, 4, 3), queue.SimpleQueue(), torch.backends.cudnn.conv
-    model.register_forward_hook(lambda *_: seen.put(conv.fp32_precision))
-    before, sample = conv.fp32_precision, Batch.of_inputs(torch.ones(4, 3, 5, 5))
+    model, seen, cudnn = torch.nn.Conv2d(3, 4, 3), queue.SimpleQueue(), torch.backends.cudnn
+    model.register_forward_hook(lambda *_: seen.put(cudnn.allow_tf32))
+    sample = Batch.of_inputs(torch.ones(4, 3, 5, 5))
     assert allows_channels_last(ModelState(model), sample, torch.device("cpu"))
-    assert (
-        seen.get_nowait() == "ieee"
-        and conv.fp32_precision == before
-        and torch.backends.cudnn.allow_tf32
-    )
+    assert seen.get_nowait() is False and cudnn.allow_tf32
 
 
 def test_ranks_of_which_only_one_has_nccl_choose_the_same_sum():

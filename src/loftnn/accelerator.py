@@ -124,11 +124,11 @@ def queued_work(device: torch.device) -> Callable[[], None] | None:
 def without_tf32() -> Iterator[None]:
     """Has cuDNN convolve float32 exactly. By default its rounding depends on the layout."""
     cudnn: Any = torch.backends.cudnn
-    # Torch refuses to mix its old setting with the new one.
-    owner, name, exact = cudnn, "allow_tf32", False
-    if hasattr(cudnn, "conv"):
+    try:
+        owner, name, exact, before = cudnn, "allow_tf32", False, cudnn.allow_tf32
+    except RuntimeError:  # the script has used the newer setting, and torch refuses to mix them
         owner, name, exact = cudnn.conv, "fp32_precision", "ieee"  # type: ignore[assignment]
-    before = getattr(owner, name)
+        before = owner.fp32_precision
     setattr(owner, name, exact)
     try:
         yield

@@ -3,10 +3,13 @@
 import contextlib
 import os
 import platform
+import random
 import socket
 import sys
 from importlib import metadata
 from pathlib import Path
+
+_OWN_PORTS = range(10_000, 20_000)
 
 
 def usable_cores() -> list[int]:
@@ -44,9 +47,11 @@ def allow_open_files(count: int) -> None:
 
 
 def free_port() -> int:
-    """A TCP port that was free on loopback a moment ago."""
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
+    """A TCP port that was free on loopback a moment ago, and that the system gives to nobody."""
+    for port in random.SystemRandom().sample(_OWN_PORTS, 100):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError(f"No port from {_OWN_PORTS[0]} to {_OWN_PORTS[-1]} is free.")
 
 
 def route_to(host: str) -> str:

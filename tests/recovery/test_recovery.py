@@ -93,7 +93,7 @@ def test_a_rank_that_dies_after_telling_only_one_other_leaves_both_in_step(tmp_p
     @on_ranks(3, dying=[2])
     def _(rank):
         def tell_one(peer, note):
-            last = 3 if call == "save" else 1  # the exchange that ends the call
+            last = 4 if call == "save" else 1  # the exchange that ends the call
             if note.get("tag") == f"summary {last}" and peer == 1:
                 wait_for_file(tmp_path / "ahead")
                 die()

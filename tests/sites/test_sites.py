@@ -65,7 +65,11 @@ def test_a_site_that_restarts_from_a_checkpoint_repeats_no_update(carrier, tmp_p
                 if rank:
                     os.kill(os.getpid(), signal.SIGKILL)
                 peers = trainer._engine.job.peers
-                while not ((tmp_path / "back").exists() and peers.neighbours[1].waiting):
+                while not (
+                    (tmp_path / "back").exists()
+                    and peers.neighbours[1].waiting
+                    and not peers.neighbours[1].ended
+                ):
                     time.sleep(0.01)
             assert trainer.merge(60) and clock(trainer) == [120, 120]
             return trainer.state_dict(), None if rank else merged

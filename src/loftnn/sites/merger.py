@@ -55,7 +55,7 @@ class SiteMerger(StepHook):
     def after_restore(self) -> None:
         self.has_stepped = False
         if self._job.peers:
-            self._job.peers.status = {}
+            self._job.peers.status = None if self._job.rank else {}
         if self.sync and (site := self._engine.progress.site):
             self.sync.resume(site["clock"], site["origin"], self._job.term)
 

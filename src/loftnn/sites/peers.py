@@ -41,6 +41,7 @@ class Neighbour:
     waiting: bool = False
     trained_since: bool = False
     status: dict[str, Any] = field(default_factory=dict)  # from its last heartbeat
+    leads: bool = False  # its site
     ended: bool = False
 
     @property
@@ -49,13 +50,13 @@ class Neighbour:
 
     @property
     def in_contact(self) -> bool:
-        return bool(self.status) and self.peer.in_contact and not self.ended
+        return self.leads and self.peer.in_contact and not self.ended
 
 
 class SitePeers:
     """Keeps in touch with the other sites, and collects their messages in `neighbours`.
 
-    `status` goes out with each heartbeat. It is empty unless this rank leads its site, and else has
+    `status` goes out with each heartbeat. It is None unless this rank leads its site, and soon has
     a `term`, which rises with each recovery. With `any_leads`, that may be any rank of a site.
     """
 
@@ -71,7 +72,8 @@ class SitePeers:
         }
         self._all: dict[int, Neighbour] = {}  # by rank, those that no longer lead too
         self.neighbours: dict[int, Neighbour] = {}  # by site
-        self.status: dict[str, Any] = {}
+        is_first = any(ranks[0] == self._process.rank for ranks in sites.ranks)
+        self.status: dict[str, Any] | None = {} if is_first else None
         self.failure: LoftError | None = None
         self.changed = threading.Condition()
         self.started_at = self.active_at = time.monotonic()
@@ -134,11 +136,12 @@ class SitePeers:
             self._all[peer.rank] = neighbour
         return self._all[peer.rank]
 
-    def _hear_status(self, neighbour: Neighbour, status: dict[str, Any]) -> None:
-        if neighbour.status and status.get("term") != neighbour.status["term"]:
-            neighbour.last_wait, neighbour.waiting = None, False
-        neighbour.status, present = status, self.neighbours.get(neighbour.site)
-        if status and not (present and present.in_contact and present.term > neighbour.term):
+    def _hear_status(self, neighbour: Neighbour, status: dict[str, Any] | None) -> None:
+        neighbour.status, neighbour.leads = status or {}, status is not None
+        present = self.neighbours.get(neighbour.site)
+        if neighbour.leads and not (
+            present and present.in_contact and present.term > neighbour.term
+        ):
             self.neighbours = {**self.neighbours, neighbour.site: neighbour}
 
     def _store(self, sender: Neighbour, name: str | None, packed: Tensor) -> None:
@@ -169,9 +172,9 @@ class SitePeers:
             self._note_activity()
 
     def on_event(self, peer: Peer, event: Event) -> None:
-        status = peer.statuses.get(self._channel) if event is Event.BEAT else None
-        is_needed = peer.rank in self._all or (status and self.status)
-        if status is not None and is_needed and (neighbour := self._neighbour(peer)):
+        status = peer.statuses.get(self._channel)
+        is_needed = peer.rank in self._all or None not in (status, self.status)
+        if event is Event.BEAT and is_needed and (neighbour := self._neighbour(peer)):
             self._hear_status(neighbour, status)
             neighbour.link.on_heartbeat()
         for neighbour in (found for found in self._all.values() if found.peer is peer):
