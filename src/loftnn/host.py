@@ -76,3 +76,8 @@ def library_version(name: str) -> str | None:
     with contextlib.suppress(metadata.PackageNotFoundError):
         return metadata.version(name).partition("+")[0]
     return None
+
+
+def shell_status(code: int) -> int:
+    """A process's exit code as a shell gives it: 128 and the number of a signal that ended it."""
+    return code if code >= 0 else 128 - code

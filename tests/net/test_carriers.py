@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 import torch
+from frames import at_next_frame
 from ranks import on_ranks
 from threads import on_threads
 
@@ -28,17 +29,6 @@ def new_job():
 
 def numbers(seed, count=3 * FRAME_BYTES):
     return torch.rand(count, generator=torch.Generator().manual_seed(seed))
-
-
-def after_a_frame(action):
-    take = Link._take
-
-    def once(*arguments):
-        Link._take = take
-        take(*arguments)
-        action()
-
-    Link._take = once
 
 
 def test_a_send_returns_while_the_peer_is_busy_elsewhere():
@@ -129,7 +119,7 @@ def test_messages_outlast_a_peer_that_falls_silent_in_mid_transfer():
         transport = new_job().transport
         with transport.call("stream") as call:
             if rank:
-                after_a_frame(lambda: os.kill(os.getpid(), signal.SIGSTOP))
+                at_next_frame(lambda: os.kill(os.getpid(), signal.SIGSTOP))
             pids = call.exchange(os.getpid())
             for number in range(0 if rank else 6):
                 call.send(1, str(number), [numbers(number)])
@@ -152,7 +142,7 @@ def test_a_peer_s_death_in_mid_transfer_ends_the_wait(victim):
         with dies, transport.call("stream") as call:
             pid = call.exchange(os.getpid())[victim]
             if rank:
-                after_a_frame(lambda: (os.kill(pid, signal.SIGKILL), time.sleep(0.2)))
+                at_next_frame(lambda: (os.kill(pid, signal.SIGKILL), time.sleep(0.2)))
             call.exchange()
             call.receive(0, "all") if rank else call.send(1, "all", [numbers(0, 20_000_000)])
             call.exchange()

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import unbroken
+from frames import at_next_frame
 from unbroken import assert_unbroken, batch, new_trainer, pipeline, train
 
 import loftnn
@@ -21,17 +22,6 @@ RANK, FOLDER = int(os.environ["RANK"]), Path(sys.argv[2])
 
 def inflict(*faults):
     Path(os.environ["LOFTNN_FAULTS"]).write_text("".join(f"{fault}\n" for fault in faults))
-
-
-def at_next_frame(action):
-    take = Link._take
-
-    def once(*arguments):
-        Link._take = take
-        take(*arguments)
-        action()
-
-    Link._take = once
 
 
 def cut_until_missed(job, cut, peer):

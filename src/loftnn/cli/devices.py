@@ -32,7 +32,7 @@ def host(
 
     To use an invitation again, put it into LOFTNN_INVITATION.
     """
-    if command != _after_dashes():
+    if command != after_dashes():
         raise InputError(
             "loftnn host takes --devices, --port and --address, and then the command after --."
         )
@@ -50,7 +50,7 @@ def join(
     ] = None,
 ) -> None:
     """Join a host as one more rank. Without a command, help with its train or finetune."""
-    command, words = _after_dashes(), words or []
+    command, words = after_dashes(), words or []
     given = words[: len(words) - len(command)] or [os.environ.get(VARIABLE, "")]
     if not given[0]:
         raise InputError("loftnn join takes the invitation that loftnn host has printed. Add it.")
@@ -84,5 +84,5 @@ def _check_own(context: Context, words: list[str]) -> None:
             raise InputError(f"There is no {data}. The host needs the data: check --data.")
 
 
-def _after_dashes() -> list[str]:
+def after_dashes() -> list[str]:
     return sys.argv[[*sys.argv, "--"].index("--") + 1 :]

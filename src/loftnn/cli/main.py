@@ -325,7 +325,7 @@ def emulate(
     ] = 1,
 ) -> None:
     """Run a command once for each device, on this machine, under the cluster's speeds and links."""
-    words, after = [str(cluster), *command], sys.argv[[*sys.argv, "--"].index("--") + 1 :]
+    words, after = [str(cluster), *command], devices.after_dashes()
     if stray := [word for word in words[: len(words) - len(after)] if word.startswith("-")]:
         raise InputError(
             f"emulate has no option {stray[0]}. If it is the command's, put -- before the command. "

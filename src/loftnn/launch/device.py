@@ -59,9 +59,3 @@ def running(
     finally:
         process.kill()
         process.wait()
-
-
-def exit_status(process: "subprocess.Popen[bytes]") -> int:
-    """As a shell gives it."""
-    status = process.wait()
-    return status if status >= 0 else 128 - status

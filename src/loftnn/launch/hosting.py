@@ -14,8 +14,8 @@ import psutil
 from loftnn.comm.addresses import listening_host
 from loftnn.comm.lobby import Hosting, Lobby, Seat
 from loftnn.errors import InputError, PeerLostError
-from loftnn.host import is_loopback, route_to
-from loftnn.launch.device import checked_command, exit_status, own_seat, running, say
+from loftnn.host import is_loopback, route_to, shell_status
+from loftnn.launch.device import checked_command, own_seat, running, say
 from loftnn.launch.invitation import VARIABLE, Invitation
 from loftnn.net.keys import Keys, job_token
 from loftnn.net.peer import STALL_SECONDS, Note, encode
@@ -44,7 +44,7 @@ def host(
         time.sleep(2 * BEAT_SECONDS)  # for each guest's next greeting, which learns its rank
     environment = {**invitation.environment(0, 0, devices), **hosting.variables()}
     with running(words, environment) as process:
-        status = exit_status(process)
+        status = shell_status(process.wait())
     if status:
         say(f"To start again with the same invitation, put it into {VARIABLE}.")
     text = f"The host's command has ended with status {status}. See its output."

@@ -8,12 +8,11 @@ from dataclasses import asdict
 
 from loftnn.comm.lobby import Hosting
 from loftnn.errors import InputError, PeerLostError
-from loftnn.host import library_version
+from loftnn.host import library_version, shell_status
 from loftnn.launch.device import (
     GRACE_SECONDS,
     LOFTNN,
     checked_command,
-    exit_status,
     own_seat,
     running,
     say,
@@ -99,7 +98,7 @@ def join(invitation: Invitation, command: Sequence[str], seconds: float) -> int:
                         if now >= deadline:
                             raise PeerLostError(news["refused"])
                     time.sleep(0.05)
-                guest.status = exit_status(child)
+                guest.status = shell_status(child.wait())
             if not (command or guest.status):
                 say("The job has ended.")
             return guest.status

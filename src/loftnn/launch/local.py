@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
-from loftnn.host import free_port, usable_cores
+from loftnn.host import free_port, shell_status, usable_cores
 
 MOST_LOCAL_RANKS = 64
 ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -85,7 +85,7 @@ class RankProcesses(contextlib.ExitStack):
         for rank, code in codes.items():
             if code and rank not in self._reported and self._deadline == math.inf:
                 self._reported.add(rank)
-                self._status = self._status or (code if code > 0 else 128 - code)
+                self._status = self._status or shell_status(code)
                 going_on = " The others go on." * (self._keep_going and None in codes.values())
                 if code < 0 or going_on:
                     how = f"was ended by {signal.Signals(-code).name}" if code < 0 else "has failed"

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from loftnn.errors import LoftError
+from loftnn.host import shell_status
 from loftnn.launch.local import ENDING_SIGNALS, end_with_parent
 
 INTERFACE = "eth0"
@@ -95,7 +96,7 @@ def _in_child(function: Callable[[], int]) -> int:
     with os.fdopen(reading, errors="replace") as pipe:
         if message := pipe.read():
             raise LoftError(message)
-    return status if status >= 0 else 128 - status
+    return shell_status(status)
 
 
 def name_hosts(addresses: Mapping[str, str]) -> None:
