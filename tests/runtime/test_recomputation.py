@@ -1,6 +1,7 @@
 """Budgets change what is kept, and nothing else."""
 
 import copy
+import warnings
 
 import models
 import pytest
@@ -19,6 +20,9 @@ from reference import (
 )
 from tiers import slow
 from torch import nn
+
+from loftnn import Plan, Stage
+from loftnn.measure import blocks
 
 
 def noisy_gpt2(rows):
@@ -83,6 +87,19 @@ def test_batch_norm_is_updated_once_for_each_piece_and_alike_on_replicas():
         state = trainer.state_dict()
         assert state["0.num_batches_tracked"] == 2
         assert state["0.running_mean"].item() == model[0].running_mean.item() == (0 + 7.5) / 2
+
+
+def test_a_stage_inside_one_block_is_told_why_it_recomputes_nothing():
+    @on_ranks(2)
+    def _(rank):
+        blocks.MOST_BLOCKS = 2
+        model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(8))).double()
+        task = Task(model, torch.randn(8, 4, dtype=torch.float64), torch.arange(8) % 4)
+        stages = [Stage(0, [0]), Stage(1, [1], budget=0), Stage(2, [0])]
+        with warnings.catch_warnings(record=True) as caught:
+            trainer_for(task, Plan(stages)).close()
+        told = [str(w.message) for w in caught if "recomputes nothing" in str(w.message)]
+        assert len(told) == rank and all("inside one block" in text for text in told)
 
 
 def test_a_lower_budget_keeps_fewer_activations():
