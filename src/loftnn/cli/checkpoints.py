@@ -65,10 +65,18 @@ class Checkpoints:
             stored = self._trainer.load(self._folder)
         except NoCheckpointError:
             return self._display.say(f"There is no checkpoint in {self._folder} yet.")
+        except CheckpointError as error:
+            cause = str(error).partition(" Build that model")
+            remedy = "Give the same model and data" if cause[1] else "To start over, delete it"
+            raise CheckpointError(f"{cause[0]} {remedy}, or choose another --out.") from None
         for flag, value in self._run_flags.items() if isinstance(stored, dict) else ():
             if stored.get(flag, value) != value:
                 raise CheckpointError(
                     f"{self._folder} was trained with {flag} {stored[flag]}, and this run has "
-                    f"{value}. Give the same, or drop --resume."
+                    f"{value}. Give the same, or choose another --out."
                 )
-        self._display.say(f"Going on from step {self._trainer.steps}")
+        steps = self._trainer.steps
+        is_done = 0 < (self._settings.steps or 0) <= steps
+        self._display.say(
+            f"Going on from step {steps}" + ", so --steps leaves none to take" * is_done
+        )

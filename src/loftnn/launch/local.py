@@ -86,7 +86,9 @@ class RankProcesses(contextlib.ExitStack):
             if code and rank not in self._reported and self._deadline == math.inf:
                 self._reported.add(rank)
                 self._status = self._status or shell_status(code)
-                going_on = " The others go on." * (self._keep_going and None in codes.values())
+                going_on = " The others go on if they can." * (
+                    self._keep_going and None in codes.values()
+                )
                 if code < 0 or going_on:
                     how = f"was ended by {signal.Signals(-code).name}" if code < 0 else "has failed"
                     print(f"Rank {rank} {how}.{going_on}", file=sys.stderr)
