@@ -137,7 +137,7 @@ def report_churn(folder):
     up = (1 if any(0 <= now - kill < DOWN_SECONDS for kill in kills) else 2 for now in moments)
     possible = sum(1 / usual(now, ranks) for now, ranks in zip(moments, up, strict=True))
     done = sum(kills[0] < at <= end for at, *_ in steps)
-    print(f"{done} steps are {done / possible:.0%} of what the devices that were up could do")
+    print(f"{done} steps are {done / possible:.1%} of what the devices that were up could do")
 
 
 def restart_the_killed(folder, process):
