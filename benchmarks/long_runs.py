@@ -1,10 +1,11 @@
-"""What only shows over many steps, for a GPT in two stages on the Python language reference.
+"""What only shows over many steps, on the Python language reference.
 
-venv/bin/python benchmarks/long_runs.py loss    validation loss with and without int8
-venv/bin/python benchmarks/long_runs.py drift   step time and memory over 2,000 steps
+venv/bin/python benchmarks/long_runs.py loss [gpt] [lora]   validation loss under each codec
+venv/bin/python benchmarks/long_runs.py drift               step time and memory over 2,000 steps
 """
 
 import itertools
+import re
 import statistics
 import subprocess
 import sys
@@ -19,19 +20,42 @@ import torch
 import loftnn
 from loftnn.launch.local import run_ranks
 from loftnn.recipes.language import LanguageRecipe
+from loftnn.recipes.text import language_reference
 
 STEPS, WINDOW = 2000, 400
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Each with the layer at which it is cut.
+COMMANDS = {
+    "gpt": ["train", "gpt", "--model=small", "--batch-size=8", "blocks.3"],
+    "lora": [
+        *("finetune", SMOL, "--data=text.txt", "--lora=8", "--batch-size=4", "--max-length=48"),
+        "base_model.model.model.layers.18",
+    ],
+}
 
 
-def loss():
-    with tempfile.TemporaryDirectory() as folder:
-        plan = Path(folder) / "plan.json"
-        loftnn.Plan([loftnn.Stage(0, [0]), loftnn.Stage("blocks.3", [1])], 2).save(plan)
-        train = [sys.executable, "-m", "loftnn", "train", "gpt", "--model=small", "--nproc=2"]
-        train += ["--steps=500", "--batch-size=8", f"--plan={plan}"]
-        for options in ([], ["--compression=int8"]):
-            lines = subprocess.check_output([*train, *options], text=True).splitlines()
-            print(*options or ["exact"], *(line for line in lines if line.startswith("Validation")))
+def loss(*models):
+    """Two stages on two ranks, or for sparse two replicas."""
+    for model in models or COMMANDS:
+        (*command, cut), losses = COMMANDS[model], {}
+        for codec in ("exact", "bf16", "int8", "int4", "sparse"):
+            stages = [loftnn.Stage(0, [0]), loftnn.Stage(cut, [1])]
+            plan = (
+                loftnn.Plan([loftnn.Stage(0, [0, 1])])
+                if codec == "sparse"
+                else loftnn.Plan(stages, 2)
+            )
+            options = ["--nproc=2", "--steps=200", "--plan=plan.json", "--out=out"]
+            options += [f"--compression={codec}"] * (codec != "exact")
+            with tempfile.TemporaryDirectory() as folder:
+                plan.save(Path(folder) / "plan.json")
+                (Path(folder) / "text.txt").write_text(language_reference(), encoding="utf-8")
+                output = subprocess.check_output(
+                    [sys.executable, "-m", "loftnn", *command, *options], text=True, cwd=folder
+                )
+            losses[codec] = float(re.findall(r"^Validation.*?loss ([\d.]+)", output, re.M)[-1])
+            more = losses[codec] / losses["exact"] - 1
+            print(f"{model}, {codec}: {losses[codec]:.3f}, {more:+.2%}", flush=True)
 
 
 def drift():
@@ -64,4 +88,4 @@ def drift():
 
 
 if __name__ == "__main__":
-    {"loss": loss, "drift": drift}[sys.argv[1]]()
+    {"loss": loss, "drift": drift}[sys.argv[1]](*sys.argv[2:])

@@ -1,11 +1,13 @@
 """Fashion-MNIST on a satellite and its ground station, which are in contact a tenth of the time.
 
-venv/bin/python benchmarks/orbit.py [random] [classes]
+venv/bin/python benchmarks/orbit.py [random] [classes] [resnet]
 
 `random` splits the images at random, and compares with one process on as many samples. `classes`
-gives each site five classes, and compares with each site alone.
+gives each site five classes, and compares with each site alone. `resnet` times the sparse merges
+of ResNet-18.
 """
 
+import logging
 import os
 import subprocess
 import sys
@@ -14,6 +16,7 @@ import time
 from pathlib import Path
 
 import torch
+import torchvision
 from torch import nn
 
 import loftnn
@@ -23,8 +26,6 @@ from loftnn.recipes.vision import DEBIAN_FASHION_MNIST
 
 CLUSTER = Path(__file__).parent / "clusters" / "orbit.toml"
 ORBITS, ORBIT_SECONDS, ROWS = 3, 60, 64
-# A pass lasts about 150 steps, and sites with unlike data need many merges in it.
-SYNC_EVERY = {"random": 50, "classes": 5}
 
 
 def network():
@@ -67,9 +68,30 @@ class ComputingTime(StepHook):
         self.seconds += seconds
 
 
+def resnet_merges(began):
+    """Tells when the ground station pushes, and when it has taken in each reply."""
+    torch.manual_seed(0)
+    model, handler = torchvision.models.resnet18(num_classes=10), logging.Handler()
+    batch = torch.randn(8, 3, 32, 32), torch.randint(10, (8,))
+    sites, merges = loftnn.Sites([[0], [1]], compression="sparse"), []
+    handler.emit = lambda record: "has merged" in record.msg and merges.append(time.monotonic())
+    logging.getLogger("loftnn").addHandler(handler)
+    logging.getLogger("loftnn").setLevel(logging.INFO)
+    trainer = loftnn.Trainer(
+        model, nn.functional.cross_entropy, torch.optim.Adam, sample=batch, sites=sites
+    )
+    while time.monotonic() < float(began) + 2 * ORBIT_SECONDS + 10:
+        trainer.step(*batch)
+    seconds = ", ".join(f"{moment - float(began):.1f}" for moment in merges)
+    print(f"It has merged after {seconds} s. A pass begins about every {ORBIT_SECONDS} s.")
+    trainer.close()
+
+
 def on_device(split, folder, began):
+    if split == "resnet":
+        return resnet_merges(began)
     (training, test), site, model = data(), int(os.environ["RANK"]), network()
-    stream, sites = batches(training, split, site), loftnn.Sites([[0], [1]], SYNC_EVERY[split])
+    stream, sites = batches(training, split, site), loftnn.Sites([[0], [1]])
     with loftnn.Trainer(
         model, nn.functional.cross_entropy, torch.optim.Adam, sample=next(stream), sites=sites
     ) as trainer:
@@ -99,10 +121,12 @@ def alone(split, site, steps):
 if __name__ == "__main__":
     if loftnn.is_available():
         sys.exit(on_device(*sys.argv[1:]))
-    for split in sys.argv[1:] or ("random", "classes"):
+    for split in sys.argv[1:] or ("random", "classes", "resnet"):
         with tempfile.TemporaryDirectory() as name:
             emulate = [sys.executable, "-m", "loftnn", "emulate", CLUSTER, "--", sys.executable]
             subprocess.run([*emulate, __file__, split, name, str(time.monotonic())], check=True)
+            if split == "resnet":
+                continue
             steps, merged = zip(
                 *(torch.load(f"{name}/{site}.pt") for site in range(2)), strict=True
             )

@@ -13,6 +13,7 @@ import statistics
 import sys
 import time
 
+import bounds
 import hub_models
 import numpy as np
 import systems
@@ -28,7 +29,7 @@ from loftnn.units import format_table
 
 CELLS = [f"{c}/{m}" for c in ("edge", "continuum") for m in ("smol", "lora", "t5", "vit")]
 CELLS.insert(6, "continuum/lora-x4")
-SYSTEMS = ("One device", "DDP", "Pipelining", "int8")  # each takes turns with LoftNN
+SYSTEMS = ("One device", "DDP", "Pipelining", "int8", "int4")  # each takes turns with LoftNN
 V_SHAPED = ("ZBVZeroBubble", "DualPipeV")
 HOPELESS_SECONDS = 60  # a system whose bytes alone need longer is not run
 
@@ -38,7 +39,7 @@ def as_tuple(values):
 
 
 def facts_of(model_name):
-    """Each unit's seconds, and the bytes of the gradients and of those that two units share."""
+    """Each unit's seconds, and the bytes of gradients, of those that units share, and of a cut."""
     work = hub_models.workload(model_name)
     seconds = np.full(len(work.units), np.inf)
     for _ in range(3):
@@ -49,7 +50,12 @@ def facts_of(model_name):
             values = tuple(x.detach() for x in results)
     total = sum(p.nbytes for p in work.model.parameters() if p.requires_grad)
     tied = sum(p.nbytes for p in tied_parameters(work))
-    return {"units": list(seconds), "gradient_bytes": total, "tied_bytes": tied}
+    return {
+        "units": list(seconds),
+        "gradient_bytes": total,
+        "tied_bytes": tied,
+        "cut_bytes": bounds.cut_bytes(work),
+    }
 
 
 def tied_parameters(work):
@@ -149,6 +155,7 @@ def measure(cell, names, rounds):
         "DDP": (systems.ddp, False),
         "Pipelining": (torch_pipelining, *result.get("schedule", ())),
         "int8": (systems.with_loftnn, None, "int8"),
+        "int4": (systems.with_loftnn, None, "int4"),
     }
     ours = new_system()
     plan = ours.build(systems.with_loftnn)
@@ -171,10 +178,8 @@ def measure(cell, names, rounds):
 def report(cells):
     rows, errors = [], []
     for cell in cells:
-        result, members = (
-            json.loads(result_file(cell).read_text()),
-            loftnn.Cluster.load(cluster_file(cell)).members,
-        )
+        result = json.loads(result_file(cell).read_text())
+        cluster = loftnn.Cluster.load(cluster_file(cell))
         # Each ratio is from its own turns, and all times are scaled to those beside one device.
         ratios = {
             name: statistics.median(a / b for a, b in pairs)
@@ -184,7 +189,9 @@ def report(cells):
         ours = statistics.median(together)
         times = {name: f"{ratio * ours:.2f}" for name, ratio in ratios.items()}
         times.setdefault("DDP", f"over {result['ddp_bound']:.0f}")
-        limit = sum(m.speed for m in members) / max(m.speed for m in members)
+        lone = ratios["One device"] * ours
+        least, resource = bounds.bound(cluster, lone, result["cut_bytes"]["exact"])
+        limit = lone / least
         peers = [ratios[name] for name in ("DDP", "Pipelining") if name in ratios]
         errors.append(result["predicted"] / ours - 1)
         rows.append(
@@ -196,12 +203,13 @@ def report(cells):
                 f"{ratios['One device']:.2f}",
                 f"{min(peers):.2f}" if peers else "",
                 f"{ratios['One device'] / limit:.0%}",
+                resource,
                 f"{min(alone) / min(together) / limit:.0%}",
                 f"{errors[-1]:+.0%}",
             ]
         )
-    headings = ["Schedule", "LoftNN", "Over one device", "Over peers", "Of the limit"]
-    headings += ["By best steps", "Prediction"]
+    headings = ["Schedule", "LoftNN", "Over one device", "Over peers", "Of the bound"]
+    headings += ["Set by", "By best steps", "Prediction"]
     print(format_table(["Seconds a step", *SYSTEMS, *headings], rows))
     print(f"The median error of the prediction is {statistics.median(map(abs, errors)):.0%}.")
 

@@ -16,6 +16,7 @@ import sys
 import time
 from pathlib import Path
 
+import bounds
 import numpy as np
 import systems
 import torch
@@ -27,10 +28,11 @@ from loftnn.units import format_table
 
 HERE = Path(__file__).parent
 RESULTS = HERE.parent / "build" / "bench"
-CLUSTERS = ("lan", "edge", "continuum", "starlink", "thin")
+CLUSTERS = ("lan", "edge", "continuum", "starlink", "narrow", "thin")
+WITHOUT_PEERS = ("narrow", "thin")
 CELLS = [f"{cluster}/{model}" for cluster in CLUSTERS for model in ("gpt", "resnet")]
-OURS = ("LoftNN", "int8", "By hand")
-SYSTEMS = ("One device", "DDP", "DDP fp16", "Pipelining", "DeepSpeed", *OURS)
+OURS = {"LoftNN": "exact", "int8": "int8", "int4": "int4"}
+SYSTEMS = ("One device", "DDP", "DDP fp16", "Pipelining", "DeepSpeed", *OURS, "By hand")
 CUTS_TRIED, MICROBATCHES = 3, (8, 4, 16, 24)
 SLOW_SECONDS = 12  # where DDP needs longer for a step, that one step is its time
 LABEL_BOX = {"color": "white", "pad": 0}
@@ -65,7 +67,7 @@ def promising_cuts(model_name, cluster):
 def start(name, model_name, cluster, setting, processes):
     """A system that has taken its first step, and its plan. It reuses `processes`, by order."""
     ranks = range(len(cluster.members))
-    alone = max(ranks, key=lambda r: (cluster.members[r].data, cluster.members[r].speed))
+    alone = bounds.lone_rank(cluster)
     # Only the file can tell which device holds the data.
     options = loftnn.PlanOptions(cluster=cluster if cluster.members[alone].data else None)
     (order, cuts), *rest = setting or [(ranks, None)]
@@ -87,6 +89,7 @@ def start(name, model_name, cluster, setting, processes):
             "DeepSpeed": (systems.deepspeed_pipeline, cuts, *rest),
             "LoftNN": (systems.with_loftnn, options),
             "int8": (systems.with_loftnn, options, "int8"),
+            "int4": (systems.with_loftnn, options, "int4"),
             "By hand": (systems.with_loftnn, options),
         }[name]
     )
@@ -176,29 +179,35 @@ def speed_up(seconds, ours, peers):
         for peer in peers
         if peer in seconds and ours in seconds
     ]
-    return f"{min(map(statistics.median, ratios)):.2f}" if ratios else ""
+    return min(map(statistics.median, ratios), default=None)
+
+
+def shown(value, form=".2f"):
+    return "" if value is None else format(value, form)
 
 
 def report(cells):
-    times, ratios, charted = [], [], {}
+    times, ratios, shares, charted = [], [], [], {}
     for cell in cells:
         result = json.loads(result_file(cell).read_text())
-        seconds, members = result["seconds"], loftnn.Cluster.load(cluster_file(cell)).members
-        medians = {name: statistics.median(found) for name, found in seconds.items()}
-        if "One device" in medians:
-            alone = max(members, key=lambda member: (member.data, member.speed))
-            medians["Limit"] = medians["One device"] * alone.speed / sum(m.speed for m in members)
-        charted[cell] = medians
-        times.append(
-            [cell, *(f"{medians[n]:.2f}" if n in medians else "" for n in (*SYSTEMS, "Limit"))]
-        )
-        errors = [f"{result['predicted'][n] - 1:+.0%}" if n in medians else "" for n in OURS[:2]]
-        gains = [speed_up(seconds, name, ("DDP", "Pipelining")) for name in OURS[:2]]
-        others = [speed_up(seconds, "LoftNN", peers) for peers in (SYSTEMS[:5], ["By hand"])]
-        ratios.append([cell, *gains, *others, *errors])
-    print(format_table(["Seconds a step", *SYSTEMS, "Limit"], times), end="\n\n")
+        seconds, cluster = result["seconds"], loftnn.Cluster.load(cluster_file(cell))
+        medians = charted[cell] = {n: statistics.median(found) for n, found in seconds.items()}
+        for name in OURS.keys() & medians.keys() if "One device" in medians else ():
+            gain, alone = speed_up(seconds, name, ["One device"]), medians["One device"]
+            least, resource = bounds.bound(cluster, alone, result["cut_bytes"][OURS[name]])
+            medians["Limit"], _ = bounds.bound(cluster, alone, 0)
+            error = f"{result['predicted'][name] - 1:+.0%}"
+            share = f"{gain * least / alone:.0%}"
+            shares.append([cell, OURS[name], shown(gain), shown(least), resource, share, error])
+        times.append([cell, *(shown(medians.get(name)) for name in SYSTEMS)])
+        pairs = [(name, ("DDP", "Pipelining")) for name in ("LoftNN", "int8")]
+        pairs += [("LoftNN", SYSTEMS[:5]), ("LoftNN", ["By hand"]), ("int4", ["int8"])]
+        ratios.append([cell, *(shown(speed_up(seconds, *pair)) for pair in pairs)])
+    print(format_table(["Seconds a step", *SYSTEMS], times), end="\n\n")
     headings = ["Over DDP, pipelining", "With int8", "Over all peers", "Over by hand"]
-    print(format_table(["Speed-up", *headings, "Prediction", "With int8"], ratios))
+    print(format_table(["Speed-up", *headings, "int4 over int8"], ratios), end="\n\n")
+    headings = ["Codec", "Over one device", "Bound", "Set by", "Of the bound", "Prediction"]
+    print(format_table(["LoftNN", *headings], sorted(shares)))
     return charted
 
 
@@ -233,10 +242,20 @@ if __name__ == "__main__":
     for cell in (arguments.cells or CELLS) if arguments.rounds else ():
         if not result_file(cell).exists():
             cuts = promising_cuts(cell.partition("/")[2], loftnn.Cluster.load(cluster_file(cell)))
-            result_file(cell).write_text(json.dumps({"cuts": cuts, "settings": {}}))
-        names = arguments.systems or (["One device", "LoftNN"] if "thin" in cell else SYSTEMS)
+            sizes = bounds.cut_bytes(systems.workload(cell.partition("/")[2]))
+            result_file(cell).write_text(
+                json.dumps({"cuts": cuts, "cut_bytes": sizes, "settings": {}})
+            )
+        is_alone = cell.startswith(WITHOUT_PEERS)
+        names = arguments.systems or (["One device", *OURS] if is_alone else SYSTEMS)
         print(f"\n{cell}", flush=True)
         emulate(cell, __file__, cell, f"--rounds={arguments.rounds}", "--systems", *names)
     charted = report(arguments.cells or CELLS)
     if not (arguments.cells or arguments.systems):
-        draw({cell: medians for cell, medians in charted.items() if "thin" not in cell})
+        draw(
+            {
+                cell: medians
+                for cell, medians in charted.items()
+                if not cell.startswith(WITHOUT_PEERS)
+            }
+        )

@@ -173,6 +173,11 @@ def test_a_damaged_plan_is_refused(tmp_path, text, message):
         Plan.load(tmp_path / "plan.json")
 
 
+def test_a_plan_of_format_2_still_opens():
+    plan = Plan.load(ROOT / "tests" / "fixtures" / "plan-2.json")
+    assert (plan.compression, plan.coded_links) == ("int4", ((0, 1), (1, 0)))
+
+
 def test_files_of_format_1_still_open():
     plan = Plan.load(ROOT / "tests" / "fixtures" / "plan-1.json")
     assert plan.stages[1] == Stage(16, [2], [4], 0.5, in_flight=1, deferred=0)

@@ -131,12 +131,13 @@ class Recovery:
 class Sites:
     """Groups of ranks that each train the whole model, and merge it when they are in contact.
 
-    A site offers its changes every `sync_every` of its own steps, with that `compression`. The
+    A site offers its changes every `sync_every` of its own steps, with that `compression`. By
+    default it does so as often as its link and a twentieth of its time allow. The
     outer optimizer is SGD with Nesterov momentum; a rate of 1 without momentum is plain averaging.
     """
 
     ranks: Sequence[Sequence[int]]
-    sync_every: int = 50
+    sync_every: int | None = None
     _: KW_ONLY
     compression: str | None = "int8"
     outer_lr: float = 0.7
@@ -154,7 +155,8 @@ class Sites:
                 "one, as in [[0, 1], [2]]."
             )
         object.__setattr__(self, "ranks", sites)
-        whole_number(self.sync_every, "sync_every", 1)
+        if self.sync_every is not None:
+            whole_number(self.sync_every, "sync_every", 1)
         checked_compression(self.compression)
         if not (isinstance(self.outer_lr, (int, float)) and 0 < self.outer_lr <= 2):
             raise InputError(f"outer_lr is {self.outer_lr!r}. Give a number above 0, up to 2.")

@@ -17,8 +17,9 @@ from loftnn.units import parse_bytes
 Planner = Literal["auto", "exact", "ecs"]
 Parallelism = Literal["none", "data", "pipeline", "hybrid"]
 AllReduce = Literal["auto", "ring", "star", "backend"]
-Compression = Literal["bf16", "int8"]
+Compression = Literal["bf16", "int8", "int4", "sparse"]
 
+_LINKS = ("compressed_links", "coded_links")
 BUCKET_BYTES = 2 << 20  # replicas sum their gradients in parts of about this size
 
 
@@ -126,7 +127,8 @@ class Plan:
     A rank may hold several stages. Two stages have the same ranks, or none in common.
 
     With `compression`, the (sender, receiver) pairs in `compressed_links` compress, or all if that
-    is None. `channels_last` stores the weights of convolutions in that layout.
+    is None. Those in `coded_links` use exact coding, or the slow ones if that is None.
+    `channels_last` stores the weights of convolutions in that layout.
     A planner adds its predictions, its `explanation`, and a fingerprint of the `model`.
     """
 
@@ -136,6 +138,7 @@ class Plan:
     _: KW_ONLY
     compression: str | None = None
     compressed_links: Sequence[tuple[int, int]] | None = None
+    coded_links: Sequence[tuple[int, int]] | None = field(default=None, compare=False)
     channels_last: bool = False
     predicted_step_seconds: float | None = field(default=None, compare=False)
     predicted_peak_bytes: Mapping[int, int] | None = field(default=None, compare=False)
@@ -152,10 +155,11 @@ class Plan:
         checked_all_reduce(self.all_reduce, checked_compression(self.compression))
         if not isinstance(self.channels_last, bool):
             raise PlanError(f"channels_last must be True or False, not {self.channels_last!r}.")
-        if self.compressed_links is not None:
-            given = listed(self.compressed_links, "compressed_links")
-            links = sorted({_link(link, ranks_of(self)) for link in given})
-            object.__setattr__(self, "compressed_links", tuple(links))
+        ranks = set(ranks_of(self))
+        for name in _LINKS:
+            if (given := getattr(self, name)) is not None:
+                links = sorted({_link(link, ranks, name) for link in listed(given, name)})
+                object.__setattr__(self, name, tuple(links))
 
     def save(self, path: PathLike) -> None:
         """Writes the plan as JSON."""
@@ -193,16 +197,17 @@ def _check_sharing(stages: Sequence[Stage]) -> None:
                 raise PlanError(f"{shared}, and one is sharded. Give that one ranks of its own.")
 
 
-def _link(link: Any, ranks: Collection[int]) -> tuple[int, int]:
-    if not (isinstance(link, Sequence) and len(link) == 2 and all(r in ranks for r in link)):
-        raise PlanError(
-            f"compressed_links has {link!r}. Give pairs of the plan's ranks: (sender, receiver)."
-        )
+def _link(link: Any, ranks: Collection[int], name: str) -> tuple[int, int]:
+    is_pair = isinstance(link, Sequence) and len(link) == 2
+    if not (is_pair and all(isinstance(r, numbers.Real) and r in ranks for r in link)):
+        raise PlanError(f"{name} has {link!r}. Give pairs of the plan's ranks: (sender, receiver).")
     return int(link[0]), int(link[1])
 
 
-def codec_between(plan: Plan, sender: int, receiver: int) -> str | None:
-    """The compression that the plan uses on that link, if any."""
+def codec_between(plan: Plan, sender: int, receiver: int, in_sum: bool = False) -> str | None:
+    """The compression that the plan uses on that link, if any: for activations, or in a sum."""
+    if plan.compression == "sparse" and not in_sum:
+        return None
     chosen = plan.compressed_links is None or (sender, receiver) in plan.compressed_links
     return plan.compression if chosen and sender != receiver else None
 
@@ -247,11 +252,15 @@ def renumbered(plan: Plan, numbers: Mapping[int, int]) -> Plan:
     """The plan with each rank replaced by its entry in `numbers`."""
     if all(old == new for old, new in numbers.items()):
         return plan
-    links, peaks = plan.compressed_links, plan.predicted_peak_bytes
+    peaks, links = plan.predicted_peak_bytes, dict[str, Any]()
+    for name in _LINKS:
+        links[name] = (given := getattr(plan, name)) and [
+            (numbers[a], numbers[b]) for a, b in given
+        ]
     return replace(
         plan,
         stages=[replace(stage, ranks=[numbers[r] for r in stage.ranks]) for stage in plan.stages],
-        compressed_links=links and [(numbers[a], numbers[b]) for a, b in links],
+        **links,
         predicted_peak_bytes=peaks and {numbers[r]: n for r, n in peaks.items() if r in numbers},
     )
 

@@ -13,7 +13,7 @@ from loftnn.files import PathLike
 from loftnn.units import parse_bytes, parse_bytes_per_second, parse_degrees, parse_seconds
 
 CLUSTER_FORMAT = 1
-PLAN_FORMAT = 1
+PLAN_FORMAT = 2  # it adds coded_links
 
 
 def _both_ways(value: Any) -> tuple[float, ...]:
@@ -187,6 +187,7 @@ class PlanFile(Table):
     all_reduce: str = "auto"
     compression: str | None = None
     compressed_links: list[tuple[int, int]] | None = None
+    coded_links: list[tuple[int, int]] | None = None
     channels_last: bool = False
     predicted_step_seconds: Positive | None = None
     predicted_peak_bytes: dict[int, int] | None = None

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from pydoc_data.topics import topics
 
 import models
 import pytest
@@ -27,7 +28,8 @@ import loftnn
 from loftnn.comm.codecs import MASK_MAGNITUDE, decode, encode, size_ratio
 from loftnn.net.packing import Layout
 
-CODECS = ["bf16", "int8"]
+CODECS = ["bf16", "int8", "int4", "sparse"]
+ERRORS = {"bf16": 1 / 200, "int8": 1 / 200, "int4": 1 / 13, "sparse": 1}  # of the largest value
 
 
 def wide(rows):
@@ -46,24 +48,71 @@ def test_a_tensor_comes_back_close_with_its_shape_dtype_and_layout(codec, shape,
     tensor = (torch.randn(shape) * 10**power).to(dtype).transpose(0, -1)
     others = [None, [True], torch.arange(1000), torch.zeros(1000)]
     got, *rest = decode(encode([tensor, *others], codec))
-    torch.testing.assert_close(got, tensor, rtol=0, atol=tensor.abs().max().item() / 200)
+    torch.testing.assert_close(got, tensor, rtol=0, atol=tensor.abs().max().item() * ERRORS[codec])
     torch.testing.assert_close(rest, others, rtol=0, atol=0)
     assert got.transpose(0, -1).is_contiguous()
 
 
 @pytest.mark.parametrize("codec", CODECS)
 def test_the_size_is_what_the_planner_counts_on(codec):
-    tensor = torch.randn(64, 1000)
+    tensor = torch.randn(64, 4096, generator=torch.manual_seed(0))
     size = Layout.of(encode([tensor], codec)).size_bytes
-    assert size == pytest.approx(size_ratio(codec, tensor.dtype) * tensor.nbytes, rel=0.001)
+    assert size == pytest.approx(size_ratio(codec, tensor.dtype) * tensor.nbytes, rel=0.01)
 
 
-def test_a_large_value_spoils_only_its_block_and_a_mask_nothing():
-    tensor = torch.linspace(0, 1, 1024)
-    tensor[0] = 1000
-    assert (decode(encode([tensor], "int8"))[0] - tensor)[128:].abs().max() < 0.005
-    tensor[0] = -1e9
-    assert torch.equal(decode(encode([tensor], "int8", MASK_MAGNITUDE))[0], tensor)
+@pytest.mark.parametrize("codec", ["int8", "int4"])
+def test_outliers_arrive_as_they_are_and_spoil_no_other_value(codec):
+    tensor = torch.randn(48, 576, generator=torch.manual_seed(0)) * 2
+    usual = tensor.abs().max()
+    tensor[:, 100], tensor[0, 100:103] = 300.0, torch.tensor([25000.0, -9000.0, 700.0])
+    (got,) = decode(message := encode([tensor], codec, MASK_MAGNITUDE))
+    assert torch.equal(got[tensor.abs() > usual], tensor[tensor.abs() > usual])
+    assert (got - tensor).abs().max() < ERRORS[codec] * usual
+    assert Layout.of(message).size_bytes < 1.05 * size_ratio(codec, tensor.dtype) * tensor.nbytes
+
+
+@pytest.mark.parametrize("codec", CODECS[:3])
+@pytest.mark.parametrize("value", [-1e4, -math.inf, torch.finfo(torch.float32).min, math.nan])
+def test_a_mask_arrives_as_it_is(codec, value):
+    causal, padding = torch.full((64, 64), value).triu(1), torch.zeros(64, 64)
+    padding[3, -5:] = value
+    for mask in (causal, padding, causal.eq(0).float()):
+        got = decode(encode([mask], codec, MASK_MAGNITUDE))[0]
+        torch.testing.assert_close(got, mask, rtol=1e-6, atol=0, equal_nan=True)
+
+
+def test_sparse_keeps_the_largest_few_percent():
+    tensor = torch.randn(3, 4096, generator=torch.manual_seed(0))
+    (got,) = decode(encode([tensor], "sparse"))
+    least_kept = tensor.abs().where(got != 0, math.inf).amin(1)
+    assert (least_kept >= tensor.abs().where(got == 0, 0).amax(1)).all()
+    assert 0.02 < got.count_nonzero() / got.numel() < 0.07
+    torch.testing.assert_close(got[got != 0], tensor[got != 0], rtol=0.2, atol=0)
+
+
+@pytest.mark.hub
+def test_int8_shrinks_the_activations_of_smollm2_to_under_30_percent():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    import transformers
+
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.float32)
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(topics["while"], return_tensors="pt")
+    with torch.no_grad():
+        states = model(tokens.input_ids[:, :48], output_hidden_states=True).hidden_states
+    assert states[15].abs().max() > MASK_MAGNITUDE
+    for state in states:
+        (got,) = decode(message := encode([state], "int8", MASK_MAGNITUDE))
+        assert Layout.of(message).size_bytes < 0.3 * state.nbytes
+        assert ((got - state).norm(dim=-1) < 0.015 * state.norm(dim=-1)).all()
+
+
+def test_sparse_leaves_activations_exact_and_says_so_where_there_is_no_sum():
+    @on_ranks(2)
+    def results(rank):
+        with pytest.warns(UserWarning, match="for the sums of replicas, and the plan has none"):
+            return check_training(build(wide, 8), plan_of([2], [[1], [1]], 2), compression="sparse")
+
+    assert_covered(results)
 
 
 @pytest.mark.parametrize("codec", [slow("bf16"), "int8"])
@@ -94,7 +143,7 @@ def test_only_the_links_that_the_plan_names_compress():
         found = check_training(build(wide, 8), exact, compression="int8")
         with pytest.raises(loftnn.PlanError, match="plan is for compression='int8'.*None"):
             trainer_for(build(wide), loftnn.Plan(stages, compression="int8"))
-        with pytest.raises(loftnn.PlanError, match="one of bf16, int8; it is 'fp4'"):
+        with pytest.raises(loftnn.PlanError, match="one of bf16, int8, int4, sparse; it is 'fp4'"):
             wrapper_for(build(wide), [2], [[1, 1], [1]], 1, compression="fp4")
         return found
 
@@ -117,7 +166,7 @@ def test_error_feedback_delivers_what_rounding_would_drop_for_good(count):
         torch.testing.assert_close(total / 100, gradient, rtol=0, atol=2e-4)
 
 
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", CODECS[:3])
 def test_inf_and_nan_reach_the_scaler_on_every_replica_and_leave_no_trace(codec):
     @on_ranks(3)
     def _(rank):
@@ -134,6 +183,12 @@ def test_inf_and_nan_reach_the_scaler_on_every_replica_and_leave_no_trace(codec)
             step = 0.1 * math.isfinite(value)
             torch.testing.assert_close(net.module.weight, before - step, rtol=0, atol=0.005)
         assert scaler.get_scale() == 16
+
+
+@pytest.mark.parametrize("value", [math.inf, math.nan])
+def test_sparse_never_hides_an_overflow(value):
+    tensor = torch.randn(10_000).index_fill(0, torch.tensor(9_999), value)
+    assert not decode(encode([tensor], "sparse"))[0][-1].isfinite()
 
 
 def test_an_overflow_crosses_a_compressed_cut():
@@ -154,3 +209,20 @@ def test_an_evaluation_is_never_compressed():
         expected = task.loss_fn(task.model(task.inputs), task.targets).item()
         with trainer_for(task, plan_of(["middle"], [[1], [1]], 2), compression="int8") as trainer:
             assert trainer.evaluate(task.inputs, task.targets) == pytest.approx(expected, abs=1e-12)
+
+
+def test_sparse_sums_deliver_all_in_the_end_whatever_the_rows_and_whoever_has_gradients():
+    @on_ranks(3)
+    def _(rank):
+        process = loftnn.ProcessConfiguration.from_env()
+        heads = nn.ModuleList(nn.Linear(1024, 1, bias=False) for _ in range(2))
+        heads.forward = lambda x, place: heads[place](x)
+        net = loftnn.DataParallel(heads, process, compression="sparse", all_reduce="star")
+        values = torch.randn(1, 1024, generator=torch.manual_seed(0))
+        total = torch.zeros(1024)
+        for step in range(150):  # only the first step has a gradient to bring, and not on rank 0
+            net.zero_grad()
+            inputs = values.expand(1 + 9 * (step % 2), -1) * (step == 0)
+            net(inputs, int(rank == 0 or step % 5 == 4)).mean().backward()
+            total += 0 if heads[0].weight.grad is None else heads[0].weight.grad[0]
+        torch.testing.assert_close(total, values[0] * 2 / 3, rtol=0, atol=0.02)

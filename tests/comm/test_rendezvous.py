@@ -70,7 +70,7 @@ def test_a_rank_of_the_first_release_is_named(tmp_path, earlier):
                 time.sleep(0.01)
             store.add(f"loftnn/meetings/{rank}", 1)  # as that release begins
             return wait_for_file(tmp_path / "told")
-        with pytest.raises(InputError, match=rf"protocol 3\), and rank {earlier} runs 0\.1\.0"):
+        with pytest.raises(InputError, match=rf"protocol 4\), and rank {earlier} runs 0\.1\.0"):
             new_job()
         (tmp_path / "told").touch()
 

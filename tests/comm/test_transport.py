@@ -34,6 +34,7 @@ def assorted():
 @pytest.mark.usefixtures("carrier")
 def test_values_arrive_as_they_were_sent():
     def swap(transport):
+        transport.slow_peers = [0]  # in one direction
         with transport.call("swap") as call:
             call.send(1 - call.rank, "first", [])
             call.send(1 - call.rank, "second", assorted())
@@ -56,7 +57,7 @@ def test_a_send_does_not_wait_for_a_gpu_s_copy_and_messages_keep_their_order(mon
             for number in range(0 if call.rank else 3):
                 call.send(1, str(number), [torch.full((8,), number)])
             if not call.rank:
-                assert not transport.link(1).unacknowledged_bytes
+                assert not transport.link(1)._outbox.count
                 copied.set()
             found = [call.receive(0, tag)[0].sum().item() for tag in "012" * call.rank]
             return call.exchange(found)[1]
@@ -78,7 +79,7 @@ def test_no_memory_on_a_link_s_thread_ends_the_job_at_once(monkeypatch):
     on_threads(2, run, timeout_seconds=600)
 
 
-@pytest.mark.parametrize("codec", [None, "bf16", "int8"])
+@pytest.mark.parametrize("codec", [None, "bf16", "int8", "int4"])
 @pytest.mark.parametrize(
     "route",
     [[[0], [1]], [[2], [0], [1]], [[1, 0, 2]], [[0, 3], [1], [4, 2]], [[n] for n in range(10)]],
@@ -97,7 +98,7 @@ def test_all_reduce_gives_every_rank_the_same_bits(route, codec):
         return sums
 
     results = on_threads(count, run)
-    tolerance = {"rtol": 0, "atol": 0.03 * count} if codec else {}
+    tolerance = {"rtol": 0, "atol": (0.5 if codec == "int4" else 0.03) * count} if codec else {}
     expected = [values.sum(0) for values in parts.values()]
     torch.testing.assert_close(results[0], expected, **tolerance)
     torch.testing.assert_close(results, [results[0]] * count, rtol=0, atol=0)

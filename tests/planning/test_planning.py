@@ -1,23 +1,31 @@
 import itertools
 import math
+import re
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from synthetic import chain, cost_model_of, random_prices
 
 import loftnn
 from loftnn import Plan, PlanError, PlanOptions, Stage
+from loftnn.comm.codecs import size_ratio
 from loftnn.planning import exact
 from loftnn.planning.cost_model import Problem
 from loftnn.planning.costs import Crossing
 from loftnn.planning.estimate import Cuts, Estimator
 from loftnn.planning.explain import explained_plan
+from loftnn.planning.gains import compression_table
 from loftnn.planning.search import find_plan
 from loftnn.planning.simulator import Simulator
 
 TWO_STAGES = [Stage(0, [0]), Stage(1, [1])]
+RATIOS = {
+    codec or "exact": [size_ratio(codec, torch.float32, coded) for coded in (False, True)]
+    for codec in (None, "bf16", "int8", "int4", "sparse")
+}
 
 
 def simulate(plan, priced, rows, in_flight=None):
@@ -224,8 +232,39 @@ def test_plans_fit_and_ecs_is_near_exact(seed, count, own_loop, tight):
     assert seconds[1] <= 1.15 * seconds[0]
 
 
+def test_exact_coding_is_used_only_where_it_shortens_the_step():
+    rates = np.array([[1, 1e9, 1e6], [1e9, 1, 1e6], [1e6, 1e6, 1]])
+
+    def planned(codec_seconds):
+        costs = chain(
+            [0.01] * 6, [1e5] * 5, [1e9] * 6, size_ratios=RATIOS, codec_seconds=codec_seconds
+        )
+        options = loftnn.PlanOptions(parallelism="pipeline")
+        return explained_plan(Problem(cost_model_of(costs, [1, 1, 1], rates), 48, options))
+
+    coded, plain = planned(1e-9), planned(1e-7)
+    assert coded.coded_links == ((1, 2), (2, 1)) and plain.coded_links == ()
+    assert "Exact coding is used from rank 1 to 2, 2 to 1" in coded.explanation
+    assert coded.predicted_step_seconds < 0.9 * plain.predicted_step_seconds
+
+
+def test_the_table_of_gains_has_each_codec_with_what_limits_it():
+    costs = chain([0.01] * 6, [1.5e5] * 5, [1e7] * 6, size_ratios=RATIOS, codec_seconds=1e-9)
+    problem = Problem(cost_model_of(costs, [1, 1], 1e6), 48)
+    rows = [
+        re.split("  +", line)
+        for line in compression_table(explained_plan(problem), problem).splitlines()
+    ]
+    speeds = {row[0]: float(row[2]) for row in rows[1:]}
+    assert speeds["Plain bytes"] < speeds["Exact coding"] == 1 < speeds["bf16"] < speeds["int8"]
+    assert speeds["int4"] >= speeds["int8"] and speeds["sparse"] > 1.3  # by replicas
+    assert rows[2][3].startswith("the link") and rows[5][3].startswith("computing")
+
+
 def test_the_planner_compresses_the_slow_link_and_leaves_the_fast_one():
-    costs = chain([0.01] * 6, [1e5] * 5, [1e9] * 6, compressed_ratio=0.25, codec_seconds=1e-9)
+    costs = chain(
+        [0.01] * 6, [1e5] * 5, [1e9] * 6, size_ratios=RATIOS, compression="int8", codec_seconds=1e-9
+    )
     rates = np.array([[1, 1e9, 1e6], [1e9, 1, 1e6], [1e6, 1e6, 1]])
     options = loftnn.PlanOptions(parallelism="pipeline", compression="int8")
     plan = explained_plan(Problem(cost_model_of(costs, [1, 1, 1], rates), 48, options))

@@ -1,5 +1,8 @@
 """The arithmetic of merging between sites."""
 
+import json
+
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -36,13 +39,12 @@ class Site:
     def push(self, to, exact=False):
         return self.outer_optimizer.push(to.outer_optimizer.site, self.model, exact)
 
-    def answer(self, sender, push):
-        return self.outer_optimizer.answer(sender.outer_optimizer.site, self.model, *push)
+    def answer(self, sender, push, since=0):
+        head = {**push[0], "since": since}
+        return self.outer_optimizer.answer(sender.outer_optimizer.site, self.model, head, push[1])
 
-    def accept(self, sender, reply, since=0):
-        self.outer_optimizer.accept(
-            sender.outer_optimizer.site, self.model, {**reply[0], "since": since}, reply[1]
-        )
+    def accept(self, sender, reply):
+        self.outer_optimizer.accept(sender.outer_optimizer.site, self.model, *reply)
 
     def merge(self, other, exact=False):
         self.accept(other, other.answer(self, self.push(other, exact)))
@@ -58,7 +60,7 @@ def test_changes_count_by_their_samples_and_work_during_a_transfer_is_kept():
     second.train(10, 5.0)
     push = second.push(first)
     second.train(4, 100.0)
-    second.accept(first, first.answer(second, push), since=2)
+    second.accept(first, first.answer(second, push, since=2))
     assert_all(first, 2.0)
     assert_all(second, 102.0)
     assert (first.outer_optimizer.clock, second.outer_optimizer.clock) == ([30, 10], [30, 14])
@@ -83,7 +85,7 @@ def test_a_push_that_waits_for_a_whole_orbit_gives_the_mean_and_not_the_sum():
     push = second.push(first)
     second.train(999, 0.99)
     first.train(1000, 1.0)
-    second.accept(first, first.answer(second, push), since=999)
+    second.accept(first, first.answer(second, push, since=999))
     second.merge(first)
     assert abs(first.weights - 1).max() < 0.01
 
@@ -94,9 +96,7 @@ def test_an_update_counts_once_whether_it_is_sent_again_or_its_site_restarts():
     second.train(10, 3.0)
     restarted = Site(1)
     restarted.train(10, 3.0)
-    restarted.outer_optimizer.resume(
-        restarted.outer_optimizer.clock, restarted.outer_optimizer.origin
-    )
+    restarted.outer_optimizer.resume(restarted.outer_optimizer.state())
     push = second.push(first)
     first.answer(second, push)
     assert first.answer(second, push)[0]["refused"]
@@ -117,10 +117,59 @@ def test_what_compression_drops_arrives_later():
     assert abs(first.weights[1] - 0.04) < 0.005
 
 
-@settings(max_examples=40)
-@given(st.lists(st.tuples(st.permutations(range(3)), st.integers(0, 50)), max_size=25))
-def test_merges_in_any_order_stay_between_the_sites_and_end_in_one_model(events):
-    sites, under_way = [Site(n, 3) for n in range(3)], {}
+@pytest.mark.parametrize("later_merges", [0, 150])
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_sparse_merges_bring_the_mean_of_an_orbit_in_the_end(later_merges, is_stale):
+    first, second = (Site(n, compression="sparse") for n in range(2))
+    changes = torch.randn(2, 1024, generator=torch.manual_seed(0), dtype=torch.float64)
+    second.train(1, 0.0)
+    push = second.push(first) if is_stale else None
+    first.train(1000, changes[0])
+    second.train(999, changes[1])
+    push = push or second.push(first)
+    second.accept(first, reply := first.answer(second, push, since=999 * is_stale))
+    assert len(reply[1].packed("w", None)) < 1024
+    for _ in range(later_merges):
+        first.train(1, 0.0)
+        second.train(1, 0.0)
+        second.merge(first)
+    second.merge(first, exact=True)
+    assert torch.equal(first.weights, second.weights)
+    assert (first.weights - changes.mean(0)).norm() < 0.12 * changes.mean(0).norm()
+
+
+def test_what_sparse_merges_hold_back_outlasts_a_restart_of_both_sites():
+    first, second = sites = [Site(n, compression="sparse") for n in range(2)]
+    for number, site in enumerate(sites):
+        site.train(1000, (torch.arange(1024) % 2 == number).double())
+    second.merge(first)
+    for site in sites:
+        site.outer_optimizer.resume(json.loads(json.dumps(site.outer_optimizer.state())))
+    first.train(10, 0.0)
+    second.merge(first)
+    assert torch.equal(first.weights, second.weights) and first.weights.min() > 0.24
+
+
+def test_the_backlog_of_an_orbit_is_not_taken_for_divergence():
+    first, second = (Site(n, first=0.01, compression="sparse") for n in range(2))
+    seeded = torch.manual_seed(0)
+    for samples in [1] * 20 + [1000] + [1] * 40:
+        for site in (first, second):
+            site.train(samples, 1e-4 * samples * torch.randn(1024, generator=seeded))
+        push = second.push(first)
+        assert not first.outer_optimizer.objection(1, first.model, *push)
+        reply = first.answer(second, push)
+        assert not second.outer_optimizer.objection(0, second.model, *reply)
+        second.accept(first, reply)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(st.permutations(range(3)), st.integers(0, 50)), max_size=25),
+    st.sampled_from([None, "sparse"]),
+)
+def test_merges_in_any_order_stay_between_the_sites_and_end_in_one_model(events, compression):
+    sites, under_way = [Site(n, 3, compression=compression) for n in range(3)], {}
     for (one, other, _), samples in events:
         sites[one].train(samples, (one + 1 - sites[one].weights) * samples / 200)
         low, high = pair = tuple(sorted((one, other)))

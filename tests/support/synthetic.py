@@ -14,7 +14,8 @@ def chain(
     norm_values=np.inf,
     saved_bytes=0.0,
     overhead=0.0,
-    compressed_ratio=1.0,
+    size_ratios=None,
+    compression=None,
     codec_seconds=0.0,
     shardable=False,
     first_private_cut=1,
@@ -38,7 +39,9 @@ def chain(
     )
     table = np.array([[seconds] * 3], dtype=float) * (np.array([1, 1000]) + overhead)[:, None, None]
     names = [f"layer{n}" for n in range(count)]
-    timings = {"cpu": Timings([1, 1000], table, 0.0, codec_seconds)}
+    timings = {
+        "cpu": Timings([1, 1000], table, 0.0, dict.fromkeys(size_ratios or (), codec_seconds))
+    }
     return BlockCosts(
         names,
         list(range(count)),
@@ -47,7 +50,8 @@ def chain(
         sizes,
         2.0,
         timings,
-        compressed_ratio,
+        size_ratios or {},
+        compression,
     )
 
 

@@ -23,6 +23,7 @@ from loftnn.graph.state import ModelState
 from loftnn.measure.survey import measure_cluster
 from loftnn.plan import Compression, PlanOptions
 from loftnn.planning import windows
+from loftnn.planning.gains import compression_table
 from loftnn.tools.figures import save
 from loftnn.tools.passes import draw_passes
 from loftnn.tools.plan_picture import draw_plan
@@ -64,6 +65,8 @@ def plan(
         problem = problem_for(state, sample, cluster.of_ranks(ranks), options, loss_fn, optimizer)
         found = solve(problem, state)
         display.say(str(found.explanation))
+        if ranks[1:]:
+            display.say(f"\n{compression_table(found, problem)}")
         if out:
             file = out.with_stem(f"{out.stem}-site-{number}") if len(sites) > 1 else out
             with_global_ranks(found, ranks).save(file)
@@ -81,8 +84,7 @@ def _update_bytes(state: ModelState) -> dict[str | None, float]:
     buffers = sum(state[name].nbytes for name in state.buffers)
     weights = [weight for weight in state.weights() if weight.requires_grad]
     return {
-        codec: buffers
-        + sum(w.nbytes * (size_ratio(codec, w.dtype) if codec else 1) for w in weights)
+        codec: buffers + sum(w.nbytes * size_ratio(codec, w.dtype, coded=True) for w in weights)
         for codec in (None, *get_args(Compression))
     }
 

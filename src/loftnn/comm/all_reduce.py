@@ -7,7 +7,6 @@ the result back to its site. So one site is a star, and sites of one rank each a
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from loftnn.comm.call import Call
@@ -26,8 +25,8 @@ def all_reduce(
 ) -> None:
     """Sums `flat` in place. `codec` is for the ring, or for a star's links if there is no ring.
 
-    `residual` keeps what encoding lost on this rank, and the next sum makes up for it (error
-    feedback; Seide et al., 1-Bit Stochastic Gradient Descent, 2014).
+    What encoding loses on this rank is added to `residual`, so that a later sum can make up for it
+    (error feedback; Seide et al., 1-Bit Stochastic Gradient Descent, 2014).
     """
     leaders = [site[0] for site in route]
     leader, *members = next(site for site in route if call.rank in site)
@@ -71,20 +70,25 @@ def _around(
 
 
 def _encoded(values: Tensor, codec: str | None, residual: Tensor | None) -> list[Any]:
-    if codec is None or residual is None:
-        return encode([values], codec)
-    message = encode([values.add_(residual)], codec)
-    # An overflow must not spoil the steps after it.
-    torch.sub(values, _decoded(message), out=residual).nan_to_num_(0, 0, 0)
+    message = encode([values], codec)
+    if codec and residual is not None:
+        _hold_back(values, _decoded(message), residual)
     return message
 
 
 def _final(values: Tensor, codec: str | None, residual: Tensor | None) -> list[Any]:
     """Encodes a message, and leaves in `values` what the other ranks will decode from it."""
-    message = _encoded(values, codec, residual)
+    message = encode([values], codec)
     if codec:
-        values.copy_(_decoded(message))
+        decoded = _decoded(message)
+        if residual is not None:
+            _hold_back(values, decoded, residual)
+        values.copy_(decoded)
     return message
+
+
+def _hold_back(values: Tensor, sent: Tensor, residual: Tensor) -> None:
+    residual += (values - sent).nan_to_num_(0, 0, 0)  # an overflow must not spoil later steps
 
 
 def _decoded(message: list[Any]) -> Tensor:

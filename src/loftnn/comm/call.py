@@ -39,6 +39,7 @@ class Call:
         self.rank, self.ranks, self.device = connections.rank, connections.ranks, connections.device
         self._digest, self._piggyback, self._arrivals = digest, piggyback, arrivals
         self._exchanges = 0
+        self.coded_peers = connections.slow_peers  # to which messages use exact coding
 
     def send_arrivals(self) -> None:
         for peer in list(self._arrivals):
@@ -75,9 +76,14 @@ class Call:
         pinned = accelerator.is_gpu(self.device)
         message, body = new_message(head, layout.size_bytes, pinned)
         layout.fill(body, values, wait=False)
-        if recorder := self.connections.recorder:
-            recorder.sent.append((peer, self._stamp.call, tag, len(message), time.perf_counter()))
-        self.connections.send_once_copied(link, self._stamp, message, wait=paced)
+        item_bytes = layout.item_bytes if peer in self.coded_peers else 0
+        recorder, now = self.connections.recorder, time.perf_counter()
+
+        def record(size_bytes: int) -> None:
+            if recorder:
+                recorder.sent.append((peer, self._stamp.call, tag, size_bytes, now))
+
+        link.send(self._stamp, message, item_bytes, accelerator.queued_work(self.device), record)
 
     def receive(self, peer: int, tag: str) -> list[Any]:
         """The values that `peer` sent under `tag`, with the tensors on this rank's device."""

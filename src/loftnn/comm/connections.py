@@ -6,9 +6,7 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
-from concurrent import futures
-from concurrent.futures import Future
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
@@ -24,7 +22,6 @@ from loftnn.net.link import BACKGROUND, MTU_ADVICE, Link, Stamp
 from loftnn.net.node import Node
 from loftnn.net.packing import Layout, open_message
 from loftnn.net.peer import Event, Note, Peer
-from loftnn.net.workers import Workers
 
 ARRIVAL = "its arrival at this call"
 SUMMARY = "summary"
@@ -54,6 +51,7 @@ class Connections:
         self.mailbox = Mailbox(self.rank, timeout_seconds, self.global_ranks)
         self.consistency = ConsistencyCheck(self.global_ranks[rank])
         self.generation = 0  # counts the plans; a message of an earlier one is dropped
+        self.slow_peers: Collection[int] = ()  # to which exact coding pays
         self.recorder: Recorder | None = None
         self.calls = 0  # so far
         self.in_call = self.closed = False
@@ -65,8 +63,6 @@ class Connections:
         self._summaries, self._relayed = deque[Any](maxlen=2 * len(self.peers)), {rank}
         self._lock = threading.RLock()
         self._links: dict[int, Link] = {}
-        self._sender = Workers(1, "loftnn-copies")
-        self._last_copy: Future[None] | None = None
         self._missed: set[int] = set()
         if self._node:
             self._node.open(self.name, self, timeout_seconds, self._read_activity)
@@ -115,23 +111,6 @@ class Connections:
                 )
             return self._links[peer]
 
-    def send_once_copied(self, link: Link, stamp: Stamp, message: Tensor, wait: bool) -> None:
-        """Sends a message that a GPU may still be filling. The thread that computes goes on."""
-        if not (copied := accelerator.queued_work(self.device)):
-            return link.send(stamp, message)
-
-        def send() -> None:
-            try:
-                accelerator.make_current(self.device)
-                copied()
-                link.send(stamp, message)
-            except Exception as error:
-                self.broadcast_error(error)
-
-        self._last_copy = self._sender.submit(send)
-        if wait:
-            self._last_copy.result()
-
     def await_receipts(self, call: int, peer: int, most_bytes: int = 0) -> None:
         """Waits until at most that much is still on its way to `peer`, unless the call fails."""
         link = self.link(peer)
@@ -172,9 +151,6 @@ class Connections:
             if self.closed:
                 return
             self.closed = True
-        if self._last_copy:
-            futures.wait([self._last_copy], self._timeout_seconds)
-        self._sender.close()
         for link in list(self._links.values()):
             link.acknowledge()
         for peer in list(self._links):  # a call with a piggyback can end before its messages arrive

@@ -41,26 +41,28 @@ class Replicas:
         self.route, self.codec, self.channels_last = route, codec, channels_last
         self.ranks = ranks
         self.workers = Workers(_CONCURRENT_CHUNKS, "loftnn-reduce")
-        self._residuals: dict[tuple[int, ...], Tensor] = {}
+        # What compression has held back of each parameter's gradients: in the calls that have
+        # succeeded, and in the present one.
+        self.residuals: dict[Tensor, Tensor] = {}
+        self.new_residuals: dict[Tensor, Tensor] = {}
 
-    def residuals(self, buckets: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-        """What compression has held back from the earlier sums of each bucket."""
-        before, self._residuals = self._residuals, {}
-        for parameters in buckets:
-            key = tuple(map(id, parameters))
-            if key not in before:
-                before[key] = parameters[0].new_zeros(sum(map(torch.numel, parameters)))
-            self._residuals[key] = before[key]
-        return list(self._residuals.values())
+    def residual_to_send(self, parameter: Tensor) -> Tensor | None:
+        """Only that of "sparse" is worth the memory that it takes to outlast a failed call."""
+        if self.codec == "sparse":
+            return self.residuals.get(parameter)
+        return self.residuals.pop(parameter, None)
 
     @contextlib.contextmanager
     def forgetting_on_error(self) -> Iterator[None]:
-        """Drops the residuals after a failed call, since they hold gradients that do not count."""
+        """Drops the residuals of a failed call, since they hold gradients that do not count."""
         try:
             yield
+            self.residuals.update(self.new_residuals)
         except BaseException:
-            self._residuals, self._backend_broken = {}, self._backend_broken or self.used_backend
+            self._backend_broken |= self.used_backend
             raise
+        finally:
+            self.new_residuals = {}
         self.used_backend = False
 
     def check(self) -> None:
@@ -108,9 +110,6 @@ class Reduction:
         self._call, self._replicas, self._scale = call, replicas, scale
         replicas.check()
         self._buckets = _into_buckets(parameters)
-        self._residuals: list[Tensor] = []
-        if replicas.codec:
-            self._residuals = replicas.residuals([bucket.parameters for bucket in self._buckets])
         self._ready: set[Tensor] = set()
         self._started = 0
 
@@ -144,6 +143,8 @@ class Reduction:
                     parameter.grad = torch.empty_like(parameter).copy_(view)
                 elif dense or sparse:
                     parameter.grad = view if dense else view.to_sparse(1)
+                elif self._replicas.codec:  # the sum is of residuals, which wait for a gradient
+                    self._replicas.new_residuals[parameter] += view / len(self._replicas.ranks)
 
     def _start(self, bucket: _Bucket) -> None:
         sizes = [parameter.numel() for parameter in bucket.parameters]
@@ -151,9 +152,7 @@ class Reduction:
         *parts, flags = flat.split([*sizes, 2 * len(sizes)])
         kinds = []
         for parameter, part in zip(bucket.parameters, parts, strict=True):
-            last = self._replicas.channels_last and parameter.dim() == 4
-            shape = parameter.shape
-            view = view_in_order(part, shape, [0, 2, 3, 1]) if last else part.view(shape).data
+            view = self._shaped(part, parameter)
             gradient, parameter.grad = parameter.grad, None
             if gradient is None:
                 view.zero_()
@@ -174,11 +173,26 @@ class Reduction:
             self._start_chunks(bucket, flat, flags)
         self._started += 1
 
+    def _shaped(self, flat: Tensor, parameter: Tensor) -> Tensor:
+        if self._replicas.channels_last and parameter.dim() == 4:
+            return view_in_order(flat, parameter.shape, [0, 2, 3, 1])
+        return flat.view(parameter.shape).data
+
+    def _feed_back(self, bucket: _Bucket, values: Tensor) -> Tensor:
+        """Adds the earlier residuals to the gradients, and gives the place for the new ones."""
+        residual = torch.zeros_like(values)
+        parts = residual.split([parameter.numel() for parameter in bucket.parameters])
+        for parameter, view, part in zip(bucket.parameters, bucket.views, parts, strict=True):
+            self._replicas.new_residuals[parameter] = self._shaped(part, parameter)
+            if (earlier := self._replicas.residual_to_send(parameter)) is not None:
+                view.add_(earlier)
+        return residual
+
     def _start_chunks(self, bucket: _Bucket, flat: Tensor, flags: Tensor) -> None:
         count = max(1, bucket.size_bytes // BUCKET_BYTES)
         chunks: list[tuple[Any, ...]] = [(chunk,) for chunk in flat.tensor_split(count)]
         if codec := self._replicas.codec:  # the flags must stay exact
-            values, residual = flat[: -len(flags)], self._residuals[self._started]
+            residual = self._feed_back(bucket, values := flat[: -len(flags)])
             pairs = zip(values.tensor_split(count), residual.tensor_split(count), strict=True)
             chunks = [*((chunk, codec, kept) for chunk, kept in pairs), (flags,)]
         stream = accelerator.current_stream(flat.device)

@@ -19,6 +19,7 @@ from loftnn.measure.links import network_for
 from loftnn.plan import Plan, codec_between, homes_of, ranks_of, replicas_of, stages_of
 from loftnn.planning.network import Route, compressible_links
 from loftnn.planning.recompute import Segments
+from loftnn.runtime.cut_codec import CutCodec
 from loftnn.runtime.exactness import Exactness
 from loftnn.runtime.executor import Executor
 from loftnn.runtime.memory_guard import MemoryGuard
@@ -34,6 +35,7 @@ class CheckedPlan(NamedTuple):
 
     programs: Programs
     route: Route  # along which this rank sums its gradients
+    coded: set[tuple[int, int]]  # the links from and to this rank that use exact coding
 
 
 def check_plan(plan: Plan, planner: Planner) -> CheckedPlan:
@@ -56,6 +58,13 @@ def check_plan(plan: Plan, planner: Planner) -> CheckedPlan:
         plan = dataclasses.replace(plan, model=model, compression=compression)
         if plan.compressed_links and not compression:
             raise PlanError("The plan has compressed_links. Pass compression=, or drop them.")
+        is_unused = all(len(group) == 1 for group in replicas_of(plan)) and bool(plan.stages[1:])
+        if compression == "sparse" and is_unused and plan.compressed_links is None:
+            warnings.warn(
+                "compression='sparse' is for the sums of replicas, and the plan has none. Use "
+                "'int8' or 'int4' for the activations between its stages.",
+                stacklevel=2,
+            )
         if plan.channels_last and not (
             state.channels_last or allows_channels_last(state, workload.example, job.device)
         ):
@@ -68,18 +77,24 @@ def check_plan(plan: Plan, planner: Planner) -> CheckedPlan:
         recomputed = {n: _recomputed_runs(plan, n, planner) for n in stages_of(plan, call.rank)}
         programs = Programs(plan, workload, call.rank, recomputed)
         groups, costs = replicas_of(plan), planner.cost_model
-        network = costs.network if costs else network_for(call, groups, plan.all_reduce)
+        has_choice = plan.all_reduce != "backend" and any(group[2:] for group in groups)
+        network = costs.sums if costs else network_for(call, has_choice or plan.coded_links is None)
+        job.transport.slow_peers = network.slow_peers(call.rank)
+        own = [link for peer in call.ranks for link in ((call.rank, peer), (peer, call.rank))]
+        coded = {link for link in own if network.slow[link]}
+        if plan.coded_links is not None:
+            coded = set(own).intersection(plan.coded_links)
         held = (state[name] for name in set(programs.owned).intersection(state.parameters))
         replicas = next((group for group in groups if call.rank in group), [call.rank])
         size_bytes = sum(tensor.nbytes for tensor in held if tensor.requires_grad)
         route = network.route(replicas, size_bytes, plan.all_reduce)
         call.exchange()
-    return CheckedPlan(programs, route)
+    return CheckedPlan(programs, route, coded)
 
 
 def build_executor(checked: CheckedPlan, planner: Planner, check: SplitCheck) -> Executor:
     """Every rank calls this, once it holds its part of the state."""
-    (programs, route), job, stages = checked, planner.job, None
+    (programs, route, coded), job, stages = checked, planner.job, None
     plan, state = programs.plan, planner.workload.state
     groups = replicas_of(plan)
     backend = None
@@ -92,17 +107,16 @@ def build_executor(checked: CheckedPlan, planner: Planner, check: SplitCheck) ->
         with job.call("comparing tied weights") as call:
             tied.compare(call, programs.tied)
     if programs.stages:
-        codec = next(
-            filter(None, (codec_between(plan, *link) for link in compressible_links(route))), None
-        )
+        codecs = (codec_between(plan, *link, in_sum=True) for link in compressible_links(route))
         replicas = Replicas(
             groups[programs.stages[0]],
             route,
-            codec,
+            next(filter(None, codecs), None),
             channels_last=plan.channels_last,
             group=backend,
         )
-        stages = LocalStages(programs.stages, check.objective, replicas, tied)
+        cuts = CutCodec(plan, job.rank, coded)
+        stages = LocalStages(programs.stages, check.objective, replicas, tied, cuts)
     limit: float | None = process_memory.limit_bytes(
         job.device, sum(w.nbytes for w in state.weights())
     )

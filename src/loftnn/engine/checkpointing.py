@@ -1,12 +1,14 @@
 """Saving a training to a checkpoint on the lowest rank, and loading one under any plan."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from loftnn.comm.call import Call
+from loftnn.engine import residuals
 from loftnn.engine.choosing import choose
 from loftnn.engine.engine import Engine
 from loftnn.engine.progress import Progress
@@ -47,7 +49,8 @@ def save(engine: Engine, path: Path, extra: Any, keeps_previous: bool) -> None:
                     writer.add(name, [frozen[name], engine.model.pretrained_value(name)])
 
         marked = ((name, [frozen.get(name, entry[0]), *entry[1:]]) for name, entry in entries)
-        write(call, path, marked, manifest, kept, keeps_previous)
+        marked_and_held = itertools.chain(marked, residuals.gathered(call, engine))
+        write(call, path, marked_and_held, manifest, kept, keeps_previous)
     engine.last_checkpoint, engine.saved_version = path, engine.progress.version
     engine.saved_at = facts["saved_at"]
 
@@ -162,12 +165,14 @@ def load(engine: Engine, path: Path) -> None:
             store.put(name, engine.model.owned[name], unchanged[name])
         wanted = {n: ranks for n, ranks in engine.model.holders.items() if n not in unchanged}
         store.put_all(scatter(call, wanted, engine.state, reader and reader.entry, offer.rank))
+        held = residuals.scattered(call, engine, reader, offer.rank)
         stored = {key: facts["progress"][key] for key in _STORED_PROGRESS}
         progress = Progress(**stored, version=engine.progress.version, run=offer.run)
         groups = checked_groups(engine, store, Header(progress, facts["progress"]["groups"]))
         call.exchange()
         try:
             overwrite(engine, store, groups, engine.progress)
+            residuals.put(engine, held)
         finally:  # until all ranks have the new state, none has any version
             engine.holds_version, engine.is_half_loaded = False, True
         call.exchange()

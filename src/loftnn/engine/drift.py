@@ -79,6 +79,6 @@ def move_seconds(old: Plan, new: Plan, cost_model: CostModel) -> float:
     for size, before, after in zip(state, old_stages, new_stages, strict=True):
         had, gets = old.stages[before].ranks, new.stages[after].ranks
         traffic[had[0], [rank for rank in gets if rank not in had]] += size
-    network = cost_model.network.compressing([])
+    network = cost_model.network.using(None, [])
     pairs = np.indices(traffic.shape).reshape(2, -1)
     return _SWITCH_SECONDS + network.seconds(pairs[0], pairs[1], traffic.ravel())

@@ -38,9 +38,11 @@ class GradientSync:
         invariants = {"all_reduce": str(all_reduce), "compression": str(compression)}
         with job.call("replicating the model", invariants) as call:
             checked_all_reduce(all_reduce, checked_compression(compression))
-            network = network_for(call, [ranks := call.ranks], all_reduce)
+            network = network_for(call, all_reduce != "backend")
+            ranks = call.ranks
             route = network.route(ranks, size, all_reduce)
             call.exchange()
+        job.transport.slow_peers = network.slow_peers(job.rank)
         model.place(whole_on(model.holders, ranks))
         quicker = job.sums_on_nccl or network.suits_backend(ranks, size)
         quicker = quicker and not job.is_secured
@@ -157,6 +159,7 @@ class GradientSync:
         if self._may_leave_backend and self._sums and not before:  # the last sum failed
             failed = self._replicas
             self._replicas = Replicas(failed.ranks, failed.route, failed.codec)
+            self._replicas.residuals = failed.residuals
         self._sums += 1
         trainable = {n: p for n, p in reversed(self._parameters.items()) if p.requires_grad}
         invariants = {
@@ -176,6 +179,8 @@ class GradientSync:
             if invariants != before or not self._expected_rows:
                 total = sum(found[0] for found in call.piggybacked)
                 self._expected_rows = self._expected_rows or total or 1
+            if self._replicas.codec == "sparse":  # a correction would scale the residuals too
+                self._expected_rows = sum(found[0] for found in call.piggybacked) or 1
             self._invariants = invariants
             scale = rows / self._expected_rows
             self._reduction = Reduction(call, self._replicas, list(trainable.values()), scale)
@@ -200,7 +205,7 @@ class GradientSync:
                     f"Since join(), the ranks have different learning rates: {sorted(distinct)}. "
                     "Step the scheduler outside join(), or compute the rate from a shared count."
                 )
-            if len(set(guesses)) > 1:
+            if len(set(guesses)) > 1 and self._replicas.codec != "sparse":
                 self._expected_rows = 0
                 raise LoftError(
                     "An earlier backward pass ended on some ranks only. Repeat this one."

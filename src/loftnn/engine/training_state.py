@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from loftnn.comm.call import Call
+from loftnn.engine import residuals
 from loftnn.engine.applying import check_plan
 from loftnn.engine.engine import Engine
 from loftnn.engine.param_groups import Record
@@ -51,6 +52,8 @@ def copy_into(snapshot: Snapshot, engine: Engine, put: Put | None = None) -> Non
 
 def restore(engine: Engine, plan: Plan, store: StateStore, parts: Parts, header: Header) -> None:
     """Every rank calls this. It applies `plan`, with the `parts` that the ranks' stores hold."""
+    # After a step back, the residuals would bring gradients that are about to be computed again.
+    held = residuals.by_name(engine) if header.progress.steps == engine.progress.steps else {}
     # The optimizer is built for what was trainable at first, as in an unbroken run.
     with engine.first_modes.applied(engine.model):
         checked = check_plan(plan, engine.planner)
@@ -67,6 +70,7 @@ def restore(engine: Engine, plan: Plan, store: StateStore, parts: Parts, header:
             overwrite(engine, store, checked_groups(engine, store, header), header.progress)
             call.exchange()
         engine.apply_plan(checked)
+        residuals.put(engine, held)
 
 
 def _move(call: Call, engine: Engine, store: StateStore, moves: Sequence[Move]) -> None:

@@ -10,6 +10,7 @@ from loftnn.graph.aliasing import Aliases
 from loftnn.graph.eager import EagerCall, SizesUnclear
 from loftnn.graph.flow import FlowAnalysis, TransferMode
 from loftnn.graph.nodes import Kind, Lowering, Node, nodes_in
+from loftnn.graph.rectified import rectified_nodes
 from loftnn.graph.sizes import ACROSS_ROWS, ROWS, Sizes
 from loftnn.graph.state import ModelState
 from loftnn.graph.tracing import TracedModel
@@ -40,6 +41,7 @@ class Graph:
         lowered = Lowering(trace, self.sizes)
         self.aliases = Aliases(lowered.nodes, lowered.outputs)
         self.nodes, self.outputs = self.aliases.nodes, self.aliases.outputs
+        self.rectified = rectified_nodes(self.nodes)
         self.written_state = trial.written_buffers | {
             node.target
             for node in self.nodes

@@ -1,20 +1,49 @@
 """Measuring the time that compression takes on a device."""
 
+from collections.abc import Callable
+from typing import get_args
+
 import torch
 
 from loftnn.comm.codecs import decode, encode
 from loftnn.measure.devices import work_clock
+from loftnn.net import coding
+from loftnn.plan import Compression
+from loftnn.planning.costs import EXACT
 
-_VALUES = 1 << 18
+_VALUES = 1 << 17
 
 
-def measure_codec(codec: str | None, dtype: torch.dtype, device: torch.device) -> float:
-    """The seconds that a codec takes for each byte, as the mean of encoding and decoding."""
-    if codec is None:
-        return 0.0
-    values, seconds = torch.linspace(-1, 1, _VALUES, device=device).to(dtype), []
-    for _ in range(5):
+def measure_codecs(dtype: torch.dtype, device: torch.device) -> dict[str, float]:
+    """The seconds that each codec takes for a byte, as the mean of encoding and decoding."""
+    values = _values(dtype).to(device)
+    seconds = {
+        codec: _least_seconds(lambda name=codec: decode(encode([values], name)), device)  # type: ignore[misc]
+        for codec in get_args(Compression)
+    }
+    lossy = {codec: both / 2 / values.nbytes for codec, both in seconds.items()}
+    return {EXACT: measure_exact_coding(dtype), **lossy}
+
+
+def measure_exact_coding(dtype: torch.dtype = torch.float32) -> float:
+    """The same for exact coding, which always runs on the host."""
+    frame = _values(dtype).view(torch.uint8).numpy()
+
+    def both() -> None:
+        coding.decode(memoryview(coding.encode(frame, dtype.itemsize)), dtype.itemsize, len(frame))
+
+    return _least_seconds(both, torch.device("cpu")) / 2 / len(frame)
+
+
+def _values(dtype: torch.dtype) -> torch.Tensor:
+    generator = torch.Generator("cpu").manual_seed(0)
+    return torch.randn(_VALUES, generator=generator, device="cpu", dtype=torch.float32).to(dtype)
+
+
+def _least_seconds(work: Callable[[], object], device: torch.device) -> float:
+    seconds = []
+    for _ in range(3):
         start = work_clock(device)
-        decode(encode([values], codec))
+        work()
         seconds.append(work_clock(device) - start)
-    return sorted(seconds)[2] / 2 / values.nbytes
+    return min(seconds)

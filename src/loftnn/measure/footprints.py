@@ -111,8 +111,9 @@ def _measure(blocks: Blocks, stand_ins: StandIns, rows: int) -> tuple[Array, lis
                     size, whole = _bytes([value]), blocks.graph.travel[node] is TransferMode.WHOLE
                     needs_gradient = isinstance(value, Tensor) and value.requires_grad
                     per_row, fixed = (0.0, size) if whole else (size / rows, 0)
+                    users, rectified = blocks.users[node], node in blocks.graph.rectified
                     crossings.append(
-                        Crossing(block, blocks.users[node], per_row, fixed, needs_gradient)
+                        Crossing(block, users, per_row, fixed, needs_gradient, rectified)
                     )
     return sizes, crossings, _bytes(outputs)
 

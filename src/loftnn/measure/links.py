@@ -9,7 +9,9 @@ import torch
 
 from loftnn.cluster import Array, Member, dedicated_links
 from loftnn.comm.call import Call
-from loftnn.planning.network import Network
+from loftnn.comm.codecs import size_ratio
+from loftnn.measure.codecs import measure_exact_coding
+from loftnn.planning.network import Codings, Network
 
 _LOCAL_BYTES_PER_SECOND = 1e9
 _LONG_ENOUGH_SECONDS = 0.08
@@ -21,8 +23,7 @@ def probe_links(call: Call) -> tuple[Array, Array]:
 
     Every rank calls this, and gets the same tables.
     """
-    count = len(call.ranks)
-    found = []
+    count, found, call.coded_peers = len(call.ranks), list[Any](), ()
     for pair in probed_pairs(count):
         for sender, receiver in (pair, pair[::-1]):
             if sender == call.rank:
@@ -32,18 +33,19 @@ def probe_links(call: Call) -> tuple[Array, Array]:
     return complete_link_tables(call.exchange(found))
 
 
-def network_for(call: Call, groups: Sequence[Sequence[int]], algorithm: str) -> Network:
-    """The `Network` on which to choose routes for sums within `groups`. Every rank calls this.
+def network_for(call: Call, probes: bool) -> Network:
+    """The `Network` on which to choose routes and exact coding. Every rank calls this.
 
-    It probes the links only if some group has a choice of routes between hosts.
+    It `probes` the links only if the ranks are on several hosts.
     """
     hosts = call.connections.hosts
     delays = np.zeros((len(hosts), len(hosts)))
-    rates = np.full_like(delays, _LOCAL_BYTES_PER_SECOND)
-    spread = (len(group) > 2 and len({hosts[rank] for rank in group}) > 1 for group in groups)
-    if algorithm != "backend" and any(spread):
+    rates, codings = np.full_like(delays, _LOCAL_BYTES_PER_SECOND), None
+    if probes and len(set(hosts)) > 1:
         rates, delays = probe_links(call)
-    return Network(dedicated_links(list(map(Member, hosts)), rates, delays))
+        seconds = call.exchange(measure_exact_coding())
+        codings = Codings.of([1.0, size_ratio(None, torch.float32, coded=True)], seconds)
+    return Network(dedicated_links(list(map(Member, hosts)), rates, delays), codings)
 
 
 def probed_pairs(count: int) -> Iterator[tuple[int, int]]:

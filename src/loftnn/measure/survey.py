@@ -8,6 +8,7 @@ import statistics
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import get_args
 
 import numpy as np
 import torch
@@ -19,15 +20,16 @@ from loftnn.comm.call import Call
 from loftnn.comm.codecs import size_ratio
 from loftnn.measure import cache
 from loftnn.measure.blocks import Blocks
-from loftnn.measure.codecs import measure_codec
+from loftnn.measure.codecs import measure_codecs
 from loftnn.measure.devices import core_gflops, gflops, kind_of, one_thread, work_clock
 from loftnn.measure.footprints import measure_footprints
 from loftnn.measure.links import probe_links
 from loftnn.measure.optimizers import OptimizerFactory, measure_optimizer
 from loftnn.measure.profiler import profile
 from loftnn.measure.speed import measure_speed
+from loftnn.plan import Compression
 from loftnn.planning.cost_model import Capacity, CostModel
-from loftnn.planning.costs import BlockCosts, BlockMemory, Timings, over_each_cut
+from loftnn.planning.costs import EXACT, BlockCosts, BlockMemory, Timings, over_each_cut
 from loftnn.planning.pieces import rows_for_norm
 from loftnn.planning.restrictions import Restrictions
 from loftnn.serialization import from_json, to_json
@@ -66,11 +68,11 @@ class MeasurementTarget:
         return max(floats, key=torch.numel, default=torch.empty(0)).dtype
 
     def with_byte_costs(self, times: Timings) -> tuple[Timings, float]:
-        """Adds the optimizer's and the codec's times. Also gives the state's bytes for a byte."""
+        """Adds the optimizer's and the codecs' times. Also gives the state's bytes for a byte."""
         state, device = self.blocks.state, self.blocks.device
         seconds, state_bytes = measure_optimizer(self.optimizer, state, device, not self.own_loop)
-        codec = measure_codec(self.compression, self.dtype, device)
-        return Timings(times.rows, times.seconds, seconds, codec, times.gflops), state_bytes
+        codecs = measure_codecs(self.dtype, device)
+        return Timings(times.rows, times.seconds, seconds, codecs, times.gflops), state_bytes
 
 
 def measure_members(call: Call, seconds: float = _SPEED_SECONDS) -> list[Member]:
@@ -259,6 +261,10 @@ def _costs(
     blocks = target.blocks
     timings = {kind: times for kind, (times, _) in measured.items()}
     state_bytes = max(size for _, size in measured.values())
+    ratios = {
+        codec or EXACT: [size_ratio(codec, target.dtype, coded) for coded in (False, True)]
+        for codec in (None, *get_args(Compression))
+    }
     return BlockCosts(
         blocks.layer_names,
         blocks.starts,
@@ -267,7 +273,8 @@ def _costs(
         sizes,
         state_bytes,
         timings,
-        size_ratio(target.compression, target.dtype) if target.compression else 1.0,
+        ratios,
+        target.compression,
         blocks.state.channels_last,
         target.restrictions,
     )

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loftnn.net.link import BACKGROUND, Link
+from loftnn.net.link import Link
 from loftnn.net.outbox import WINDOW_BYTES
-from loftnn.net.packing import new_message, open_message
+from loftnn.net.packing import Layout, new_message, open_message
 from loftnn.net.reactor import FRAME_BYTES
 
 _CHUNK_SECONDS = 0.03  # a longer one delays training's messages, a shorter one costs its processor
@@ -18,7 +18,8 @@ _SECONDS_PER_BYTE, _SECONDS_PER_CHUNK = 3e-9, 6e-4
 
 def _chunk_bytes(bytes_per_second: float) -> int:
     wanted = bytes_per_second * _CHUNK_SECONDS
-    return int(min(max(wanted, _SMALLEST_CHUNK_BYTES), _LARGEST_CHUNK_BYTES))
+    size = min(max(wanted, _SMALLEST_CHUNK_BYTES), _LARGEST_CHUNK_BYTES)
+    return int(size) // 1024 * 1024  # whole values
 
 
 def processor_seconds(size_bytes: float, bytes_per_second: float) -> float:
@@ -31,14 +32,16 @@ def send_in_background(
     blobs: Iterable[tuple[Any, Tensor]],
     bytes_per_second: float,
     delay_seconds: float,
+    coded: bool,
 ) -> None:
-    """Sends (JSON label, bytes) pairs, until they or the link end. It blocks, so give it a thread.
+    """Sends (JSON label, packed) pairs, until they or the link end. It blocks, so give it a thread.
 
     It keeps no more under way than fills the link, and other messages count towards that.
     """
     size = _chunk_bytes(bytes_per_second)
     window = int(min(WINDOW_BYTES, 1.5 * size + 2 * bytes_per_second * (delay_seconds + 1e-3)))
     for label, blob in blobs:
+        item_bytes = Layout(open_message(blob)[0]["layout"]).item_bytes if coded else 0
         for offset in range(0, len(blob), size):
             chunk = blob[offset : offset + size]
             head = {"offset": offset, "total": len(blob)}
@@ -48,7 +51,7 @@ def send_in_background(
             body.numpy()[:] = chunk.numpy()
             if not link.await_receipts(window):
                 return
-            link.send(BACKGROUND, message)
+            link.send_from_thread(message, item_bytes)
 
 
 class Reassembler:

@@ -17,7 +17,7 @@ from loftnn.net.identity import PeerId
 from loftnn.net.peer import STALL_SECONDS, Event, Note, Peer, encode
 from loftnn.net.reactor import Address, Connection, Reactor
 
-VERSION = f"{version('loftnn')} (protocol 3)"
+VERSION = f"{version('loftnn')} (protocol 4)"
 MOST_RANKS = 1 << 16
 _DIRECT_SECONDS = 1.0  # before a pair asks a third rank
 _DIALS_APART = 120  # beats, for a peer that is in contact in some other way

@@ -12,19 +12,22 @@ import torch
 from torch import Tensor
 
 from loftnn.accelerator import is_gpu, make_current
+from loftnn.net import coding
 from loftnn.net.carriers import GlooCarrier, LaneCarrier, PairStore
 from loftnn.net.identity import PeerId
 from loftnn.net.node import Node
 from loftnn.net.outbox import WINDOW_BYTES, Outbox
 from loftnn.net.peer import Note
 from loftnn.net.reactor import BEAT_SECONDS, FRAME_BYTES
+from loftnn.net.workers import Workers
 
 MTU_ADVICE = (
     "Large packets may be dropped on the way: lower the MTU on both machines, for example to 1280. "
     "Also check the firewall."
 )
 _HEADER = struct.Struct("<7Q")
-_PLAIN_CODEC, _MOST_BYTES = 0, 1 << 40
+_MOST_BYTES = 1 << 40
+_LEAST_CODED_BYTES = 2048
 _MOST_FAILURES = 3  # in a row
 _RECEIPT_SECONDS = 0.05  # between those for small messages, and inside a long one
 _STUCK_SECONDS = 6.0  # at first. It doubles with each new dial, since the link may just be thin.
@@ -78,23 +81,74 @@ class Link:
         self._epoch, self._is_up = -1, False
         self._carrier: GlooCarrier | LaneCarrier | None = None
         self._threads: list[threading.Thread] = []
+        self._sender, self._waiting_bytes = Workers(1, "loftnn-send"), 0
         with self._lock:
             self._connect(0)
 
     @property
     def unacknowledged_bytes(self) -> int:
-        return self._outbox.unacknowledged_bytes
-
-    def send(self, stamp: Stamp, message: Tensor) -> None:
-        """Queues a message without blocking. The caller must leave it unchanged."""
-        total, now = message.numel(), time.perf_counter()
         with self._lock:
-            for offset in range(0, total, FRAME_BYTES):
-                part = message[offset : offset + FRAME_BYTES]
-                fields = (*stamp, self._outbox.count, len(part), _PLAIN_CODEC, offset, total)
-                is_timed = stamp != BACKGROUND and offset + len(part) == total
-                frame = part, _HEADER.pack(*fields), now if is_timed else -math.inf
-                self._outbox.put(frame, len(part))
+            return self._outbox.unacknowledged_bytes + self._waiting_bytes
+
+    def send(
+        self,
+        stamp: Stamp,
+        message: Tensor,
+        item_bytes: int = 0,
+        filled: Callable[[], None] | None = None,
+        on_framed: Callable[[int], None] = lambda _: None,
+    ) -> None:
+        """Queues a message without blocking. The caller must leave it unchanged.
+
+        With `item_bytes`, the size of its values, it is coded. That happens on the link's own
+        thread, as does a wait until a GPU has `filled` it. `on_framed` gets its bytes on the wire.
+        """
+        size, now = len(message), time.perf_counter()
+        item_bytes *= size >= _LEAST_CODED_BYTES  # else it needs no thread
+
+        def send_in_turn() -> None:
+            try:
+                if filled:
+                    make_current(self._device)
+                    filled()
+                if not self._closed.is_set():
+                    self._queue(stamp, message, item_bytes, now, on_framed, size)
+            except Exception as error:
+                self._on_broken(
+                    f"{self._name} cannot send a message: {type(error).__name__}: {error}"
+                )
+
+        with self._lock:
+            if not (item_bytes or filled or self._waiting_bytes):
+                self._queue(stamp, message, 0, now, on_framed)
+            elif not self._closed.is_set():
+                self._waiting_bytes += size
+                self._sender.submit(send_in_turn)
+
+    def send_from_thread(self, message: Tensor, item_bytes: int) -> None:
+        """Like `send` for the background, whose own thread does the coding."""
+        self._queue(BACKGROUND, message, item_bytes, -math.inf, lambda _: None)
+
+    def _queue(
+        self,
+        stamp: Stamp,
+        message: Tensor,
+        item_bytes: int,
+        sent_at: float,
+        on_framed: Callable[[int], None],
+        waited_bytes: int = 0,
+    ) -> None:
+        offsets = range(0, total := len(message), FRAME_BYTES)
+        frames = [_coded(message[start : start + FRAME_BYTES], item_bytes) for start in offsets]
+        on_framed(sum(len(part) for part, _ in frames))
+        with self._lock:
+            self._waiting_bytes -= waited_bytes
+            for offset, (part, width) in zip(offsets, frames, strict=True):
+                fields = (*stamp, self._outbox.count, len(part), width, offset, total)
+                timed_from = sent_at if offset == offsets[-1] else -math.inf
+                # A frame counts with the memory that it will take, so that windows bound that.
+                size = min(FRAME_BYTES, total - offset)
+                self._outbox.put((part, _HEADER.pack(*fields), timed_from), size)
             self._flush()
 
     def hear(self, note: Note) -> None:
@@ -152,7 +206,8 @@ class Link:
         with self._lock:
             self._closed.set()
             self._connect(-1)
-            self._outbox = Outbox()
+            self._outbox, self._waiting_bytes = Outbox(), 0
+            self._sender.close()
             self._lock.notify_all()
         deadline = time.monotonic() + 1.0 * wait
         for thread in self._threads:
@@ -231,18 +286,21 @@ class Link:
             self._on_broken(f"{self._name} keeps breaking ({why}). Check the firewall.")
 
     def _take(self, data: memoryview, header: memoryview) -> None:
-        generation, call, number, length, codec, offset, total = _HEADER.unpack(header)
+        generation, call, number, sent, item_bytes, offset, total = _HEADER.unpack(header)
         if number < self._frames_received:
             return  # sent again after a reconnect
-        is_next = (number, codec, offset) == (self._frames_received, _PLAIN_CODEC, self._filled)
-        fits = length == min(FRAME_BYTES, total - offset) <= len(data) and total < _MOST_BYTES
-        if not (is_next and fits and (not offset or total == len(self._arriving))):
+        is_next = (number, offset) == (self._frames_received, self._filled)
+        length = min(FRAME_BYTES, total - offset)
+        fits = 0 < sent <= min(length, len(data)) and total < _MOST_BYTES
+        is_same = not offset or total == len(self._arriving)
+        if not (is_next and fits and is_same and (item_bytes or sent == length)):
             raise ValueError("a frame is missing or damaged")
+        part = coding.decode(data[:sent], item_bytes, length) if item_bytes else data[:sent]
         if offset == 0:
             self._arriving = torch.empty(
                 total, dtype=torch.uint8, device="cpu", pin_memory=is_gpu(self._device)
             )
-        self._arriving.numpy()[offset : offset + length] = data[:length]
+        self._arriving.numpy()[offset : offset + length] = part
         self._frames_received, self._failures = number + 1, 0
         self._filled = (offset + length) % total
         if is_whole := not self._filled:
@@ -253,3 +311,12 @@ class Link:
         if is_awaited or is_due or time.monotonic() > self._receipt_at:
             self._receipt_at = time.monotonic() + _RECEIPT_SECONDS
             self.acknowledge()
+
+
+def _coded(part: Tensor, item_bytes: int) -> tuple[Tensor, int]:
+    """A frame's bytes, and the size of the values that they are coded for, or 0."""
+    if item_bytes and not len(part) % item_bytes:
+        code = coding.encode(part.numpy(), item_bytes)
+        if len(code) < len(part):
+            return torch.frombuffer(code, dtype=torch.uint8), item_bytes
+    return part, 0

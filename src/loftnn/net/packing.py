@@ -42,6 +42,13 @@ class Layout:
     def of(cls, values: Sequence[Any]) -> "Layout":
         return cls([_describe(value) for value in values])
 
+    @property
+    def item_bytes(self) -> int:
+        """The size of a value in the largest tensor, or of either part of a complex one."""
+        spans = self._spans.values()
+        dtype = max(spans, key=lambda span: span[1] - span[0])[2] if spans else torch.uint8
+        return dtype.itemsize // (2 if dtype.is_complex else 1)
+
     def views(self, data: Tensor) -> list[Any]:
         """The values, with the tensors as views of `data`."""
         values = [entry.get("value") for entry in self.entries]

@@ -10,12 +10,13 @@ import numpy as np
 
 from loftnn.cluster import Array, Cluster
 from loftnn.plan import BUCKET_BYTES, PlanOptions
-from loftnn.planning.costs import BlockCosts, over_each_cut, running_total
+from loftnn.planning.costs import EXACT, BlockCosts, over_each_cut, running_total, without_zeros
 from loftnn.planning.memory import MemoryModel
-from loftnn.planning.network import Network, SumCost
+from loftnn.planning.network import COMPRESSED, Codings, Network, SumCost
 
 PIECE_SECONDS = 4e-4  # the executor's own work for a piece: slicing, packing, sending
 MESSAGE_SECONDS = 3e-4  # at each end, in the threads of a link
+ZEROS_SECONDS_PER_BYTE = 8e-10  # to take a ReLU's zeros out, or to put them back
 _COPY_SECONDS_PER_BYTE = 7e-10
 _PACKET_SECONDS_PER_BYTE = 2.3e-9  # more on a slow link, whose bytes come a few at a time
 _FAST_BYTES_PER_SECOND, _NOTABLE_GAIN = 2e8, 1.15
@@ -48,14 +49,32 @@ class CostModel:
         self.trainable_bytes = running_total(costs.sizes.trainable)
         self.value_bytes = over_each_cut(costs.sizes.values, self.blocks)
         self.tied_bytes = over_each_cut(costs.sizes.ties, self.blocks)[1, 1]
-        codec = [costs.timings[c.kind].codec_seconds_per_byte / c.speed for c in capacities]
-        self.network = Network(cluster, costs.compressed_ratio, np.array(codec))
+        self.nonzero_values = without_zeros(costs.sizes.values)
+        self.nonzero_bytes = over_each_cut(self.nonzero_values, self.blocks)
+        # For sums, and for activations, which have the same codec unless it is only for sums.
+        self.sums = self.network = Network(cluster, self._codings(costs.compression))
+        if costs.compression == "sparse":
+            self.network = Network(cluster, self._codings(None))
         self._totals = functools.cache(
             lambda kind, rows: running_total(costs.timings[kind].at(rows))
         )
         self._whole = functools.cache(
             lambda kind, rows: float(self._totals(kind, rows)[:, -1].sum())
         )
+
+    def _codings(self, codec: str | None) -> Codings:
+        def seconds(name: str) -> list[float]:
+            tables = (self.costs.timings[c.kind].codec_seconds_per_byte for c in self.capacities)
+            return [
+                t.get(name, 0.0) / c.speed for t, c in zip(tables, self.capacities, strict=True)
+            ]
+
+        ratios = self.costs.size_ratios
+        lossy = (ratios[codec], seconds(codec)) if codec else ()
+        return Codings.of(ratios.get(EXACT, (1.0, 1.0)), seconds(EXACT), *lossy)
+
+    def with_costs(self, **changes: Any) -> "CostModel":
+        return CostModel(replace(self.costs, **changes), self.cluster, self.capacities)
 
     def of_ranks(self, ranks: Sequence[int]) -> "CostModel":
         """The cost model of those ranks alone, numbered from 0 in the order given."""
@@ -85,12 +104,11 @@ class CostModel:
         capacity = self.capacities[rank]
         return self.costs.timings[capacity.kind].optimizer_seconds_per_byte / capacity.speed
 
-    def handling_seconds_per_byte(self, rank: int, compressed: bool) -> float:
-        """The processor time that a rank spends to send a byte, or to receive it."""
+    def handling_seconds_per_byte(self, rank: int, mode: int, in_sum: bool = False) -> float:
+        """The processor time that a rank spends to send a byte in that mode, or to receive it."""
+        ratios, seconds = (self.sums if in_sum else self.network).codings
         copying = _COPY_SECONDS_PER_BYTE / self.capacities[rank].speed
-        if not compressed:
-            return copying
-        return copying * self.costs.compressed_ratio + float(self.network.codec_seconds[rank])
+        return float(copying * ratios[mode & COMPRESSED] + seconds[mode, rank])
 
     def packet_seconds_per_byte(self, rank: int, bytes_per_second: float) -> float:
         """The kernel's time for a byte on a link of that rate, at either end."""
@@ -99,8 +117,11 @@ class CostModel:
 
     def summing_seconds_per_byte(self, rank: int, cost: SumCost) -> float:
         """Processor time for a byte of a sum: sending, receiving, filling and adding buckets."""
-        handling = self.handling_seconds_per_byte(rank, cost.compressed)
-        return (6 if cost.compressed else 4.5) * handling
+        handling = self.handling_seconds_per_byte(rank, cost.mode, in_sum=True)
+        copying = self.handling_seconds_per_byte(rank, 0)
+        if cost.mode & COMPRESSED:  # its own messages are decoded too, for their residuals
+            return 3 * handling + 4.5 * copying
+        return 2 * handling + 2.5 * copying
 
 
 def after_backward_seconds(

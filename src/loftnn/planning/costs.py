@@ -13,6 +13,8 @@ from loftnn.planning.pieces import rows_for_norm
 from loftnn.planning.restrictions import Restrictions
 
 FORWARD, INPUTS, WEIGHTS = range(3)  # the passes: forward, and the two halves of backward
+EXACT = "exact"  # the name of exact coding, beside those of the lossy codecs
+_AFTER_RELU = 0.6  # the usual part of the bytes that the values above zero and a bitmap take
 
 
 class Crossing(NamedTuple):
@@ -23,6 +25,7 @@ class Crossing(NamedTuple):
     bytes_per_row: float
     fixed_bytes: float
     has_gradient: bool
+    rectified: bool = False  # by a ReLU, so that its zeros need not travel
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +35,8 @@ class Timings:
     rows: Sequence[int]
     seconds: Array
     optimizer_seconds_per_byte: float = 0.0
-    codec_seconds_per_byte: float = 0.0  # the mean of encoding and decoding
+    # By codec, the mean of encoding and decoding.
+    codec_seconds_per_byte: Mapping[str, float] = field(default_factory=dict)
     gflops: float = 1.0  # of the device that the times hold for
 
     def at(self, rows: int) -> Array:
@@ -91,7 +95,9 @@ class BlockCosts:
     sizes: BlockMemory
     optimizer_bytes_per_byte: float
     timings: Mapping[str, Timings]
-    compressed_ratio: float = 1.0  # bytes on a link that compresses, for each byte
+    # By codec, the bytes on a link for each byte: without exact coding, and with it.
+    size_ratios: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    compression: str | None = None  # the lossy codec that links may use
     channels_last: bool = False  # the layout that the times are for
     restrictions: Restrictions = field(default_factory=Restrictions)  # that plans keep to
 
@@ -111,6 +117,14 @@ def stage_of_each(first_blocks: Sequence[int]) -> list[int]:
     """The stage of each block, from each stage's first block and then the number of blocks."""
     spans = enumerate(itertools.pairwise(first_blocks))
     return [stage for stage, span in spans for _ in range(*span)]
+
+
+def without_zeros(crossings: Sequence[Crossing]) -> list[Crossing]:
+    """The crossings with the bytes that they take on a link which leaves out a ReLU's zeros."""
+    return [
+        c._replace(bytes_per_row=_AFTER_RELU * c.bytes_per_row) if c.rectified else c
+        for c in crossings
+    ]
 
 
 def between_stages(

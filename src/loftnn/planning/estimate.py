@@ -328,7 +328,7 @@ class Estimator:
                 key = self.load(self.rows, 1, False, cost_model.capacities[rank].on_gpu)
                 key = key._replace(part=share / sum(group.features), serving=rank in group.servers)
                 tightest[key] = min(self._available[rank], tightest.get(key, math.inf))
-        network = cost_model.network
+        network = cost_model.sums
         summing = network.sum_cost(network.route(group.ranks, cost_model.trainable_bytes[-1] / 2))
         return _GroupCosts(
             [(passes[FORWARD], passes.sum(0)) for passes in seconds],
@@ -350,8 +350,10 @@ class Estimator:
             for group, stop in zip((before, after), stops, strict=True)
         )
         busy, latency = [], []
+        is_thin = cost_model.network.drops_zeros(senders[0], receivers[0])
+        sizes = cost_model.nonzero_bytes if is_thin else cost_model.value_bytes
         for pairs, (per_row, fixed) in zip(
-            ((senders, receivers), (receivers, senders)), cost_model.value_bytes, strict=True
+            ((senders, receivers), (receivers, senders)), sizes, strict=True
         ):
             per_byte = cost_model.network.seconds(*pairs, 1.0)
             busy.append(per_row * cost_model.network.seconds(*pairs, rows) + fixed * per_byte)

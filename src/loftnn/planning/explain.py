@@ -12,7 +12,7 @@ from loftnn.errors import PlanError
 from loftnn.plan import Plan, homes_of, ranks_of, row_shares, shares_of, stages_of
 from loftnn.planning.ambp import MemoryFitter
 from loftnn.planning.compression import with_compression
-from loftnn.planning.cost_model import CostModel, Problem
+from loftnn.planning.cost_model import Problem
 from loftnn.planning.ecs import Layout
 from loftnn.planning.pieces import cut_into_pieces
 from loftnn.planning.refusal import why_nothing_fits
@@ -64,12 +64,15 @@ def explained_plan(problem: Problem) -> Plan:
         "",
         f"Predicted: {format_seconds(seconds_of(plan))} a step, for {samples} in "
         f"{plan.num_microbatches} microbatch{'es' if plan.num_microbatches > 1 else ''}, by {how}.",
-        _bottleneck(plan, problem, simulation),
+        f"Bottleneck: {bottleneck(plan, problem, simulation)}.",
     ]
     if plan.compression:
         links = [f"{sender} to {receiver}" for sender, receiver in plan.compressed_links or ()]
         where = f"from rank {_brief(links, ', ')}" if links else "no link, since it pays on none"
         lines.append(f"{plan.compression} compresses {where}.")
+    if plan.coded_links:
+        links = [f"{sender} to {receiver}" for sender, receiver in plan.coded_links]
+        lines.append(f"Exact coding is used from rank {_brief(links, ', ')}.")
     for name, baseline in baselines.items():
         verdict = "does not fit"
         some_hold_data = len(problem.first_stage_ranks) < len(problem.ranks)
@@ -150,7 +153,8 @@ def _table(plan: Plan, problem: Problem, simulation: Simulation, peaks: Mapping[
     return format_table([*headings, "In flight", "Deferred"], rows)
 
 
-def _bottleneck(plan: Plan, problem: Problem, simulation: Simulation) -> str:
+def bottleneck(plan: Plan, problem: Problem, simulation: Simulation) -> str:
+    """The processor or the link that is busy for longest, in words."""
     cluster, loads = problem.cost_model.cluster, defaultdict[str, float](float)
     for (rank, _), seconds in _busy_seconds(simulation, plan).items():
         stages = " and ".join(f"stage {number}" for number in stages_of(plan, rank))
@@ -169,7 +173,7 @@ def _bottleneck(plan: Plan, problem: Problem, simulation: Simulation) -> str:
         if seconds_by_rank := [span.seconds for span in sums if span.instruction.stage == number]:
             loads[f"summing the gradients of stage {number}"] = min(seconds_by_rank)
     worst = max(loads, key=loads.__getitem__)
-    return f"Bottleneck: {worst}, for {loads[worst] / simulation.step_seconds:.0%} of the step."
+    return f"{worst}, for {loads[worst] / simulation.step_seconds:.0%} of the step"
 
 
 def _restrictions(plan: Plan, problem: Problem) -> Iterator[str]:
@@ -188,8 +192,8 @@ def _restrictions(plan: Plan, problem: Problem) -> Iterator[str]:
     if known.collective:
         yield f"Every rank runs the whole model once: {known.collective}"
     if (known.microbatches or known.replicas) and not known.indivisible:
-        costs = replace(model.costs, restrictions=Restrictions(coupled=known.coupled))
-        free = replace(problem, cost_model=CostModel(costs, model.cluster, model.capacities))
+        costs = model.with_costs(restrictions=Restrictions(coupled=known.coupled))
+        free = replace(problem, cost_model=costs)
         seconds = min(seconds_of(plan), seconds_of(find_plan(free, quick=True)))
         yield f"If the batch could be split, a step would take {format_seconds(seconds)}."
 

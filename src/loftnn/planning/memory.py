@@ -48,7 +48,8 @@ class MemoryModel:
         self.saved = running_total(sizes.saved)
         self.freed = running_total(sizes.saved * self.segments.freed)
         self.cuts = over_each_cut(sizes.values, count)[0]
-        self.compressing = costs.compressed_ratio < 1
+        # A sum that compresses keeps a residual, and a sparse one also the last step's.
+        self.residuals = 2 if costs.compression == "sparse" else int(bool(costs.compression))
 
     @functools.cached_property
     def largest(self) -> Array:
@@ -106,7 +107,7 @@ class StageMemory:
         # Parameters, gradients and the optimizer's state, and what shards would divide of them.
         self.persistent = within(model.state) + (model.tied[first, end] if tied is None else tied)
         self.shardable = within(model.shardable)
-        self.trainable, self.compressing = within(model.trainable), model.compressing
+        self.trainable, self.residuals = within(model.trainable), model.residuals
         self.output_per_row = (end == model.count) * 2 * model.sizes.output_per_row
         self.linear_per_row = within(model.linear_values)  # those layers' inputs and outputs
         per_row, fixed, *largest = model.largest[:, first, end]
@@ -155,7 +156,7 @@ class StageMemory:
         return ends, self.peak_bytes(load, ends) <= available_bytes
 
     def _persistent(self, load: Load) -> Array:
-        residuals = self.trainable * (load.replicated and self.compressing)
+        residuals = self.trainable * load.replicated * self.residuals
         elsewhere = (1 - load.part) * self.shardable
         return np.asarray(
             self.persistent - elsewhere + load.output_rows * self.output_per_row + residuals

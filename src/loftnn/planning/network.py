@@ -13,6 +13,9 @@ from loftnn.cluster import OWN_MEDIUM, Array, Cluster
 
 Ranks = tuple[int, ...]
 Route = tuple[Ranks, ...]  # sites, each with its leader first; see comm/all_reduce.py
+Links = Sequence[tuple[int, int]]  # each a sender and a receiver
+
+CODED, COMPRESSED = 1, 2  # the bits of a link's mode: exact coding, and a lossy codec before it
 
 _HOP_SECONDS = 2e-4  # the library's own part of a hop
 _TYPICAL_MESSAGE_BYTES = 1e6
@@ -25,40 +28,68 @@ class SumCost(NamedTuple):
 
     seconds_per_byte: float = 0.0  # on the busiest link
     delay_seconds: float = 0.0
-    compressed: bool = False
+    mode: int = 0  # with the bits of any of its links
+
+
+class Codings(NamedTuple):
+    """For each mode of a link: its bytes for each byte, and each rank's time for each byte."""
+
+    ratios: Array
+    seconds_per_byte: Array
+
+    @classmethod
+    def of(
+        cls,
+        exact_ratios: Sequence[float],
+        exact_seconds: Sequence[float],
+        lossy_ratios: Sequence[float] | None = None,
+        lossy_seconds: Sequence[float] | None = None,
+    ) -> "Codings":
+        """Each pair of ratios is without exact coding and with it. The seconds are by rank."""
+        exact, ratios = np.array(exact_seconds), lossy_ratios or exact_ratios
+        lossy = np.array(lossy_seconds or 0 * exact)
+        seconds = np.stack([0 * exact, exact, lossy, lossy + ratios[0] * exact])
+        return cls(np.array([*exact_ratios, *ratios]), seconds)
 
 
 class Network:
     """Predicts the time of transfers and sums on a cluster's links, and chooses routes for sums.
 
-    Compression turns a byte into `ratio` bytes, and costs each rank its `codec_seconds` for a byte.
-    A link compresses if that saves it more time than its two ends spend.
+    A link is `slow`, and codes, if that saves it more time than its two ends spend. By the same
+    rule it compresses.
     """
 
-    def __init__(
-        self, cluster: Cluster, ratio: float = 1.0, codec_seconds: Array | None = None
-    ) -> None:
-        self.cluster, self._ratio = cluster, ratio
-        self.codec_seconds = (
-            np.zeros(len(cluster.members)) if codec_seconds is None else codec_seconds
-        )
-        self._shared = bool((cluster.media != OWN_MEDIUM).any())
-        saved = (1 - ratio) / cluster.bytes_per_second
-        self._compress(saved > self.codec_seconds[:, None] + self.codec_seconds)
+    def __init__(self, cluster: Cluster, codings: Codings | None = None) -> None:
+        self.cluster, self._shared = cluster, bool((cluster.media != OWN_MEDIUM).any())
+        self.codings = codings or Codings.of([1.0, 1.0], [0.0] * len(cluster.members))
+        ratios, ends = self.codings
+        seconds = ratios[:, None, None] / cluster.bytes_per_second + ends[..., None] + ends[:, None]
+        self.slow: NDArray[np.bool_] = seconds[CODED] < seconds[0]
+        lossless, lossy = np.where(self.slow, seconds[CODED::2], seconds[::2])
+        self._take(CODED * self.slow + COMPRESSED * (lossy < lossless))
 
-    def compressing(self, links: Sequence[tuple[int, int]] | None) -> "Network":
-        """A copy in which just those (sender, receiver) pairs compress. None changes nothing."""
-        if links is None:
-            return self
-        other, chosen = copy.copy(self), np.zeros_like(self.compressed)
-        for link in links:
-            chosen[link] = True
-        other._compress(chosen)
+    def slow_peers(self, rank: int) -> set[int]:
+        """The ranks to which that one gains from exact coding."""
+        return set(np.flatnonzero(self.slow[rank]).tolist())
+
+    def using(self, coded: Links | None, compressed: Links | None) -> "Network":
+        """A copy in which just those links code, and just those compress. None changes nothing."""
+        other, modes = copy.copy(self), self.modes
+        for bit, links in ((CODED, coded), (COMPRESSED, compressed)):
+            if links is not None:
+                modes = modes & ~bit
+                for link in links:
+                    modes[link] |= bit
+        if modes is not self.modes:
+            other._take(modes)
         return other
 
-    def _compress(self, chosen: NDArray[np.bool_]) -> None:
-        self.compressed = chosen
-        self.rates = self.cluster.bytes_per_second / np.where(chosen, self._ratio, 1.0)
+    def _take(self, modes: NDArray[np.intp]) -> None:
+        self.modes, self.rates = modes, self.cluster.bytes_per_second / self.codings.ratios[modes]
+
+    def drops_zeros(self, sender: int, receiver: int) -> bool:
+        """Whether a ReLU's zeros and their gradients are left out between those ranks."""
+        return bool(self.modes[sender, receiver] or self.modes[receiver, sender])
 
     def seconds(self, senders: Array, receivers: Array, sizes: Array | float) -> float:
         """The time until the last of those transfers has left, if all start together."""
@@ -155,8 +186,8 @@ class Network:
         lags = self.cluster.delay_seconds[senders, receivers] + _HOP_SECONDS
         hops = 1 if len(leaders) == 2 else 2 * (len(leaders) - 1)
         delay = hops * lags[: len(ring)].max(initial=0) + 2 * lags[len(ring) :].max(initial=0)
-        compressed = any(self.compressed[link] for link in compressible_links(route))
-        return SumCost(per_byte, float(delay), compressed)
+        modes = self.modes[senders, receivers]
+        return SumCost(per_byte, float(delay), int(np.bitwise_or.reduce(modes)))
 
     def _with_leaders(self, sites: Route, ranks: Sequence[int]) -> Route:
         """Puts first in each site the rank with the best links to the others.
@@ -171,6 +202,13 @@ class Network:
             places = [0 if lag is None else int(lag.sum(1).argmin()) for lag in lags]
         pairs = zip(sites, places, strict=True)
         return tuple((site[n], *site[:n], *site[n + 1 :]) for site, n in pairs)
+
+
+def links_of(route: Route) -> set[tuple[int, int]]:
+    """All the links that a sum uses."""
+    return {
+        link for part in (route, *((site,) for site in route)) for link in compressible_links(part)
+    }
 
 
 def compressible_links(route: Route) -> list[tuple[int, int]]:

@@ -18,11 +18,13 @@ from loftnn.plan import Plan, homes_of, row_shares, shares_of
 from loftnn.planning.cost_model import (
     MESSAGE_SECONDS,
     PIECE_SECONDS,
+    ZEROS_SECONDS_PER_BYTE,
     CostModel,
     Problem,
     after_backward_seconds,
 )
 from loftnn.planning.costs import FORWARD, INPUTS, WEIGHTS, between_stages, stage_of_each
+from loftnn.planning.network import CODED
 from loftnn.planning.pieces import cut_into_pieces
 from loftnn.planning.schedule import (
     WAITS_FOR,
@@ -113,13 +115,17 @@ class Simulator:
         self._first = first_blocks(plan, cost_model)
         self._homes, stage_of = homes_of(plan), stage_of_each(self._first)
         self._values = between_stages(cost_model.costs.sizes.values, stage_of)
+        self._nonzero = between_stages(cost_model.nonzero_values, stage_of)
         self._ties = between_stages(cost_model.costs.sizes.ties, [self._homes[n] for n in stage_of])
         self._pieces = cut_into_pieces(plan, rows, cost_model.costs.least_rows)
-        self._network = cost_model.network.compressing(plan.compressed_links)
+        self._network, self._sums = (
+            network.using(plan.coded_links, plan.compressed_links)
+            for network in (cost_model.network, cost_model.sums)
+        )
         sizes = np.bincount(self._homes, np.diff(cost_model.trainable_bytes[self._first]))
         self._sizes = {home: sizes[home] for home in self._homes}  # of trainable parameters
         self.routes = {
-            home: cost_model.network.route([*row_shares(plan.stages[home])], size, plan.all_reduce)
+            home: cost_model.sums.route([*row_shares(plan.stages[home])], size, plan.all_reduce)
             for home, size in self._sizes.items()
         }
         self._compute_seconds = functools.cache(self._time_pass)
@@ -255,7 +261,7 @@ class Simulator:
             stage, size = self._plan.stages[home], self._sizes[home]
             if len(row_shares(stage)) > 1:
                 slowest = max(stage.ranks, key=clocks.__getitem__)
-                cost, overlap = self._network.sum_cost(route), np.asarray(last.get(slowest, 0.0))
+                cost, overlap = self._sums.sum_cost(route), np.asarray(last.get(slowest, 0.0))
                 work = cost_model.summing_seconds_per_byte(slowest, cost)
                 end = clocks[slowest] + float(after_backward_seconds(cost, work, size, overlap))
                 summing = Instruction(Op.REDUCE, stage=home)
@@ -297,7 +303,7 @@ class Simulator:
         cost_model, link = self._cost_model, (sender, receiver)
         back = op in (Op.SEND_GRADIENT, Op.SEND_TIED_GRADIENT)
         table = self._values if op in (Op.SEND, Op.SEND_GRADIENT) else self._ties
-        if (sizes := table.get((sink, source) if back else (source, sink))) is None:
+        if (sizes := table.get(ends := (sink, source) if back else (source, sink))) is None:
             return None
         # A frozen tied parameter is sent once, and not in each step.
         per_row, fixed = sizes[int(back or op is Op.SEND_TIED)]
@@ -305,15 +311,20 @@ class Simulator:
         if back and not size:
             return None
         if sender == receiver:
-            return _Transfer(size * cost_model.handling_seconds_per_byte(sender, False), 0, 0, 0)
-        lossy = table is self._values and self._network.compressed[link]
+            return _Transfer(size * cost_model.handling_seconds_per_byte(sender, 0), 0, 0, 0)
+        mode, whole = int(self._network.modes[link]), size
+        if table is self._ties:
+            mode &= CODED
+        elif self._network.drops_zeros(*link):
+            size = float(self._nonzero[ends][int(back)] @ (rows, 1))
         rate = float(cost_model.cluster.bytes_per_second[link])
-        on_wire = size * (cost_model.costs.compressed_ratio if lossy else 1)
+        on_wire = size * float(self._network.codings.ratios[mode])
         sending, receiving = (
-            MESSAGE_SECONDS / cost_model.capacities[rank].speed
-            + size * cost_model.handling_seconds_per_byte(rank, lossy)
+            (MESSAGE_SECONDS + (size < whole) * whole * ZEROS_SECONDS_PER_BYTE)
+            / cost_model.capacities[rank].speed
+            + size * cost_model.handling_seconds_per_byte(rank, mode)
             + on_wire * cost_model.packet_seconds_per_byte(rank, rate)
             for rank in link
         )
-        busy = size / (float(self._network.rates[link]) if lossy else rate)
-        return _Transfer(sending, busy, float(cost_model.cluster.delay_seconds[link]), receiving)
+        delay = float(cost_model.cluster.delay_seconds[link])
+        return _Transfer(sending, on_wire / rate, delay, receiving)

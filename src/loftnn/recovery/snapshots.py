@@ -156,7 +156,7 @@ class Snapshots:
         for sink in {move.sink for move in own}:
             pair = (over.rank, sink)
             rate, delay = links.bytes_per_second[pair], links.delay_seconds[pair]
-            args = (over.link(sink), blobs(sink), rate, delay)
+            args = (over.link(sink), blobs(sink), rate, delay, sink in over.slow_peers)
             threading.Thread(
                 target=send_in_background, args=args, name="loftnn-snapshot", daemon=True
             ).start()

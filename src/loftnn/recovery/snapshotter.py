@@ -12,6 +12,7 @@ from loftnn.engine.hooks import StepHook
 from loftnn.engine.local_data import LocalData
 from loftnn.net.background import processor_seconds
 from loftnn.net.identity import PeerId
+from loftnn.planning.network import CODED
 from loftnn.recovery.journal import Journal
 from loftnn.recovery.membership import Membership
 from loftnn.recovery.snapshots import Snapshots, copies_for
@@ -123,6 +124,11 @@ class Snapshotter(StepHook):
             for move, size, rate in copies
             if job.rank in (move.source, move.sink)
         ) / min(1, costs.capacities[job.rank].speed)
+        seconds += sum(
+            size * costs.network.codings.seconds_per_byte[CODED, job.rank]
+            for move, size, _ in copies
+            if job.rank in (move.source, move.sink) and costs.network.slow[move.source, move.sink]
+        )
         seconds += _FIXED_SECONDS + time.monotonic() - start
         self._taken_version, self._due_at = version, start + _TRAINING_PER_SNAPSHOT * seconds
 

@@ -75,6 +75,13 @@ class Executor:
         self._instructions = functools.lru_cache(64)(self._schedule)
         self._warned = False
 
+    @property
+    def residuals(self) -> dict[torch.Tensor, torch.Tensor] | None:
+        """What is held back of each parameter's gradients, if this rank's sums are sparse."""
+        replicas = self._stages and self._stages.replicas
+        is_sparse = replicas and replicas.codec == "sparse" and replicas.ranks[1:]
+        return replicas.residuals if replicas and is_sparse else None
+
     def shared_batch(
         self, purpose: Purpose, inputs: Any, targets: Any, with_loss: bool
     ) -> GlobalBatch:
@@ -143,6 +150,8 @@ class Executor:
     def _run(self, call: Call, work: Work, gathered: GatheredLoss | None) -> Result:
         batch, stages, plan, exactness = work.batch, self._stages, self.plan, self._exactness
         exactness.refuse(work)
+        if stages:
+            call.coded_peers = stages.cuts.coded_peers
         program, outline = self._programs.for_batch(batch.inputs)
         _check_gradients_wanted(work, outline)
         is_split, least_rows = exactness.is_split(work), exactness.least_rows

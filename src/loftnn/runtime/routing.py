@@ -1,5 +1,6 @@
 """One piece on its way through a stage: what it receives, sends on, and gets back."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from loftnn.graph.flow import TransferMode
 from loftnn.graph.graph import Graph
 from loftnn.graph.nodes import Node
 from loftnn.graph.sizes import ROWS
+from loftnn.runtime.cut_codec import Supports
 from loftnn.runtime.loss_reduction import Reduced
 
 Peer = tuple[int, int]  # a rank, and one of its stages
@@ -35,28 +37,36 @@ class Piece:
     root_gradients: list[Tensor] = field(default_factory=list)
     sent: dict[Peer, list[Tensor]] = field(default_factory=dict)
     received: dict[Peer, list[Tensor]] = field(default_factory=dict)
+    supports: dict[Peer, Supports] = field(default_factory=dict)  # of those sent or received
     _parts: dict[Node, list[Any]] = field(default_factory=lambda: defaultdict(list))
 
     def outgoing(
         self, graph: Graph, nodes: Sequence[Node], peer: Peer, rows: range, first: bool
-    ) -> list[Any]:
-        """The message for `peer`, which takes `rows`. Only its first sender includes values
-        that are the same for all pieces."""
-        values = []
+    ) -> tuple[dict[Node, Any], list[bool]]:
+        """The values for `peer`, which takes `rows`, and whether each needs a gradient.
+
+        Only its first sender includes values that are the same for all pieces.
+        """
+        values = {}
         for node in nodes:
             value, travel = self.produced[node], graph.travel[node]
             if travel is TransferMode.ROWS and rows != self.rows:
                 value = value.narrow(_row_dim(node), rows.start - self.rows.start, len(rows))
             if travel is not TransferMode.WHOLE or first:
-                values.append(value)
-        needs = [isinstance(value, Tensor) and value.requires_grad for value in values]
-        self.sent[peer] = [value for value, need in zip(values, needs, strict=True) if need]
-        return [needs, *values]
+                values[node] = value
+        needs = [isinstance(value, Tensor) and value.requires_grad for value in values.values()]
+        self.sent[peer] = list(itertools.compress(values.values(), needs))
+        return values, needs
 
     def incoming(
-        self, graph: Graph, nodes: Sequence[Node], peer: Peer, rows: range, message: list[Any]
+        self,
+        graph: Graph,
+        nodes: Sequence[Node],
+        peer: Peer,
+        rows: range,
+        values: list[Any],
+        needs: list[bool],
     ) -> None:
-        needs, *values = message
         first = rows.start == self.rows.start
         nodes = [node for node in nodes if graph.travel[node] is not TransferMode.WHOLE or first]
         if len(nodes) != len(values) or not all(map(_fits, nodes, values)):

@@ -1,6 +1,7 @@
 """Carrying out one rank's instructions for one batch."""
 
 import contextlib
+import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -11,17 +12,17 @@ import torch
 from torch import Tensor
 
 from loftnn.comm.call import Call
-from loftnn.comm.codecs import MASK_MAGNITUDE, decode, encode
 from loftnn.comm.reducer import Replicas
 from loftnn.errors import InputError
 from loftnn.graph import randomness
 from loftnn.graph.deferred import add_in_place
 from loftnn.graph.inputs import Batch
 from loftnn.graph.outline import ModelOutline
-from loftnn.plan import codec_between, replicas_of
+from loftnn.plan import replicas_of
 from loftnn.planning.pieces import Pieces, Sources
 from loftnn.planning.schedule import WAITS_FOR, Agenda, Instruction, Op, all_in_flight, halves
 from loftnn.runtime.counts import Count
+from loftnn.runtime.cut_codec import CutCodec
 from loftnn.runtime.feeding import Feed
 from loftnn.runtime.gathered_loss import GatheredLoss
 from loftnn.runtime.gradients import Gradients
@@ -49,6 +50,7 @@ class LocalStages:
     objective: Objective
     replicas: Replicas
     tied: TiedWeights
+    cuts: CutCodec
 
     @contextlib.contextmanager
     def forgetting_on_error(self) -> Iterator[None]:
@@ -165,12 +167,13 @@ class StageRunner:
     def _receive(self, instruction: Instruction) -> None:
         partition = self._program.partition
         assert partition is not None
-        reductions, *message = decode(self._call.receive(instruction.peer, instruction.tag))
+        reductions, needs, *message = self._call.receive(instruction.peer, instruction.tag)
+        values, supports = self._stages.cuts.decode_values(message)
         nodes = partition.crossings[instruction.peer_stage, instruction.stage]
-        self._piece(instruction).incoming(
-            partition.graph, nodes, _peer(instruction), instruction.rows, message
-        )
-        self._piece(instruction).reductions.update(
+        piece, peer = self._piece(instruction), _peer(instruction)
+        piece.incoming(partition.graph, nodes, peer, instruction.rows, values, needs)
+        piece.supports[peer] = list(itertools.compress(supports, needs))
+        piece.reductions.update(
             {
                 nodes[n]: Reduced(is_sum, count and Count(*count), *rest)
                 for n, is_sum, count, *rest in reductions
@@ -281,20 +284,22 @@ class StageRunner:
         theirs = self._batch.pieces[instruction.microbatch][instruction.peer_stage][peer]
         first = rows.start == theirs.start
         nodes = partition.crossings[instruction.stage, instruction.peer_stage]
-        message = self._piece(instruction).outgoing(
-            partition.graph, nodes, _peer(instruction), rows, first
+        piece, graph = self._piece(instruction), partition.graph
+        values, needs = piece.outgoing(graph, nodes, _peer(instruction), rows, first)
+        message, supports = self._stages.cuts.encode_values(
+            peer, [*values.values()], [node in graph.rectified for node in values], self._is_lossy
         )
-        codec = codec_between(self._plan, self._call.rank, peer) if self._is_lossy else None
-        known = self._piece(instruction).reductions
+        piece.supports[_peer(instruction)] = list(itertools.compress(supports, needs))
+        known = piece.reductions
         reductions = [[n, *astuple(known[node])] for n, node in enumerate(nodes) if node in known]
-        self._call.send(
-            peer, instruction.tag, encode([reductions, *message], codec, MASK_MAGNITUDE)
-        )
+        self._call.send(peer, instruction.tag, [reductions, needs, *message])
 
     def _receive_gradient(self, instruction: Instruction) -> None:
         if self._expects(instruction):
-            gradients = decode(self._call.receive(instruction.peer, instruction.tag))
-            self._piece(instruction).add_gradients(_peer(instruction), gradients)
+            piece, peer = self._piece(instruction), _peer(instruction)
+            message = self._call.receive(instruction.peer, instruction.tag)
+            gradients = self._stages.cuts.decode_gradients(message, piece.supports.pop(peer))
+            piece.add_gradients(peer, gradients)
 
     def _backward(self, instruction: Instruction) -> None:
         is_last, piece = (
@@ -314,11 +319,11 @@ class StageRunner:
             self._gradients.run_deferred(instruction.stage)
 
     def _send_gradient(self, instruction: Instruction) -> None:
-        if leaves := self._piece(instruction).received.pop(_peer(instruction)):
-            codec = codec_between(self._plan, self._call.rank, instruction.peer)
-            self._call.send(
-                instruction.peer, instruction.tag, encode([leaf.grad for leaf in leaves], codec)
-            )
+        piece, peer = self._piece(instruction), _peer(instruction)
+        if gradients := [leaf.grad for leaf in piece.received.pop(peer)]:
+            cuts, supports = self._stages.cuts, piece.supports.pop(peer)
+            message = cuts.encode_gradients(instruction.peer, gradients, supports)
+            self._call.send(instruction.peer, instruction.tag, message)
 
     def _send_credit(self, instruction: Instruction) -> None:
         self._call.send(instruction.peer, instruction.tag, [])

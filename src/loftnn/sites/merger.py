@@ -1,5 +1,6 @@
 """A site's side of merging: its model goes to its lowest rank and back, between two steps."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -57,16 +58,19 @@ class SiteMerger(StepHook):
         if self._job.peers:
             self._job.peers.status = None if self._job.rank else {}
         if self.sync and (site := self._engine.progress.site):
-            self.sync.resume(site["clock"], site["origin"], self._job.term)
+            self.sync.resume(site, self._job.term)
 
     def merge(self) -> None:
         """Takes in what other sites have sent, and sends what is due."""
+        start = time.monotonic()
         with self._job.call("merging with other sites") as call:
             model = self._gather(call)
-            if not call.exchange(self.sync and self.sync.work(model))[0]:
-                return
-            site = self._scatter(call, model)
-        self._commit(site, None)
+            has_changed = call.exchange(self.sync and self.sync.work(model))[0]
+            site = self._scatter(call, model) if has_changed else None
+        if has_changed:
+            self._commit(site, None)
+        if self.sync:
+            self.sync.count_merging(time.monotonic() - start)
 
     def converge(self, wait_seconds: float) -> bool:
         """Merges until the sites in contact have one model. Tells whether all sites have it."""
@@ -108,11 +112,9 @@ class SiteMerger(StepHook):
         """Goes on from a site's checkpoint, or else begins anew with the weights that are there."""
         if self._alone:
             return
-        site = (
-            {key: facts["site"][key] for key in ("clock", "origin")} if facts.get("site") else None
-        )
+        site = {key: value for key, value in facts.get("site", {}).items() if key != "sites"}
         if site and self.sync:
-            self.sync.resume(site["clock"], site["origin"])
+            self.sync.resume(site)
         self._engine.progress = replace(self._engine.progress, site=site or self._first_state())
 
     def _first_state(self) -> Any:
@@ -125,7 +127,7 @@ class SiteMerger(StepHook):
     def _shared_state(self, call: Call) -> Any:
         """What the lowest rank's merges have come to, which another needs to take its place."""
         outer = self.sync and self.sync.outer_optimizer
-        return call.exchange(outer and {"clock": list(outer.clock), "origin": outer.origin})[0]
+        return call.exchange(outer and outer.state())[0]
 
     def _commit(self, site: Any, result: Any) -> None:
         """Makes the merged model a new version, since no replay could bring it back."""

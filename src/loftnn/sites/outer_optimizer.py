@@ -6,11 +6,13 @@ that arrives twice, by whatever way, weighs nothing the second time.
 
 Two sites keep a common base, their last merge. One pushes its difference from the base, and the
 other replies with that of the merged model. What compression drops stays in the difference between
-a site's model and the base, and so leaves with its next message.
+a site's model and the base, and so leaves with its next message. The site that replies also keeps
+the merged model itself, since what it has not sent of that is no new work of its own.
 """
 
+import copy
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +31,7 @@ Head = dict[str, Any]
 Clock = list[int]
 
 _ORIGIN_TENSORS = 16
+_HELD_BACK = 0.9  # about that part of the work in a sparse push stays behind for later ones
 
 
 @dataclass
@@ -46,6 +49,7 @@ class Pair:
 
     base: StateStore | None = None
     base_name: str | None = None
+    merged: StateStore | None = None  # what the base would be if replies were not sparse
     momentum: StateStore | None = None
     momentum_samples: int = 0
     push: Push | None = None
@@ -74,6 +78,9 @@ class OuterOptimizer:
         self.clock: Clock = [0] * len(sites.ranks)
         self.origin: list[Any] = []  # the site whose first weights these go back to, and their sums
         self.pairs: dict[int, Pair] = {}
+        # For each other site, the samples whose work sparse merges have not fully exchanged: that
+        # site's, and this one's. The clocks count them already.
+        self.backlog = [[0.0, 0.0] for _ in sites.ranks]
         self._screens = [Screen() for _ in sites.ranks]
 
     def begin(self, model: StateStore) -> None:
@@ -81,10 +88,17 @@ class OuterOptimizer:
         names = sorted(self._weights)[:_ORIGIN_TENSORS]
         self.origin = [self.site, [_value(model, n).abs().double().sum().item() for n in names]]
         self.clock, name = [0] * len(self.clock), fingerprint(model)
+        self.backlog = [[0.0, 0.0] for _ in self.clock]
         self.pairs = {site: Pair(model, name) for site in range(len(self.clock))}
 
-    def resume(self, clock: Clock, origin: list[Any]) -> None:
-        self.clock, self.origin = clock, origin
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint holds beside the model, as JSON."""
+        return copy.deepcopy({"clock": self.clock, "origin": self.origin, "backlog": self.backlog})
+
+    def resume(self, state: Mapping[str, Any]) -> None:
+        clock = self.clock = list(state["clock"])
+        self.origin = state["origin"]
+        self.backlog = list(state.get("backlog") or [[0.0, 0.0] for _ in clock])
         self.pairs = {site: Pair() for site in range(len(clock))}
 
     def push(self, site: int, model: StateStore, exact: bool) -> tuple[Head, StateStore]:
@@ -92,7 +106,7 @@ class OuterOptimizer:
         pair = self.pairs[site]
         base = None if exact else pair.base
         head = {**self._head(model, exact), "kind": "push", "name": secrets.token_hex(8)}
-        head["base"] = pair.base_name if base else None
+        head |= {"base": pair.base_name if base else None, "after": pair.base_name}
         message, point = self._encode(model, base)
         pair.push = Push(head, point, self.clock[self.site])
         return head, message
@@ -100,25 +114,48 @@ class OuterOptimizer:
     def answer(
         self, site: int, model: StateStore, head: Head, message: StateStore
     ) -> tuple[Head, StateStore | None]:
-        """Merges a push into the model, and gives the reply."""
+        """Merges a push into the model, and gives the reply.
+
+        The head also has the samples that the other site has trained on `since` its push.
+        """
         pair, reply = self.pairs[site], {"kind": "reply", "name": head["name"]}
-        if head["base"] not in (None, pair.base_name):  # one of the two has restarted
+        related = self.is_related(head["origin"])
+        if head["base"] not in (None, related and pair.base_name):  # one has begun anew
             return {**reply, "refused": True}, None
         base = pair.base if head["base"] else None
         pushed, own = new_samples(head["clock"], self.clock), new_samples(self.clock, head["clock"])
         share = self._share(model, self.clock, head)
+        last = pair.merged if related and head["after"] == pair.base_name else None
+        since, (theirs, ours) = head["since"], self._samples(site, head)
+        is_sparse = self._sites.compression == "sparse" and related
+        if is_sparse and (base or any(self.backlog[site])):
+            # A sparse push brings parts of earlier work, and later ones bring the work `since`.
+            share, reply["blended"] = (theirs + since) / ((theirs + since + ours) or 1), True
+            since = 0
+        self.backlog[site] = [_HELD_BACK * n * (is_sparse and bool(base)) for n in (theirs, ours)]
         momentum = self._budget.store() if base and 0 < share < 1 else None
         for name in model.contents() if share else ():
-            merged = _blend(_value(model, name), _decode(message, base, name), share)
+            other = _decode(message, base, name)
+            if last and pair.base and last.parts(name):
+                other = _wide(other) + (_value(last, name) - _value(pair.base, name))
+            merged = _blend(_value(model, name), other, share)
             if momentum and base and name in self._weights and merged.is_floating_point():
                 merged = self._outer_step(pair, momentum, name, merged, pushed + own)
             self._write(model, name, merged)
         if momentum:
-            pair.momentum, pair.momentum_samples = momentum, pushed + own
+            pair.momentum, pair.momentum_samples = momentum, max(1, pushed + own)
         self._take_in(head, share)
         message, pair.base = self._encode(model, base)
-        pair.base_name = head["name"]
-        return {**self._head(model, "digest" in head), **reply, "pushed": pushed}, message
+        pair.base_name, pair.merged = head["name"], None
+        if base and is_sparse:
+            pair.merged = self._budget.store()
+            for name in self._weights:
+                if not torch.equal(
+                    value := _wide(_value(model, name)), _wide(_value(pair.base, name))
+                ):
+                    pair.merged.put(name, None, [value])
+        reply |= {"pushed": pushed, "since": since}
+        return {**self._head(model, "digest" in head), **reply}, message
 
     def accept(self, site: int, model: StateStore, head: Head, message: StateStore) -> None:
         """Merges the reply to this site's push into the model, which may have trained on."""
@@ -129,9 +166,13 @@ class OuterOptimizer:
         if head.get("refused"):
             pair.base = pair.base_name = None
             return
+        # The reply's own backlog comes in later ones, for which the screen must be ready.
+        self.backlog[site] = [_HELD_BACK * self._samples(site, head)[0] * ("blended" in head), 0]
         later = self.clock[self.site] - push.own_samples
         self.clock[self.site] -= later
         share, related = self._share(model, self.clock, head), self.is_related(head["origin"])
+        if (base or "blended" in head) and related and not new_samples(self.clock, head["clock"]):
+            share = 1.0  # without new samples, a reply still brings what was held back
         # Work during a transfer is kept in full. But a push that waited for a window is older
         # than the model that it met: the work in between ran beside the other site's, and adding
         # both up would overshoot. So that part is averaged, as if it had been pushed.
@@ -176,8 +217,15 @@ class OuterOptimizer:
         )
         if not self.is_related(head["origin"]):
             return Screen().objection(tensors, 0, 0)
-        counts = new_samples(head["clock"], self.clock), new_samples(self.clock, head["clock"])
-        return self._screens[site].objection(tensors, *counts)
+        return self._screens[site].objection(tensors, *self._samples(site, head))
+
+    def _samples(self, site: int, head: Head) -> tuple[int, int]:
+        """The samples behind the other site's part of a merge, and behind this site's."""
+        theirs, own = map(int, self.backlog[site])
+        return (
+            theirs + new_samples(head["clock"], self.clock),
+            own + new_samples(self.clock, head["clock"]),
+        )
 
     def _head(self, model: StateStore, exact: bool) -> Head:
         head = {"clock": list(self.clock), "origin": self.origin}
@@ -215,7 +263,8 @@ class OuterOptimizer:
         self, pair: Pair, into: StateStore, name: str, mean: Tensor, samples: int
     ) -> Tensor:
         assert pair.base is not None
-        sites, change = self._sites, mean - _value(pair.base, name)
+        last = pair.merged if pair.merged and pair.merged.parts(name) else pair.base
+        sites, change = self._sites, mean - _value(last, name)
         momentum = change
         if pair.momentum:  # the change of a whole orbit must not carry the next small one away
             carried = sites.outer_momentum * min(1.0, samples / pair.momentum_samples)

@@ -100,6 +100,7 @@ class SitePeers:
             blobs(),
             _ASSUMED_BYTES_PER_SECOND,
             _ASSUMED_DELAY_SECONDS,
+            True,  # coded
         )
 
     def tell(self, to: Neighbour, note: Note) -> None:

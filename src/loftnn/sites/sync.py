@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from loftnn.comm.activity import patience_seconds
@@ -18,6 +18,9 @@ from loftnn.state.store import StateStore
 log = logging.getLogger("loftnn")
 
 _NOTICE_SECONDS = 10.0
+# Without `sync_every`, merging may take that part of a site's time. It saves up what it cannot use
+# between windows, and never lets more steps pass than these.
+_MERGING_PART, _MOST_STEPS = 0.05, 50
 
 
 class SiteSync:
@@ -33,6 +36,7 @@ class SiteSync:
         self._steps_since_push = [0] * len(sites.ranks)
         self._samples = 0  # of this process
         self._finite = True
+        self._affordable_at = time.monotonic()  # from when on it has time to merge again
         self._waited_with: set[Neighbour] = set()
 
     def begin(self, model: StateStore) -> None:
@@ -41,9 +45,9 @@ class SiteSync:
         self._finite = True
         self._note_change()
 
-    def resume(self, clock: list[int], origin: list[Any], term: int | None = None) -> None:
+    def resume(self, state: Mapping[str, Any], term: int | None = None) -> None:
         """Starts from this site's checkpoint, or in a new `term` from its snapshot."""
-        self.outer_optimizer.resume(list(clock), origin)
+        self.outer_optimizer.resume(state)
         self._term = self._term if term is None else term
         self._finite = True
         self._note_change()
@@ -59,9 +63,19 @@ class SiteSync:
         self._steps_since_push = [steps + 1 for steps in self._steps_since_push]
         self._note_change()
 
+    def count_merging(self, seconds: float) -> None:
+        self._affordable_at += seconds / _MERGING_PART
+
+    def _has_time(self) -> bool:
+        return time.monotonic() >= self._affordable_at
+
+    def _steps_between(self, other: Neighbour) -> int:
+        is_affordable = self._has_time() and other.status.get("has time")
+        return self._sites.sync_every or (1 if is_affordable else _MOST_STEPS)
+
     def has_work(self) -> bool:
         return self._peers.failure is not None or any(
-            n.messages or self._is_due(n, self._sites.sync_every) for n in self._neighbours()
+            n.messages or self._is_due(n, self._steps_between(n)) for n in self._neighbours()
         )
 
     def work(self, model: StateStore, every: int | None = None) -> bool:
@@ -72,7 +86,7 @@ class SiteSync:
             while neighbour.messages:
                 changed |= self._take(neighbour, model, *neighbour.messages.popleft())
         for neighbour in self._neighbours():
-            if self._finite and self._is_due(neighbour, every or self._sites.sync_every):
+            if self._finite and self._is_due(neighbour, every or self._steps_between(neighbour)):
                 self._push(neighbour, model, exact=False)
         self._publish()
         return changed
@@ -190,11 +204,10 @@ class SiteSync:
         if head["kind"] == "reply":
             outer_optimizer.accept(sender.site, model, head, message)
             if head.get("refused") and self._may_agree(sender):
-                self._steps_since_push[sender.site] = self._sites.sync_every
+                self._steps_since_push[sender.site] = self._sites.sync_every or _MOST_STEPS
         elif self._finite and is_alike and not head.get("refused"):
-            reply, merged = outer_optimizer.answer(sender.site, model, head, message)
-            since = max(0, sender.status.get("samples", 0) - head["at"])
-            self._peers.send(sender, {**reply, "since": since}, merged)
+            head = {**head, "since": max(0, sender.status.get("samples", 0) - head["at"])}
+            self._peers.send(sender, *outer_optimizer.answer(sender.site, model, head, message))
         else:
             self._peers.send(sender, {"kind": "reply", "name": head["name"], "refused": True})
         if not outer_optimizer.is_related(origin):
@@ -233,5 +246,6 @@ class SiteSync:
             "samples": self._samples,
             "finite": self._finite,
             "term": self._term,
+            "has time": self._has_time(),
             "left out": sorted(self._left_out),
         }
