@@ -159,7 +159,7 @@ def test_a_plan_is_saved_whole(tmp_path):
     ("text", "message"),
     [
         ('{"format_version": 1, "stages": [', "not a saved plan"),
-        ('{"format_version": 2}', "Upgrade LoftNN"),
+        ('{"format_version": 3}', "Upgrade LoftNN"),
         ('{"stages": []}', "format_version: this key is missing"),
         (
             json.dumps({"format_version": 1, "stages": [{"start": 0, "rank": [0]}]}),

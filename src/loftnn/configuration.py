@@ -127,6 +127,10 @@ class Recovery:
             raise InputError(f"rescue must be the path of a folder, not {self.rescue!r}.")
 
 
+class AtMost(int):
+    """The default of `Sites.sync_every`. It reads as a number, and lets sites merge sooner."""
+
+
 @dataclass(frozen=True)
 class Sites:
     """Groups of ranks that each train the whole model, and merge it when they are in contact.
@@ -137,7 +141,7 @@ class Sites:
     """
 
     ranks: Sequence[Sequence[int]]
-    sync_every: int | None = None
+    sync_every: int = AtMost(50)
     _: KW_ONLY
     compression: str | None = "int8"
     outer_lr: float = 0.7
@@ -155,8 +159,7 @@ class Sites:
                 "one, as in [[0, 1], [2]]."
             )
         object.__setattr__(self, "ranks", sites)
-        if self.sync_every is not None:
-            whole_number(self.sync_every, "sync_every", 1)
+        whole_number(self.sync_every, "sync_every", 1)
         checked_compression(self.compression)
         if not (isinstance(self.outer_lr, (int, float)) and 0 < self.outer_lr <= 2):
             raise InputError(f"outer_lr is {self.outer_lr!r}. Give a number above 0, up to 2.")

@@ -79,7 +79,7 @@ def test_a_rank_killed_in_mid_transfer_ends_the_others_and_is_named(carrier, vic
 
 
 @pytest.mark.faults
-def test_a_forked_worker_does_not_hide_the_death_of_its_rank(carrier):
+def test_a_forked_worker_does_not_hide_the_death_of_its_rank(carrier, tmp_path):
     @on_ranks(2, dying=[1], TIMEOUT_SECONDS="30")
     def _(rank):
         task = build(models.mlp)
@@ -87,15 +87,16 @@ def test_a_forked_worker_does_not_hide_the_death_of_its_rank(carrier):
         if rank == 1 and not (worker := os.fork()):
             time.sleep(60)
             os._exit(0)
-        with trainer._engine.job.call("telling") as call:
-            pids = call.exchange(worker if rank == 1 else None)
         if rank == 1:
+            (tmp_path / "pid").write_text(str(worker))
+            trainer.evaluate(task.inputs, task.targets)
             os.kill(os.getpid(), signal.SIGKILL)
         try:
             with pytest.raises(loftnn.PeerLostError, match="Rank 1 died"):
-                trainer.evaluate(task.inputs, task.targets)
+                for _ in range(2):  # it may die before its last word of the first has left
+                    trainer.evaluate(task.inputs, task.targets)
         finally:
-            os.kill(pids[1], signal.SIGKILL)
+            os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
 
 
 @pytest.mark.faults

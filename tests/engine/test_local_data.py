@@ -162,11 +162,11 @@ def test_a_planned_run_sends_no_raw_input(tmp_path):
         task, sent, send = (
             build(lambda rows: replace(models.mlp(rows), model=LateSkip())),
             [],
-            Link.send,
+            Link._queue,
         )
-        Link.send = lambda link, stamp, data: (
+        Link._queue = lambda link, stamp, data, *rest: (
             sent.append(data.numpy().tobytes()),
-            send(link, stamp, data),
+            send(link, stamp, data, *rest),
         )
         options = loftnn.PlanOptions(cluster=loftnn.Cluster.load(tmp_path / "cluster.toml"))
         found = []
@@ -199,11 +199,11 @@ def test_a_hugging_face_model_is_cut_and_neither_its_text_nor_its_targets_travel
 
     @on_ranks(2)
     def _(rank):
-        task, sent, send = build(models.gpt2), [], Link.send
+        task, sent, send = build(models.gpt2), [], Link._queue
         twin = copy.deepcopy(task.model)
-        Link.send = lambda link, stamp, data: (
+        Link._queue = lambda link, stamp, data, *rest: (
             sent.append(data.numpy().tobytes()),
-            send(link, stamp, data),
+            send(link, stamp, data, *rest),
         )
         with local_trainer(task, None if rank else (task.inputs, task.targets), options) as trainer:
             assert [stage.ranks for stage in trainer.plan.stages] == [(0,), (1,), (0,)]

@@ -80,18 +80,18 @@ def own_machine(root, rank):
 
 def count_sent_bytes():
     """A function that tells what this process has put on its links since it was last asked."""
-    sizes, send = [], Link.send
+    sizes, send = [], Link._queue
 
-    def counting(link, stamp, message):
+    def counting(link, stamp, message, *rest):
         sizes.append(len(message))
-        return send(link, stamp, message)
+        return send(link, stamp, message, *rest)
 
     def taken():
         total = sum(sizes)
         sizes.clear()
         return total
 
-    Link.send = counting
+    Link._queue = counting
     return taken
 
 

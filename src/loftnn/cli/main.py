@@ -219,7 +219,7 @@ def train(
         Option(help="Train by sites, such as 0,1/2. By default as --cluster's contacts need."),
     ] = None,
     sync_every: Annotated[
-        int | None, Option(min=1, help="A site's steps between merges. By default few.")
+        int | None, Option(min=1, help="A site's steps between merges. By default 1 to 50.")
     ] = None,
     sync_compression: Annotated[
         Literal[Compression, "none"] | None, Option(help="Between sites. By default int8.")

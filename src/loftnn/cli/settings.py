@@ -120,7 +120,7 @@ def sites_for(
     ranks = [list(map(int, site.split(","))) for site in text.split("/")] if text else []
     return Sites(
         ranks or (cluster.sites() if cluster else []),
-        sync_every,
+        sync_every or Sites.sync_every,
         compression=None if compression == "none" else compression or Sites.compression,
     )
 

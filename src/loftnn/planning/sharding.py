@@ -25,9 +25,7 @@ def sharded_seconds(
         seconds = np.stack([seconds[FORWARD], seconds[INPUTS:].sum(0), 0 * seconds[FORWARD]])
         if rank != leader:
             inputs, outputs = rows * sizes.linear_values * [[1], [part]]
-            handling = sum(
-                cost_model.handling_seconds_per_byte(end, False) for end in (leader, rank)
-            )
+            handling = sum(cost_model.handling_seconds_per_byte(end, 0) for end in (leader, rank))
             out, back = (
                 1 / cluster.bytes_per_second[pair] + handling
                 for pair in ((leader, rank), (rank, leader))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from loftnn.comm.activity import patience_seconds
-from loftnn.configuration import Sites
+from loftnn.configuration import AtMost, Sites
 from loftnn.errors import InputError
 from loftnn.graph.state import ModelState
 from loftnn.net.peer import STALL_SECONDS
@@ -19,8 +19,8 @@ log = logging.getLogger("loftnn")
 
 _NOTICE_SECONDS = 10.0
 # Without `sync_every`, merging may take that part of a site's time. It saves up what it cannot use
-# between windows, and never lets more steps pass than these.
-_MERGING_PART, _MOST_STEPS = 0.05, 50
+# between windows.
+_MERGING_PART = 0.05
 
 
 class SiteSync:
@@ -71,7 +71,8 @@ class SiteSync:
 
     def _steps_between(self, other: Neighbour) -> int:
         is_affordable = self._has_time() and other.status.get("has time")
-        return self._sites.sync_every or (1 if is_affordable else _MOST_STEPS)
+        every = self._sites.sync_every
+        return 1 if is_affordable and isinstance(every, AtMost) else every
 
     def has_work(self) -> bool:
         return self._peers.failure is not None or any(
@@ -204,7 +205,7 @@ class SiteSync:
         if head["kind"] == "reply":
             outer_optimizer.accept(sender.site, model, head, message)
             if head.get("refused") and self._may_agree(sender):
-                self._steps_since_push[sender.site] = self._sites.sync_every or _MOST_STEPS
+                self._steps_since_push[sender.site] = self._sites.sync_every
         elif self._finite and is_alike and not head.get("refused"):
             head = {**head, "since": max(0, sender.status.get("samples", 0) - head["at"])}
             self._peers.send(sender, *outer_optimizer.answer(sender.site, model, head, message))
