@@ -32,10 +32,11 @@ from loftnn.comm import activity
 from loftnn.errors import CheckpointError, NoCheckpointError, RankFailedError
 from loftnn.files import write_text
 
+# The links are slow enough for exact coding.
 # With a delay, most faults find messages on their way, and the processors mostly rest.
 CLUSTER = """
 device = [{ name = "d", speed = 0.4, count = 5 }]
-default_link = { rate = "200 Mbit/s", delay = "5 ms" }
+default_link = { rate = "40 Mbit/s", delay = "5 ms" }
 """
 PLAN = loftnn.Plan([loftnn.Stage(2 * n, [rank]) for n, rank in enumerate([0, 1, 2, 3, 0])], 2)
 RANKS, SPARE_DEVICE, STRETCH = 4, 4, 100

@@ -125,7 +125,7 @@ class Snapshotter(StepHook):
             if job.rank in (move.source, move.sink)
         ) / min(1, costs.capacities[job.rank].speed)
         seconds += sum(
-            size * costs.network.codings.seconds_per_byte[CODED, job.rank]
+            size * float(costs.network.codings.seconds_per_byte[CODED, job.rank])
             for move, size, _ in copies
             if job.rank in (move.source, move.sink) and costs.network.slow[move.source, move.sink]
         )
