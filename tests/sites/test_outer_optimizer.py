@@ -150,15 +150,22 @@ def test_what_sparse_merges_hold_back_outlasts_a_restart_of_both_sites():
     assert torch.equal(first.weights, second.weights) and first.weights.min() > 0.24
 
 
-def test_the_backlog_of_an_orbit_is_not_taken_for_divergence():
-    first, second = (Site(n, first=0.01, compression="sparse") for n in range(2))
+@pytest.mark.parametrize("compression", ["int8", "sparse"])
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_the_work_of_an_orbit_is_not_taken_for_divergence(compression, is_stale):
+    first, second = (Site(n, first=0.01, compression=compression) for n in range(2))
     seeded = torch.manual_seed(0)
+
+    def train(site, samples):
+        site.train(samples, 1e-4 * samples * torch.randn(1024, generator=seeded))
+
     for samples in [1] * 20 + [1000] + [1] * 40:
-        for site in (first, second):
-            site.train(samples, 1e-4 * samples * torch.randn(1024, generator=seeded))
+        since = (samples - 1) * is_stale
+        train(first, samples), train(second, samples - since)
         push = second.push(first)
+        train(second, since)
         assert not first.outer_optimizer.objection(1, first.model, *push)
-        reply = first.answer(second, push)
+        reply = first.answer(second, push, since)
         assert not second.outer_optimizer.objection(0, second.model, *reply)
         second.accept(first, reply)
 

@@ -167,7 +167,8 @@ class OuterOptimizer:
             pair.base = pair.base_name = None
             return
         # The reply's own backlog comes in later ones, for which the screen must be ready.
-        self.backlog[site] = [_HELD_BACK * self._samples(site, head)[0] * ("blended" in head), 0]
+        brought = self._samples(site, head)[0] + head["pushed"]
+        self.backlog[site] = [_HELD_BACK * brought * ("blended" in head), 0]
         later = self.clock[self.site] - push.own_samples
         self.clock[self.site] -= later
         share, related = self._share(model, self.clock, head), self.is_related(head["origin"])
@@ -217,7 +218,9 @@ class OuterOptimizer:
         )
         if not self.is_related(head["origin"]):
             return Screen().objection(tensors, 0, 0)
-        return self._screens[site].objection(tensors, *self._samples(site, head))
+        theirs_count, own_count = self._samples(site, head)
+        theirs_count += head.get("pushed", 0)  # a reply has this site's work in it too
+        return self._screens[site].objection(tensors, theirs_count, own_count)
 
     def _samples(self, site: int, head: Head) -> tuple[int, int]:
         """The samples behind the other site's part of a merge, and behind this site's."""
