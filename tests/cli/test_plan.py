@@ -47,8 +47,8 @@ def test_plan_takes_a_function_of_the_users(tmp_path):
 def test_the_plan_command_proposes_sites_and_tells_what_fits_a_window(tmp_path):
     options = ["--model=small", "--picture=passes.png", "--out=plan.json"]
     output = run(*LOFTNN, "plan", CLUSTERS / "orbit.toml", *options, cwd=tmp_path).stdout
-    assert "loftnn.Sites([[0], [1]])" in output and "with compression='int8'." in output
+    assert "loftnn.Sites([[0], [1]])" in output and "'int8' or 'int4' or 'sparse'." in output
     upwards = next(line for line in output.splitlines() if line.startswith("ground to satellite"))
-    assert "takes 4 windows" in upwards and upwards.endswith("fits")
+    assert "takes 3 windows" in upwards and upwards.endswith("fits")
     assert loftnn.Plan.load(tmp_path / "plan-site-1.json").stages[0].ranks == (1,)
     assert (tmp_path / "passes.png").stat().st_size > 1000
