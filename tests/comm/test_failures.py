@@ -184,10 +184,10 @@ def test_without_recovery_a_silent_rank_is_named_at_the_timeout(carrier, tmp_pat
         task = build(models.mlp)
         trainer = trainer_for(task, plan_of([], [[1, 1]], 1))
         (tmp_path / str(rank)).write_text(str(os.getpid()))
-        barrier(trainer)  # its last message to a rank that still builds may not have left yet
-        if rank:
-            os.kill(os.getpid(), signal.SIGSTOP)
         with pytest.raises(loftnn.PeerLostError, match="Rank 1 has been silent to rank 0 for 4 s"):
+            barrier(trainer)  # rank 1 may stop before its last message of a call has left
+            if rank:
+                os.kill(os.getpid(), signal.SIGSTOP)
             trainer.step(task.inputs, task.targets)
         os.kill(int((tmp_path / "1").read_text()), signal.SIGKILL)
 
