@@ -8,6 +8,7 @@ from loftnn.cli.display import Display
 from loftnn.cli.settings import TrainSettings
 from loftnn.errors import CheckpointError, InputError, NoCheckpointError
 from loftnn.recipes.recipe import Batches
+from loftnn.state.checkpoint import is_damage
 
 _SAVE_EVERY = 100
 
@@ -67,6 +68,8 @@ class Checkpoints:
             return self._display.say(f"There is no checkpoint in {self._folder} yet.")
         except CheckpointError as error:
             cause = str(error).partition(" Build that model")
+            if not (cause[1] or is_damage(error)):  # a sound checkpoint must not be deleted
+                raise
             remedy = "Give the same model and data" if cause[1] else "To start over, delete it"
             raise CheckpointError(f"{cause[0]} {remedy}, or choose another --out.") from None
         for flag, value in self._run_flags.items() if isinstance(stored, dict) else ():
