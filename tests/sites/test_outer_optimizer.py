@@ -39,15 +39,15 @@ class Site:
     def push(self, to, exact=False):
         return self.outer_optimizer.push(to.outer_optimizer.site, self.model, exact)
 
-    def answer(self, sender, push, since=0):
-        head = {**push[0], "since": since}
+    def answer(self, sender, push, since=0, short=0):
+        head = {**push[0], "since": since, "short": short}
         return self.outer_optimizer.answer(sender.outer_optimizer.site, self.model, head, push[1])
 
     def accept(self, sender, reply):
         self.outer_optimizer.accept(sender.outer_optimizer.site, self.model, *reply)
 
-    def merge(self, other, exact=False):
-        self.accept(other, other.answer(self, self.push(other, exact)))
+    def merge(self, other, exact=False, short=0):
+        self.accept(other, other.answer(self, self.push(other, exact), short=short))
 
 
 def assert_all(site, value):
@@ -77,6 +77,39 @@ def test_the_outer_optimizer_is_torch_s_nesterov_sgd():
         weight.grad = torch.tensor(-change, dtype=torch.float64)
         sgd.step()
         assert_all(second, weight.item())
+
+
+@pytest.mark.parametrize(
+    ("change", "short", "expected"),
+    [(-3.0, 50, -1.0), (-3.0, 30, -3.0), (3.0, 50, 3.75)],
+)
+def test_opposed_changes_of_a_short_round_weigh_the_same_and_get_no_momentum(
+    change, short, expected
+):
+    first, second = (Site(n, outer_momentum=0.5) for n in range(2))
+    first.train(10, 1.0)
+    second.train(30, change)
+    second.merge(first, short=short)
+    assert_all(first, expected), assert_all(second, expected)
+
+
+def test_of_opposed_sites_one_alone_tilts_the_model_only_if_it_trains_on():
+    first, second = sites = Site(0), Site(1)
+    first.train(10, 1.0)
+    second.train(10, -1.0)
+    second.merge(first, short=50)
+    for site, exact in ((second, False), (first, True)):  # what is left when both have stopped
+        site.train(10, 1.0)
+        second.merge(first, exact, short=50)
+        assert_all(first, 0.0), assert_all(second, 0.0)
+    second.train(60, 1.0)
+    second.merge(first, short=50)
+    assert_all(first, 1.0)
+    for _ in range(10):
+        second.train(10, 1.0)
+        second.merge(first, short=50)
+    for site in sites:
+        assert_all(site, 10.0)
 
 
 def test_a_push_that_waits_for_a_whole_orbit_gives_the_mean_and_not_the_sum():

@@ -12,7 +12,7 @@ the merged model itself, since what it has not sent of that is no new work of it
 
 import copy
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,8 @@ Clock = list[int]
 
 _ORIGIN_TENSORS = 16
 _HELD_BACK = 0.9  # about that part of the work in a sparse push stays behind for later ones
+# Two changes oppose each other under that cosine. Their sites stay opposed for some rounds.
+_OPPOSED_COSINE, _OPPOSED_ROUNDS = -0.1, 4
 
 
 @dataclass
@@ -53,6 +55,7 @@ class Pair:
     momentum: StateStore | None = None
     momentum_samples: int = 0
     push: Push | None = None
+    opposed_rounds: int = 0
 
 
 def fingerprint(model: StateStore) -> str:
@@ -116,7 +119,8 @@ class OuterOptimizer:
     ) -> tuple[Head, StateStore | None]:
         """Merges a push into the model, and gives the reply.
 
-        The head also has the samples that the other site has trained on `since` its push.
+        The head also has the samples that the other site has trained on `since` its push, and may
+        have a number of samples under which a round is `short`.
         """
         pair, reply = self.pairs[site], {"kind": "reply", "name": head["name"]}
         related = self.is_related(head["origin"])
@@ -124,8 +128,8 @@ class OuterOptimizer:
             return {**reply, "refused": True}, None
         base = pair.base if head["base"] else None
         pushed, own = new_samples(head["clock"], self.clock), new_samples(self.clock, head["clock"])
-        share = self._share(model, self.clock, head)
-        last = pair.merged if related and head["after"] == pair.base_name else None
+        share, beta = self._share(model, self.clock, head), self._sites.outer_momentum
+        follows = related and head["after"] == pair.base_name
         since, (theirs, ours) = head["since"], self._samples(site, head)
         is_sparse = self._sites.compression == "sparse" and related
         if is_sparse and (base or any(self.backlog[site])):
@@ -133,27 +137,26 @@ class OuterOptimizer:
             share, reply["blended"] = (theirs + since) / ((theirs + since + ours) or 1), True
             since = 0
         self.backlog[site] = [_HELD_BACK * n * (is_sparse and bool(base)) for n in (theirs, ours)]
-        momentum = self._budget.store() if base and 0 < share < 1 else None
-        for name in model.contents() if share else ():
-            other = _decode(message, base, name)
-            if last and pair.base and last.parts(name):
-                other = _wide(other) + (_value(last, name) - _value(pair.base, name))
-            merged = _blend(_value(model, name), other, share)
-            if momentum and base and name in self._weights and merged.is_floating_point():
-                merged = self._outer_step(pair, momentum, name, merged, pushed + own)
-            self._write(model, name, merged)
-        if momentum:
-            pair.momentum, pair.momentum_samples = momentum, max(1, pushed + own)
+
+        def other(name: str) -> Tensor:
+            value = _decode(message, base, name)
+            if follows and pair.base and pair.merged and pair.merged.parts(name):
+                return _wide(value) + (_value(pair.merged, name) - _value(pair.base, name))
+            return value
+
+        if follows and pair.base and not is_sparse and 0 < max(pushed, own) < head.get("short", 0):
+            opposed = pushed and own and self._cosine(pair.base, model, other) < _OPPOSED_COSINE
+            pair.opposed_rounds = _OPPOSED_ROUNDS if opposed else max(0, pair.opposed_rounds - 1)
+            if pair.opposed_rounds:
+                # A few steps tilt a model towards its site's data, and more tilt it no further. So
+                # two changes cancel only at equal weights, and one alone would spoil the model.
+                share, beta = 0.5 if pushed and own else float(not pushed), 0.0
+        if share:
+            self._merge(pair, model, other, share, pushed + own, beta if base else None)
         self._take_in(head, share)
         message, pair.base = self._encode(model, base)
-        pair.base_name, pair.merged = head["name"], None
-        if base and is_sparse:
-            pair.merged = self._budget.store()
-            for name in self._weights:
-                if not torch.equal(
-                    value := _wide(_value(model, name)), _wide(_value(pair.base, name))
-                ):
-                    pair.merged.put(name, None, [value])
+        pair.base_name = head["name"]
+        pair.merged = self._differing(model, pair.base) if base and is_sparse else None
         reply |= {"pushed": pushed, "since": since}
         return {**self._head(model, "digest" in head), **reply}, message
 
@@ -262,20 +265,54 @@ class OuterOptimizer:
             for pair in self.pairs.values():
                 pair.push = pair.momentum = None
 
-    def _outer_step(
-        self, pair: Pair, into: StateStore, name: str, mean: Tensor, samples: int
-    ) -> Tensor:
+    def _cosine(self, base: StateStore, model: StateStore, other: Callable[[str], Tensor]) -> float:
+        """Of the angle between the two sites' changes."""
+        products = torch.zeros(3, dtype=torch.float64, device="cpu")
+        for name in self._weights:
+            if (own := _value(model, name)).is_floating_point():
+                a, b = ((_wide(x) - _value(base, name)).flatten() for x in (own, other(name)))
+                products += torch.stack([a @ b, a @ a, b @ b]).cpu()
+        return float(products[0] / products[1:].prod().sqrt())
+
+    def _merge(
+        self,
+        pair: Pair,
+        model: StateStore,
+        other: Callable[[str], Tensor],
+        share: float,
+        samples: int,
+        beta: float | None,
+    ) -> None:
+        """Blends the other model in. With a `beta`, an outer step with that momentum follows."""
+        if beta is None or share == 1:
+            for name in model.contents():
+                self._write(model, name, _blend(_value(model, name), other(name), share))
+            return
         assert pair.base is not None
-        last = pair.merged if pair.merged and pair.merged.parts(name) else pair.base
-        sites, change = self._sites, mean - _value(last, name)
-        momentum = change
-        if pair.momentum:  # the change of a whole orbit must not carry the next small one away
-            carried = sites.outer_momentum * min(1.0, samples / pair.momentum_samples)
-            momentum = change + carried * _value(pair.momentum, name)
-        into.put(name, None, [momentum])
-        step = sites.outer_lr * (change + sites.outer_momentum * momentum)
-        # Each pair of sites sees the others' progress too, and would speed it up once more.
-        return mean + (step - change) / (len(sites.ranks) - 1)
+        # The change of a whole orbit must not carry the next small one away.
+        carried = beta * min(1.0, samples / max(1, pair.momentum_samples))
+        momenta = self._budget.store()
+        for name in model.contents():
+            mean = _blend(_value(model, name), other(name), share)
+            if name in self._weights and mean.is_floating_point():
+                last = pair.merged if pair.merged and pair.merged.parts(name) else pair.base
+                momentum = change = mean - _value(last, name)
+                if pair.momentum:
+                    momentum = change + carried * _value(pair.momentum, name)
+                momenta.put(name, None, [momentum])
+                step = self._sites.outer_lr * (change + beta * momentum)
+                # Each pair of sites sees the others' progress too, and would speed it up once more.
+                mean = mean + (step - change) / (len(self._sites.ranks) - 1)
+            self._write(model, name, mean)
+        pair.momentum, pair.momentum_samples = momenta, samples
+
+    def _differing(self, model: StateStore, base: StateStore) -> StateStore:
+        """The model's weights that are not those of `base`."""
+        found = self._budget.store()
+        for name in self._weights:
+            if not torch.equal(value := _wide(_value(model, name)), _wide(_value(base, name))):
+                found.put(name, None, [value])
+        return found
 
     def _write(self, model: StateStore, name: str, value: Tensor) -> None:
         old = _value(model, name)

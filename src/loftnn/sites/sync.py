@@ -34,7 +34,7 @@ class SiteSync:
         self._known: dict[int, tuple[Neighbour, int]] = {}  # with its term
         self._term, self._left_out = 0, set[int]()  # the sites whose last update it left out
         self._steps_since_push = [0] * len(sites.ranks)
-        self._samples = 0  # of this process
+        self._samples = self._step_samples = 0  # of this process, and of its last step
         self._finite = True
         self._affordable_at = time.monotonic()  # from when on it has time to merge again
         self._waited_with: set[Neighbour] = set()
@@ -59,7 +59,7 @@ class SiteSync:
 
     def count_step(self, samples: int) -> None:
         self.outer_optimizer.clock[self._site] += samples
-        self._samples += samples
+        self._samples, self._step_samples = self._samples + samples, samples
         self._steps_since_push = [steps + 1 for steps in self._steps_since_push]
         self._note_change()
 
@@ -189,6 +189,8 @@ class SiteSync:
 
     def _push(self, neighbour: Neighbour, model: StateStore, exact: bool) -> None:
         head, message = self.outer_optimizer.push(neighbour.site, model, exact)
+        if isinstance(every := self._sites.sync_every, AtMost):
+            head = {**head, "short": every * self._step_samples}
         self._peers.send(
             neighbour, {**head, "invariants": self._invariants, "at": self._samples}, message
         )
