@@ -114,7 +114,8 @@ def test_a_tiny_model_learns_and_plain_transformers_gets_the_same_figure(
     data = write(tmp_path, 24)
     results = finetune(tmp_path, 2, "model", *data, "--steps", 30, "--lr", 0.01, *options)
     before, after = figures(results)
-    assert after < before and " left\n" in results[0][1] and "Receiving" in results[1][1]
+    assert after < before and " left\n" in results[0][1]
+    assert "Receiving" in results[1][1] or name == "bert"  # whose new head can be a stage alone
     assert ("Sample:" in results[0][1]) == (name == "llama")
     assert_plain_transformers_agrees(tmp_path, "model", data[-1], after)
 

@@ -26,6 +26,8 @@ from torch import nn
 
 import loftnn
 from loftnn.comm.codecs import MASK_MAGNITUDE, decode, encode, size_ratio
+from loftnn.comm.low_rank import matrices_of
+from loftnn.comm.summand import Summand
 from loftnn.net.packing import Layout
 
 CODECS = ["bf16", "int8", "int4", "sparse"]
@@ -88,6 +90,36 @@ def test_sparse_keeps_the_largest_few_percent():
     assert (least_kept >= tensor.abs().where(got == 0, 0).amax(1)).all()
     assert 0.02 < got.count_nonzero() / got.numel() < 0.07
     torch.testing.assert_close(got[got != 0], tensor[got != 0], rtol=0.2, atol=0)
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 70), max_size=3), min_size=1, max_size=5), st.integers(1, 4)
+)
+def test_the_chunks_of_a_sparse_summand_send_or_hold_back_all_and_decode_alike(shapes, count):
+    given = torch.randn(sum(map(math.prod, shapes)), generator=torch.manual_seed(0))
+    whole = Summand(given.clone(), "sparse", torch.zeros_like(given), list(matrices_of(shapes)))
+    for chunk in whole.split(count):
+        message = chunk.encode()
+        with torch.autocast("cpu"):
+            assert torch.equal(chunk.decode(message), chunk.values)
+    torch.testing.assert_close(whole.values + whole.residual, given)
+    assert whole.residual.norm() <= given.norm()
+
+
+@pytest.mark.parametrize("overflow", [False, True])
+def test_a_sparse_sum_brings_the_strongest_directions_and_the_biases_at_once(overflow):
+    torch.manual_seed(0)
+    parts = torch.randn(768, 12) @ torch.randn(12, 384), torch.randn(768) / 1000
+    given = torch.cat([part.flatten() for part in parts])
+    given[5] = math.inf if overflow else given[5]
+    summand = Summand(given.clone(), "sparse", None, list(matrices_of(x.shape for x in parts)))
+    assert Layout.of(summand.encode()).size_bytes < 0.04 * given.nbytes
+    weight, bias = summand.values.split([part.numel() for part in parts])
+    assert (bias - parts[1]).norm() < 0.01 * parts[1].norm()
+    if overflow:
+        assert weight.isinf().nonzero().tolist() == [[5]]
+    else:
+        assert (weight - parts[0].flatten()).norm() < 0.02 * parts[0].norm()
 
 
 @pytest.mark.hub

@@ -20,6 +20,7 @@ from loftnn.comm import addresses
 from loftnn.comm.all_reduce import all_reduce
 from loftnn.comm.job import Job
 from loftnn.comm.rendezvous import Rendezvous
+from loftnn.comm.summand import Summand
 from loftnn.comm.torch_store import job_store
 from loftnn.errors import InputError
 from loftnn.net import dialling
@@ -174,7 +175,7 @@ def test_64_ranks_meet_and_sum_their_gradients(carrier):
         weight = torch.ones(64, requires_grad=True)
         (weight * transport.rank).sum().backward()
         with transport.call("a step") as call:
-            all_reduce(call, [[rank] for rank in call.ranks], "sum", weight.grad, None)
+            all_reduce(call, [[rank] for rank in call.ranks], "sum", Summand(weight.grad))
             call.exchange()
         return set(weight.grad.tolist())
 

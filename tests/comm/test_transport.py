@@ -10,6 +10,7 @@ from threads import on_threads
 from loftnn import accelerator
 from loftnn.comm.all_reduce import all_reduce
 from loftnn.comm.connections import Connections
+from loftnn.comm.summand import Summand
 from loftnn.errors import InputError, PeerLostError, RankFailedError
 from loftnn.net.reactor import FRAME_BYTES
 
@@ -93,7 +94,7 @@ def test_all_reduce_gives_every_rank_the_same_bits(route, codec):
         with transport.call("sum") as call:
             sums = [values[call.rank].clone() for values in parts.values()]
             for flat in sums:
-                all_reduce(call, route, f"sum {len(flat)}", flat, codec)
+                all_reduce(call, route, f"sum {len(flat)}", Summand(flat, codec))
             assert call.exchange(call.rank * 2) == [2 * rank for rank in range(count)]
         return sums
 

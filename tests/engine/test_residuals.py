@@ -40,7 +40,7 @@ def test_a_resumed_run_is_the_unbroken_one_and_fewer_replicas_get_all_that_is_he
         with sparse_trainer(task, 3) as trainer:
             trainer.step(task.inputs, task.targets)
             sent, held = task.model[0].weight.grad, total_held_back(trainer, "0.weight")
-            assert sent.count_nonzero() < 0.1 * sent.numel()
+            assert held.norm() > 0.3 * sent.norm()
             torch.testing.assert_close(sent + held, twin[0].weight.grad)
             trainer.save(tmp_path)
             losses = [trainer.step(task.inputs, task.targets) for _ in range(3)]

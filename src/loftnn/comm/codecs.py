@@ -54,6 +54,12 @@ def size_ratio(codec: str | None, dtype: torch.dtype, coded: bool = False) -> fl
     return size / dtype.itemsize * (part if coded else 1.0)
 
 
+def is_large_float(value: Any) -> bool:
+    """Whether it is a tensor that is worth shrinking."""
+    is_float = isinstance(value, Tensor) and value.is_floating_point()
+    return is_float and value.itemsize > 1 and value.numel() >= _FEWEST_VALUES
+
+
 def encode(values: Sequence[Any], codec: str | None, below: float = math.inf) -> list[Any]:
     """A message for `decode`. Only large floating-point tensors lose anything.
 
@@ -62,14 +68,7 @@ def encode(values: Sequence[Any], codec: str | None, below: float = math.inf) ->
     forms, parts = list[Any](), list[Any]()
     for value in values:
         encoded = None
-        if (
-            codec
-            and isinstance(value, Tensor)
-            and value.is_floating_point()
-            and value.numel() >= _FEWEST_VALUES
-            and value.itemsize > 1
-            and size_ratio(codec, value.dtype) < 1
-        ):
+        if codec and is_large_float(value) and size_ratio(codec, value.dtype) < 1:
             order = memory_order(value)
             flat = value.detach().permute(order).reshape(-1)
             # Rounding up must not overflow.

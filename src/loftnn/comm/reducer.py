@@ -13,6 +13,8 @@ from torch import Tensor
 from loftnn import accelerator
 from loftnn.comm.all_reduce import Route, all_reduce
 from loftnn.comm.call import Call
+from loftnn.comm.low_rank import matrices_of
+from loftnn.comm.summand import Summand
 from loftnn.errors import LoftError
 from loftnn.net.packing import view_in_order
 from loftnn.net.workers import Workers
@@ -190,22 +192,23 @@ class Reduction:
 
     def _start_chunks(self, bucket: _Bucket, flat: Tensor, flags: Tensor) -> None:
         count = max(1, bucket.size_bytes // BUCKET_BYTES)
-        chunks: list[tuple[Any, ...]] = [(chunk,) for chunk in flat.tensor_split(count)]
+        chunks = Summand(flat).split(count)
         if codec := self._replicas.codec:  # the flags must stay exact
             residual = self._feed_back(bucket, values := flat[: -len(flags)])
-            pairs = zip(values.tensor_split(count), residual.tensor_split(count), strict=True)
-            chunks = [*((chunk, codec, kept) for chunk, kept in pairs), (flags,)]
+            shapes = [parameter.shape for parameter in bucket.parameters if codec == "sparse"]
+            summand = Summand(values, codec, residual, list(matrices_of(shapes)))
+            chunks = [*summand.split(count), Summand(flags)]
         stream = accelerator.current_stream(flat.device)
         for number, chunk in enumerate(chunks):
             tag = f"gradient bucket {self._started}.{number}"
-            summing = functools.partial(self._sum, stream, tag, *chunk)
+            summing = functools.partial(self._sum, stream, tag, chunk)
             if len(self._buckets) == len(chunks) == 1:  # a thread would take longer than the sum
                 bucket.sums.append(summing)
             else:
                 bucket.sums.append(self._replicas.workers.submit(summing).result)
 
-    def _sum(self, stream: accelerator.Stream, tag: str, *chunk: Any) -> None:
+    def _sum(self, stream: accelerator.Stream, tag: str, chunk: Summand) -> None:
         # On the stream that filled the bucket, and not on this thread's.
         accelerator.make_current(self._call.device)
         with accelerator.on_stream(stream):
-            all_reduce(self._call, self._replicas.route, tag, *chunk)
+            all_reduce(self._call, self._replicas.route, tag, chunk)

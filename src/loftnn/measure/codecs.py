@@ -1,11 +1,14 @@
 """Measuring the time that compression takes on a device."""
 
+import functools
 from collections.abc import Callable
 from typing import get_args
 
 import torch
 
 from loftnn.comm.codecs import decode, encode
+from loftnn.comm.low_rank import Matrix
+from loftnn.comm.summand import Summand
 from loftnn.measure.devices import work_clock
 from loftnn.net import coding
 from loftnn.plan import Compression
@@ -17,11 +20,18 @@ _VALUES = 1 << 17
 def measure_codecs(dtype: torch.dtype, device: torch.device) -> dict[str, float]:
     """The seconds that each codec takes for a byte, as the mean of encoding and decoding."""
     values = _values(dtype).to(device)
-    seconds = {
-        codec: _least_seconds(lambda name=codec: decode(encode([values], name)), device)  # type: ignore[misc]
+    matrices = [Matrix(0, 256, _VALUES // 256)]
+
+    def both(codec: str) -> None:
+        if codec == "sparse":
+            Summand(values.clone(), codec, None, matrices).encode()
+        else:
+            decode(encode([values], codec))
+
+    lossy = {
+        codec: _least_seconds(functools.partial(both, codec), device) / 2 / values.nbytes
         for codec in get_args(Compression)
     }
-    lossy = {codec: both / 2 / values.nbytes for codec, both in seconds.items()}
     return {EXACT: measure_exact_coding(dtype), **lossy}
 
 

@@ -16,6 +16,7 @@ import torch
 from loftnn import process_memory
 from loftnn.accelerator import is_gpu, memory_name, wall_clock
 from loftnn.cluster import Array, Cluster, Member, dedicated_links
+from loftnn.comm import low_rank
 from loftnn.comm.call import Call
 from loftnn.comm.codecs import size_ratio
 from loftnn.measure import cache
@@ -265,6 +266,8 @@ def _costs(
         codec or EXACT: [size_ratio(codec, target.dtype, coded) for coded in (False, True)]
         for codec in (None, *get_args(Compression))
     }
+    factors = low_rank.USUAL_BYTES_PER_VALUE / target.dtype.itemsize
+    ratios["sparse"] = [ratio + factors for ratio in ratios["sparse"]]
     return BlockCosts(
         blocks.layer_names,
         blocks.starts,

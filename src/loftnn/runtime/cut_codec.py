@@ -9,13 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from loftnn.comm.codecs import MASK_MAGNITUDE, decode, encode
+from loftnn.comm.codecs import MASK_MAGNITUDE, decode, encode, is_large_float
 from loftnn.comm.zeros import Support
 from loftnn.plan import Plan, codec_between
 
 Supports = list[Support | None]  # one for each value; None where it travels whole
-
-_FEWEST_VALUES = 512
 
 
 class CutCodec:
@@ -32,7 +30,7 @@ class CutCodec:
         links = (self._rank, peer), (peer, self._rank)
         is_slow = any(link in self._coded or codec_between(self._plan, *link) for link in links)
         supports = [
-            Support.of(value) if is_slow and has_zeros and _is_large_float(value) else None
+            Support.of(value) if is_slow and has_zeros and is_large_float(value) else None
             for value, has_zeros in zip(values, rectified, strict=True)
         ]
         codec = codec_between(self._plan, self._rank, peer) if lossy else None
@@ -56,10 +54,6 @@ class CutCodec:
 
     def decode_gradients(self, message: Sequence[Any], supports: Supports) -> list[Any]:
         return _spread(decode(message), supports)
-
-
-def _is_large_float(value: Tensor) -> bool:
-    return value.is_floating_point() and value.itemsize > 1 and value.numel() >= _FEWEST_VALUES
 
 
 def _taken(values: Sequence[Any], supports: Supports) -> list[Any]:
