@@ -24,6 +24,7 @@ SLACKS = (1.5, 1.0, 2.0, 3.0)
 _SETUP_PIECES = 10  # a simulation takes as long to start as for this many pieces
 _HELD_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
 _LEAST_GAIN = 1.003  # the least speed-up for which a stage holds more microbatches
+_FAR = 1.07  # behind a similar plan, for which other numbers would not make up
 
 
 class MemoryFitter:
@@ -94,7 +95,10 @@ class MemoryFitter:
         Returns None if those would need recomputation.
         """
         found = self._with_held(self._plan, _held(other))
-        return self._deferring_more(found) if found and len(found.stages) > 1 else found
+        if not found or len(found.stages) == 1:
+            return found
+        is_far = (found.predicted_step_seconds or 0) > _FAR * (other.predicted_step_seconds or 0)
+        return found if is_far else self._deferring_more(found)
 
     def _deferring_more(self, plan: Plan) -> Plan:
         """Tries deferring on several stages at once, with more in flight: often only that pays.

@@ -9,7 +9,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -60,12 +60,20 @@ class LayoutSearch:
         return [candidate for candidate in ranked[:count] if self.costs[candidate][1]]
 
     def finalists(self) -> list[Plan]:
-        """The best plans, and the best of each depth, since deep plans gain most from deferring."""
-        ranked = self.best(len(self.costs))
+        """The best plans, and the best of each depth and of some other shapes.
+
+        The estimate knows nothing of deferring, from which some shapes gain far more than others.
+        """
+        ranked, problem = self.best(len(self.costs)), self.estimators[0].problem
         near = [c for c in ranked if self.cost(*c) < _NEAR * self.cost(*ranked[0])]
-        by_depth = {len(layout): (layout, choice) for layout, choice in reversed(near)}
+        by_depth = {len(c[0]): c for c in reversed(near)}
+        by_shape = {shape_of(c[0], problem): c for c in reversed(near)}
         chosen = dict.fromkeys(
-            [*ranked[:1], *sorted(by_depth.values(), key=ranked.index), *ranked[:_FINALISTS]]
+            [
+                *sorted(by_depth.values(), key=ranked.index),
+                *ranked[:_FINALISTS],
+                *sorted(by_shape.values(), key=ranked.index)[:_FINALISTS],
+            ]
         )
         found = ((choice, self.costs[layout, choice][1]) for layout, choice in chosen)
         return [self.estimators[choice].plan(suffixes, 0) for choice, suffixes in found if suffixes]
@@ -79,6 +87,13 @@ class LayoutSearch:
         rests = self._later(layout[1:], choice) if groups else []
         found = (estimator.extend(group, rests, starts) for group in groups if rests)
         return [suffixes for suffixes in found if suffixes]
+
+
+def shape_of(layout: Iterable[Sequence[int]], problem: Problem) -> Hashable:
+    """A key that is equal for layouts whose fast and slow devices have the same places."""
+    speeds = [1 / problem.cost_model.whole_seconds(rank, 1) for rank in problem.ranks]
+    fast = max(speeds) / _NEAR
+    return tuple((len(ranks), sum(speeds[rank] > fast for rank in ranks)) for ranks in layout)
 
 
 def _coarse(problem: Problem, estimators: Sequence[Estimator]) -> Sequence[Estimator]:

@@ -2,16 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from loftnn.plan import Plan, Stage, shares_of
 from loftnn.planning import exact, returning
 from loftnn.planning.ambp import SLACKS, MemoryFitter
 from loftnn.planning.cost_model import Problem
-from loftnn.planning.ecs import Layout, plan_ecs, plan_layouts
+from loftnn.planning.ecs import Layout, plan_ecs, plan_layouts, shape_of
 from loftnn.planning.estimate import Cuts, Estimator
-from loftnn.planning.pieces import rows_for_norm
+from loftnn.planning.pieces import rows_for_norm, split
 from loftnn.planning.simulator import first_blocks
 
 _MICROBATCH_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
@@ -139,25 +139,31 @@ class _Referee:
         best = min(self._fitted.values(), key=seconds_of, default=None)
         if best is None or not self._thorough or len(self._problem.ranks) > _LOCAL_SEARCH_DEVICES:
             return best
-        leaders: dict[int, Plan] = {}  # by number of microbatches
-        for plan in sorted(self._fitted, key=self._seconds):
-            if self._seconds(plan) < _PROMISING * seconds_of(best):
-                leaders.setdefault(plan.num_microbatches, plan)
         self._budget = max(self._budget, _SIMULATED_PIECES // 3)
-        for count, plan in list(leaders.items())[:2]:
-            self._descend(plan, next(e for e in estimators if e.microbatches == count))
+        for plan in self._leaders(estimators[0].problem):
+            self._descend(plan, {estimator.microbatches: estimator for estimator in estimators})
         best = min(filter(None, self._fitted.values()), key=seconds_of)
         affordable = 80 * _pieces(best) < _SIMULATED_PIECES
         return MemoryFitter(best, self._problem).tuned(best) if affordable else best
 
-    def _descend(self, best: Plan, estimator: Estimator) -> None:
-        """Takes one small change after another while that gains. `estimator` screens them."""
+    def _leaders(self, posed: Problem) -> list[Plan]:
+        """The best plans of two numbers of microbatches, and the best of a few shapes."""
+        ranked = sorted(self._fitted, key=self._seconds)
+        near = [p for p in ranked if self._seconds(p) < _PROMISING * self._seconds(ranked[0])]
+        by_count = {plan.num_microbatches: plan for plan in reversed(near)}
+        by_shape = {shape_of((s.ranks for s in p.stages), posed): p for p in reversed(near)}
+        chosen = sorted(by_count.values(), key=near.index)[:2]
+        return list(dict.fromkeys(chosen + sorted(by_shape.values(), key=near.index)[:3]))
+
+    def _descend(self, best: Plan, estimators: Mapping[int, Estimator]) -> None:
+        """Takes one small change after another while that gains. The `estimators` screen them."""
         tried = set[Plan]()
         while self._budget > 0:
-            limit = 1.3 * estimator.estimate_seconds(best)
-            for plan in (p for p in _small_changes(best, estimator.problem) if p not in tried):
+            limit = 1.3 * estimators[best.num_microbatches].estimate_seconds(best)
+            for plan in (p for p in _small_changes(best, estimators) if p not in tried):
                 tried.add(plan)
                 self._budget -= 20
+                estimator = estimators[plan.num_microbatches]
                 if self._budget > 0 and estimator.estimate_seconds(plan) < limit:
                     self._fit(plan, self._fitted[best])
                     if self._seconds(plan) < 0.998 * self._seconds(best):
@@ -195,9 +201,13 @@ def _pieces(plan: Plan) -> int:
     return plan.num_microbatches * sum(len(stage.ranks) for stage in plan.stages)
 
 
-def _small_changes(plan: Plan, problem: Problem) -> Iterator[Plan]:
-    """Yields the plan with one cut moved by a few blocks, or one row moved to another rank."""
-    starts, blocks = problem.cost_model.costs.starts, first_blocks(plan, problem.cost_model)
+def _small_changes(plan: Plan, estimators: Mapping[int, Estimator]) -> Iterator[Plan]:
+    """Yields the plan with one cut moved, one row moved to another rank, or other microbatches.
+
+    A cut moves by a few blocks, or further to the thinnest one in that stretch.
+    """
+    cost_model = estimators[plan.num_microbatches].problem.cost_model
+    starts, blocks = cost_model.costs.starts, first_blocks(plan, cost_model)
 
     def changed(number: int, **fields: object) -> Plan:
         stages = [Stage(s.start, s.ranks, s.shares, shard=s.shard) for s in plan.stages]
@@ -214,3 +224,20 @@ def _small_changes(plan: Plan, problem: Problem) -> Iterator[Plan]:
             counts[giver], counts[taker] = counts[giver] - 1, counts[taker] + 1
             if counts[giver] > 0:
                 yield changed(number, shares=counts)
+    for number, block in enumerate(blocks[1:-1], 1):
+        earlier, later = (
+            range(block - 7, blocks[number - 1], -1),
+            range(block + 7, blocks[number + 1]),
+        )
+        for stretch in filter(None, (earlier[:6], later[:6])):
+            yield changed(number, start=starts[min(stretch, key=cost_model.value_bytes[0, 0].item)])
+    place = list(estimators).index(plan.num_microbatches)
+    for other in list(estimators.values())[max(0, place - 1) : place + 2]:
+        stages = list(plan.stages)
+        for number, stage in enumerate(plan.stages):
+            if not stage.shard:
+                if not all(counts := split(other.rows, shares_of(stage))):
+                    break
+                stages[number] = replace(stage, shares=counts)
+        else:
+            yield Plan(stages, other.microbatches)
