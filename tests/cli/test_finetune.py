@@ -115,7 +115,8 @@ def test_a_tiny_model_learns_and_plain_transformers_gets_the_same_figure(
     results = finetune(tmp_path, 2, "model", *data, "--steps", 30, "--lr", 0.01, *options)
     before, after = figures(results)
     assert after < before and " left\n" in results[0][1]
-    assert "Receiving" in results[1][1] or name == "bert"  # whose new head can be a stage alone
+    # A pipeline's last stage may be a new or a tied head alone, which needs no stored weight.
+    assert "Receiving" in results[1][1] or "pipeline" in options
     assert ("Sample:" in results[0][1]) == (name == "llama")
     assert_plain_transformers_agrees(tmp_path, "model", data[-1], after)
 

@@ -33,6 +33,13 @@ def test_one_rank_trains_validates_and_saves(tmp_path):
     ((status, output),) = in_ranks(1, [*arguments, "--parallelism", "none"], tmp_path)
     assert status == 0 and len(losses(output)) == 2 and "Validation loss" in output, output
     load_gpt(tmp_path / "model.safetensors", SIZES["tiny"])
+    manifest = tmp_path / "checkpoint" / "checkpoint.json"
+    newer = json.dumps({**json.loads(manifest.read_text()), "format_version": 999})
+    for text, is_damaged in ((newer, False), ("{", True)):
+        for file in manifest.parent.glob("*.json"):
+            file.write_text(text)
+        ((status, output),) = in_ranks(1, [*arguments, "--resume"], tmp_path)
+        assert status == 1 and ("delete it" in output) == is_damaged, output
 
 
 def load_gpt(file, size):

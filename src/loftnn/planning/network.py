@@ -206,9 +206,8 @@ class Network:
 
 def links_of(route: Route) -> set[tuple[int, int]]:
     """All the links that a sum uses."""
-    return {
-        link for part in (route, *((site,) for site in route)) for link in compressible_links(part)
-    }
+    stars = (link for site in route for link in compressible_links([site]))
+    return {*compressible_links(route), *stars}
 
 
 def compressible_links(route: Route) -> list[tuple[int, int]]:
