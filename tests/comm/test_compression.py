@@ -122,6 +122,21 @@ def test_a_sparse_sum_brings_the_strongest_directions_and_the_biases_at_once(ove
         assert (weight - parts[0].flatten()).norm() < 0.02 * parts[0].norm()
 
 
+def test_factors_overflow_nothing_and_leave_unused_rows_at_zero():
+    torch.manual_seed(0)
+    table = torch.zeros(1000, 256).index_copy(0, torch.arange(500, 564), torch.randn(64, 256))
+    for values in (
+        table,
+        (table * 6e4 / table.abs().max()).half(),
+        torch.full((512,), 65504).half(),
+    ):
+        summand = Summand(
+            values.flatten().clone(), "sparse", None, list(matrices_of([values.shape]))
+        )
+        summand.encode()
+        assert summand.values.isfinite().all() and not summand.values[values.flatten() == 0].any()
+
+
 @pytest.mark.hub
 def test_int8_shrinks_the_activations_of_smollm2_to_under_30_percent():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -247,14 +262,14 @@ def test_sparse_sums_deliver_all_in_the_end_whatever_the_rows_and_whoever_has_gr
     @on_ranks(3)
     def _(rank):
         process = loftnn.ProcessConfiguration.from_env()
-        heads = nn.ModuleList(nn.Linear(1024, 1, bias=False) for _ in range(2))
+        heads = nn.ModuleList(nn.Linear(1024, 2, bias=False) for _ in range(2))
         heads.forward = lambda x, place: heads[place](x)
         net = loftnn.DataParallel(heads, process, compression="sparse", all_reduce="star")
         values = torch.randn(1, 1024, generator=torch.manual_seed(0))
         total = torch.zeros(1024)
-        for step in range(150):  # only the first step has a gradient to bring, and not on rank 0
+        for step in range(200):  # only the first step has a gradient to bring, and not on rank 0
             net.zero_grad()
             inputs = values.expand(1 + 9 * (step % 2), -1) * (step == 0)
             net(inputs, int(rank == 0 or step % 5 == 4)).mean().backward()
             total += 0 if heads[0].weight.grad is None else heads[0].weight.grad[0]
-        torch.testing.assert_close(total, values[0] * 2 / 3, rtol=0, atol=0.02)
+        torch.testing.assert_close(total, values[0] / 3, rtol=0, atol=0.01)

@@ -284,7 +284,8 @@ def test_the_first_stage_is_the_ranks_with_data_with_their_own_rows(planner):
         Problem(priced, 32, loftnn.PlanOptions(planner), local_rows={1: 24, 3: 8})
     )
     shares = dict(zip(plan.stages[0].ranks, plan.stages[0].shares, strict=True))
-    assert sorted(shares) == [1, 3] and shares[1] == 3 * shares[3] and plan.stages[1].start == 3
+    assert sorted(shares) == [1, 3] and plan.stages[1].start == 3
+    assert abs(shares[3] - sum(shares.values()) / 4) <= 0.5  # in whole rows of a microbatch
 
 
 @pytest.mark.parametrize("planner", ["exact", "ecs"])

@@ -39,15 +39,15 @@ class Site:
     def push(self, to, exact=False):
         return self.outer_optimizer.push(to.outer_optimizer.site, self.model, exact)
 
-    def answer(self, sender, push, since=0, short=0):
-        head = {**push[0], "since": since, "short": short}
+    def answer(self, sender, push, since=0, **more):
+        head = {**push[0], "since": since, **more}
         return self.outer_optimizer.answer(sender.outer_optimizer.site, self.model, head, push[1])
 
     def accept(self, sender, reply):
         self.outer_optimizer.accept(sender.outer_optimizer.site, self.model, *reply)
 
-    def merge(self, other, exact=False, short=0):
-        self.accept(other, other.answer(self, self.push(other, exact), short=short))
+    def merge(self, other, exact=False, **more):
+        self.accept(other, other.answer(self, self.push(other, exact), **more))
 
 
 def assert_all(site, value):
@@ -81,7 +81,7 @@ def test_the_outer_optimizer_is_torch_s_nesterov_sgd():
 
 @pytest.mark.parametrize(
     ("change", "short", "expected"),
-    [(-3.0, 50, -1.0), (-3.0, 30, -3.0), (3.0, 50, 3.75)],
+    [(-3.0, (31, 11), -1.0), (-3.0, (30, 50), -3.0), (-3.0, (50, 10), -3.0), (3.0, (50, 50), 3.75)],
 )
 def test_opposed_changes_of_a_short_round_weigh_the_same_and_get_no_momentum(
     change, short, expected
@@ -93,23 +93,42 @@ def test_opposed_changes_of_a_short_round_weigh_the_same_and_get_no_momentum(
     assert_all(first, expected), assert_all(second, expected)
 
 
-def test_of_opposed_sites_one_alone_tilts_the_model_only_if_it_trains_on():
-    first, second = sites = Site(0), Site(1)
+def opposed(count=2):
+    first, second, *_ = sites = [Site(n, count) for n in range(count)]
     first.train(10, 1.0)
     second.train(10, -1.0)
-    second.merge(first, short=50)
-    for site, exact in ((second, False), (first, True)):  # what is left when both have stopped
+    second.merge(first, short=(50, 50))
+    return sites
+
+
+AT_THE_END = {"short": (50, 50), "has stopped": True}
+
+
+def test_of_opposed_sites_only_the_last_few_steps_of_one_alone_are_left_out():
+    first, second = opposed()
+    for samples, options, expected in ((10, {"short": (50, 50)}, 1), (60, AT_THE_END, 2)):
+        second.train(samples, 1.0)
+        second.merge(first, **options)
+        assert_all(first, expected)
+    for site, exact in ((second, False), (first, True)):
         site.train(10, 1.0)
-        second.merge(first, exact, short=50)
-        assert_all(first, 0.0), assert_all(second, 0.0)
-    second.train(60, 1.0)
-    second.merge(first, short=50)
-    assert_all(first, 1.0)
-    for _ in range(10):
+        second.merge(first, exact, **AT_THE_END)
+        assert_all(first, 2.0), assert_all(second, 2.0)
+    for _ in range(10):  # it trains on
         second.train(10, 1.0)
-        second.merge(first, short=50)
+        second.merge(first, **AT_THE_END)
+    assert_all(first, 11.0), assert_all(second, 11.0)
+
+
+@pytest.mark.parametrize("through", [0, 1])
+def test_opposed_sites_never_leave_out_a_third_one_s_work(through):
+    first, second, third = sites = opposed(3)
+    third.merge(first)
+    third.train(20, 1.0)
+    third.merge(sites[through], exact=True)
+    second.merge(first, exact=not through, **AT_THE_END)
     for site in sites:
-        assert_all(site, 10.0)
+        assert_all(site, 1.0)
 
 
 def test_a_push_that_waits_for_a_whole_orbit_gives_the_mean_and_not_the_sum():

@@ -5,6 +5,7 @@ power iteration, after PowerSGD (Vogels et al., NeurIPS 2019).
 """
 
 import math
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,8 +15,9 @@ from torch import Tensor
 USUAL_BYTES_PER_VALUE = 0.09
 
 _MOST_RANK, _MOST_VALUES = 16, 1 / 8  # the factors have up to that part of a matrix's values
-_LONGEST_VECTOR = 1 << 15  # up to which a bias or the like travels in full
+_LONGEST_VECTOR = 1 << 15  # up to which a bias or the like has a factor that holds all of it
 _LEVELS = 127
+_one_qr = threading.Lock()  # the first call on a GPU loads a library, and two at once raise
 
 
 class Matrix(NamedTuple):
@@ -40,7 +42,8 @@ def matrices_of(shapes: Iterable[Sequence[int]]) -> Iterator[Matrix]:
     """Yields those that are worth factors, of tensors that lie one after the other."""
     start = 0
     for shape in shapes:
-        matrix = Matrix(start, math.prod(shape[:1]), math.prod(shape[1:]))
+        sizes = [size for size in shape if size != 1]
+        matrix = Matrix(start, math.prod(sizes[:1]), math.prod(sizes[1:]))
         start += matrix.rows * matrix.columns
         if start > matrix.start and matrix.rank:
             yield matrix
@@ -65,7 +68,10 @@ def factorise(flat: Tensor, matrices: Sequence[Matrix]) -> list[Tensor]:
                 matrix.columns, matrix.rank, generator=generator, device="cpu", dtype=values.dtype
             ).to(flat.device)
             for _ in range(2):
-                left = torch.linalg.qr(values @ right).Q
+                sketch = values @ right
+                with _one_qr:
+                    left = torch.linalg.qr(sketch).Q
+                left *= sketch.any(1, keepdim=True)  # an embedding's unused rows must stay zero
                 right = values.T @ left
             both = torch.cat([left, right]).nan_to_num_(0, 0, 0)  # an overflow stays in the rest
             scales.append((both.abs().amax(1) / _LEVELS).clamp_(min=1e-35).bfloat16())
@@ -82,9 +88,10 @@ def multiply(factors: Sequence[Tensor], matrices: Sequence[Matrix], like: Tensor
     flat, lengths = torch.zeros_like(like), [m.rows + m.columns for m in matrices]
     wholes = factors[0].float().split([n * m.rank for n, m in zip(lengths, matrices, strict=True)])
     scales = factors[1].float().split(lengths)
+    most = min(torch.finfo(x.dtype).max for x in (flat, scales[0])) / 4  # so that nothing overflows
     with torch.autocast(flat.device.type, enabled=False):
         for matrix, whole, scale in zip(matrices, wholes, scales, strict=True):
             rows, both = matrix.rows, whole.view(-1, matrix.rank)
             product = (both[:rows] @ both[rows:].T).mul_(scale[:rows, None]).mul_(scale[rows:])
-            matrix.of(flat).copy_(product)
+            matrix.of(flat).copy_(product.clamp_(-most, most))
     return flat

@@ -22,6 +22,10 @@ class Summand:
     residual: Tensor | None = None
     matrices: Sequence[low_rank.Matrix] = ()
 
+    @property
+    def _has_factors(self) -> bool:
+        return bool(self.matrices) and codecs.is_large_float(self.values)
+
     def split(self, count: int) -> list["Summand"]:
         parts, first = [], 0
         for values in self.values.tensor_split(count):
@@ -37,7 +41,7 @@ class Summand:
         if not self.codec:
             return codecs.encode([self.values], None)
         factors, rest = [], self.values
-        if self.matrices:
+        if self._has_factors:
             factors = low_rank.factorise(self.values, self.matrices)
             rest = self.values - (product := low_rank.multiply(factors, self.matrices, self.values))
         (sent,) = codecs.decode(message := codecs.encode([rest], self.codec))
@@ -49,7 +53,7 @@ class Summand:
 
     def decode(self, message: Sequence[Any]) -> Tensor:
         """The values that another rank's summand of this form has sent."""
-        rest: Tensor = codecs.decode(message[2:] if self.matrices else message)[0]
-        if not self.matrices:
+        rest: Tensor = codecs.decode(message[2:] if self._has_factors else message)[0]
+        if not self._has_factors:
             return rest
         return rest + low_rank.multiply(message[:2], self.matrices, self.values)

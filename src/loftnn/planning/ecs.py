@@ -64,10 +64,10 @@ class LayoutSearch:
 
         The estimate knows nothing of deferring, from which some shapes gain far more than others.
         """
-        ranked, problem = self.best(len(self.costs)), self.estimators[0].problem
+        ranked, fast = self.best(len(self.costs)), fast_ranks(self.estimators[0].problem)
         near = [c for c in ranked if self.cost(*c) < _NEAR * self.cost(*ranked[0])]
         by_depth = {len(c[0]): c for c in reversed(near)}
-        by_shape = {shape_of(c[0], problem): c for c in reversed(near)}
+        by_shape = {shape_of(c[0], fast): c for c in reversed(near)}
         chosen = dict.fromkeys(
             [
                 *sorted(by_depth.values(), key=ranked.index),
@@ -89,11 +89,15 @@ class LayoutSearch:
         return [suffixes for suffixes in found if suffixes]
 
 
-def shape_of(layout: Iterable[Sequence[int]], problem: Problem) -> Hashable:
+def fast_ranks(problem: Problem) -> set[int]:
+    seconds = [problem.cost_model.whole_seconds(rank, 1) for rank in problem.ranks]
+    most = _NEAR * min(seconds)
+    return {rank for rank in problem.ranks if seconds[rank] <= most}
+
+
+def shape_of(layout: Iterable[Sequence[int]], fast: set[int]) -> Hashable:
     """A key that is equal for layouts whose fast and slow devices have the same places."""
-    speeds = [1 / problem.cost_model.whole_seconds(rank, 1) for rank in problem.ranks]
-    fast = max(speeds) / _NEAR
-    return tuple((len(ranks), sum(speeds[rank] > fast for rank in ranks)) for ranks in layout)
+    return tuple((len(ranks), len(fast.intersection(ranks))) for ranks in layout)
 
 
 def _coarse(problem: Problem, estimators: Sequence[Estimator]) -> Sequence[Estimator]:

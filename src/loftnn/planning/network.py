@@ -206,7 +206,7 @@ class Network:
 
 def links_of(route: Route) -> set[tuple[int, int]]:
     """All the links that a sum uses."""
-    stars = (link for site in route for link in compressible_links([site]))
+    stars = (link for site in route for link in compressible_links((site,)))
     return {*compressible_links(route), *stars}
 
 

@@ -9,7 +9,7 @@ from loftnn.plan import Plan, Stage, shares_of
 from loftnn.planning import exact, returning
 from loftnn.planning.ambp import SLACKS, MemoryFitter
 from loftnn.planning.cost_model import Problem
-from loftnn.planning.ecs import Layout, plan_ecs, plan_layouts, shape_of
+from loftnn.planning.ecs import Layout, fast_ranks, plan_ecs, plan_layouts, shape_of
 from loftnn.planning.estimate import Cuts, Estimator
 from loftnn.planning.pieces import rows_for_norm, split
 from loftnn.planning.simulator import first_blocks
@@ -151,7 +151,8 @@ class _Referee:
         ranked = sorted(self._fitted, key=self._seconds)
         near = [p for p in ranked if self._seconds(p) < _PROMISING * self._seconds(ranked[0])]
         by_count = {plan.num_microbatches: plan for plan in reversed(near)}
-        by_shape = {shape_of((s.ranks for s in p.stages), posed): p for p in reversed(near)}
+        fast = fast_ranks(posed)
+        by_shape = {shape_of((s.ranks for s in p.stages), fast): p for p in reversed(near)}
         chosen = sorted(by_count.values(), key=near.index)[:2]
         return list(dict.fromkeys(chosen + sorted(by_shape.values(), key=near.index)[:3]))
 
@@ -232,12 +233,12 @@ def _small_changes(plan: Plan, estimators: Mapping[int, Estimator]) -> Iterator[
         for stretch in filter(None, (earlier[:6], later[:6])):
             yield changed(number, start=starts[min(stretch, key=cost_model.value_bytes[0, 0].item)])
     place = list(estimators).index(plan.num_microbatches)
-    for other in list(estimators.values())[max(0, place - 1) : place + 2]:
+    for other in (e for n, e in enumerate(estimators.values()) if abs(n - place) == 1):
         stages = list(plan.stages)
         for number, stage in enumerate(plan.stages):
             if not stage.shard:
-                if not all(counts := split(other.rows, shares_of(stage))):
+                if not all(rows := split(other.rows, shares_of(stage))):
                     break
-                stages[number] = replace(stage, shares=counts)
+                stages[number] = replace(stage, shares=rows)
         else:
             yield Plan(stages, other.microbatches)

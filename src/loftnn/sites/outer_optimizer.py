@@ -119,8 +119,9 @@ class OuterOptimizer:
     ) -> tuple[Head, StateStore | None]:
         """Merges a push into the model, and gives the reply.
 
-        The head also has the samples that the other site has trained on `since` its push, and may
-        have a number of samples under which a round is `short`.
+        The head also has the samples that the other site has trained on `since` its push. It may
+        have each site's number of samples under which a round is `short`, and tell that this site
+        `has stopped` to converge.
         """
         pair, reply = self.pairs[site], {"kind": "reply", "name": head["name"]}
         related = self.is_related(head["origin"])
@@ -144,13 +145,10 @@ class OuterOptimizer:
                 return _wide(value) + (_value(pair.merged, name) - _value(pair.base, name))
             return value
 
-        if follows and pair.base and not is_sparse and 0 < max(pushed, own) < head.get("short", 0):
-            opposed = pushed and own and self._cosine(pair.base, model, other) < _OPPOSED_COSINE
-            pair.opposed_rounds = _OPPOSED_ROUNDS if opposed else max(0, pair.opposed_rounds - 1)
-            if pair.opposed_rounds:
-                # A few steps tilt a model towards its site's data, and more tilt it no further. So
-                # two changes cancel only at equal weights, and one alone would spoil the model.
-                share, beta = 0.5 if pushed and own else float(not pushed), 0.0
+        if follows and not is_sparse and self._is_opposed(site, model, other, head):
+            # A few steps tilt a model towards its site's data, and more tilt it no further. So two
+            # changes cancel only at equal weights, and a last one alone would spoil the model.
+            share, beta = 0.5 if pushed and own else float(not pushed), 0.0
         if share:
             self._merge(pair, model, other, share, pushed + own, beta if base else None)
         self._take_in(head, share)
@@ -264,6 +262,25 @@ class OuterOptimizer:
             self.clock, self.origin = head["clock"], head["origin"]
             for pair in self.pairs.values():
                 pair.push = pair.momentum = None
+
+    def _is_opposed(
+        self, site: int, model: StateStore, other: Callable[[str], Tensor], head: Head
+    ) -> bool:
+        """Whether this is a short round of sites that pull against each other."""
+        pair, clock, limits = self.pairs[site], head["clock"], head.get("short", (0, 0))
+        pushed, own = new_samples(clock, self.clock), new_samples(self.clock, clock)
+        if not (pair.base and pushed < limits[0] and own < limits[1]):
+            return False
+        if pushed and own and self._cosine(pair.base, model, other) < _OPPOSED_COSINE:
+            pair.opposed_rounds = _OPPOSED_ROUNDS
+        elif not (pushed and own):  # such work is left out only at the end, and never a third's
+            direct = abs(clock[site] - self.clock[site]) + abs(
+                clock[self.site] - self.clock[self.site]
+            )
+            if not (head.get("has stopped") and 0 < direct == pushed + own):
+                return False
+        pair.opposed_rounds -= 1
+        return pair.opposed_rounds >= 0
 
     def _cosine(self, base: StateStore, model: StateStore, other: Callable[[str], Tensor]) -> float:
         """Of the angle between the two sites' changes."""

@@ -79,15 +79,16 @@ class SiteSync:
             n.messages or self._is_due(n, self._steps_between(n)) for n in self._neighbours()
         )
 
-    def work(self, model: StateStore, every: int | None = None) -> bool:
+    def work(self, model: StateStore, has_stopped: bool = False) -> bool:
         """Takes in what has arrived, and pushes if that is due. Tells if the model has changed."""
         self._check(model)
         changed = False
         for neighbour in self._neighbours():
             while neighbour.messages:
-                changed |= self._take(neighbour, model, *neighbour.messages.popleft())
+                changed |= self._take(neighbour, model, has_stopped)
         for neighbour in self._neighbours():
-            if self._finite and self._is_due(neighbour, every or self._steps_between(neighbour)):
+            every = 1 if has_stopped else self._steps_between(neighbour)
+            if self._finite and self._is_due(neighbour, every):
                 self._push(neighbour, model, exact=False)
         self._publish()
         return changed
@@ -112,7 +113,7 @@ class SiteSync:
             if neighbour.trained_since or not (neighbour.in_contact or neighbour.ended):
                 neighbour.last_wait = None
         while True:
-            digest = fingerprint(model) if self.work(model, 1) else digest
+            digest = fingerprint(model) if self.work(model, has_stopped=True) else digest
             agreed = [
                 n for n in self._neighbours() if n.last_wait and n.last_wait["digest"] == digest
             ]
@@ -187,18 +188,19 @@ class SiteSync:
             and not self.outer_optimizer.pairs[neighbour.site].push
         )
 
+    def _short_round(self) -> int:
+        """The samples under which a round of this site's is shorter than the default's longest."""
+        every = self._sites.sync_every
+        return every * self._step_samples if isinstance(every, AtMost) else 0
+
     def _push(self, neighbour: Neighbour, model: StateStore, exact: bool) -> None:
         head, message = self.outer_optimizer.push(neighbour.site, model, exact)
-        if isinstance(every := self._sites.sync_every, AtMost):
-            head = {**head, "short": every * self._step_samples}
-        self._peers.send(
-            neighbour, {**head, "invariants": self._invariants, "at": self._samples}, message
-        )
+        more = {"invariants": self._invariants, "at": self._samples, "short": self._short_round()}
+        self._peers.send(neighbour, head | more, message)
         self._steps_since_push[neighbour.site] = 0
 
-    def _take(
-        self, sender: Neighbour, model: StateStore, head: dict[str, Any], message: StateStore
-    ) -> bool:
+    def _take(self, sender: Neighbour, model: StateStore, has_stopped: bool) -> bool:
+        head, message = sender.messages.popleft()
         outer_optimizer = self.outer_optimizer
         clock, origin = list(outer_optimizer.clock), outer_optimizer.origin
         is_alike = head.get("invariants", self._invariants) == self._invariants
@@ -209,7 +211,11 @@ class SiteSync:
             if head.get("refused") and self._may_agree(sender):
                 self._steps_since_push[sender.site] = self._sites.sync_every
         elif self._finite and is_alike and not head.get("refused"):
-            head = {**head, "since": max(0, sender.status.get("samples", 0) - head["at"])}
+            head = head | {
+                "since": max(0, sender.status.get("samples", 0) - head["at"]),
+                "short": [head["short"], self._short_round()],
+                "has stopped": has_stopped,
+            }
             self._peers.send(sender, *outer_optimizer.answer(sender.site, model, head, message))
         else:
             self._peers.send(sender, {"kind": "reply", "name": head["name"], "refused": True})
