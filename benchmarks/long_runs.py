@@ -1,7 +1,7 @@
 """What only shows over many steps, on the Python language reference.
 
-venv/bin/python benchmarks/long_runs.py loss [gpt] [lora]   validation loss under each codec
-venv/bin/python benchmarks/long_runs.py drift               step time and memory over 2,000 steps
+venv/bin/python benchmarks/long_runs.py loss [MODEL...] [CODEC...]   validation loss, beside exact
+venv/bin/python benchmarks/long_runs.py drift   step time and memory over 2,000 steps
 """
 
 import itertools
@@ -24,6 +24,7 @@ from loftnn.recipes.text import language_reference
 
 STEPS, WINDOW = 2000, 400
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CODECS = ("bf16", "int8", "int4", "sparse")
 # Each with the layer at which it is cut.
 COMMANDS = {
     "gpt": ["train", "gpt", "--model=small", "--batch-size=8", "blocks.3"],
@@ -34,11 +35,14 @@ COMMANDS = {
 }
 
 
-def loss(*models):
+def loss(*names):
     """Two stages on two ranks, or for sparse two replicas."""
-    for model in models or COMMANDS:
+    if unknown := set(names) - {*COMMANDS, *CODECS}:
+        sys.exit(f"There is no {min(unknown)}. Choose among {', '.join([*COMMANDS, *CODECS])}.")
+    models, codecs = ([n for n in known if n in names] or known for known in (COMMANDS, CODECS))
+    for model in models:
         (*command, cut), losses = COMMANDS[model], {}
-        for codec in ("exact", "bf16", "int8", "int4", "sparse"):
+        for codec in ("exact", *codecs):
             stages = [loftnn.Stage(0, [0]), loftnn.Stage(cut, [1])]
             plan = (
                 loftnn.Plan([loftnn.Stage(0, [0, 1])])
