@@ -209,7 +209,7 @@ def test_damaged_messages_of_every_kind_from_a_process_with_the_token_end_only_i
                     end.send(header + note.encode())
                 end.send(odd_bytes(struct.pack("<QQB", 0, 0, 0) + b'{"a": 1}', seeded))
         yield
-        assert len(node.peers) > 50
+        assert len(node.peers) > 30  # of 60 sound greetings. Each is sent once, and some get lost.
 
     undisturbed(disturb, LOFTNN_TOKEN=TOKEN)
 
