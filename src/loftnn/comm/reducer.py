@@ -192,12 +192,13 @@ class Reduction:
 
     def _start_chunks(self, bucket: _Bucket, flat: Tensor, flags: Tensor) -> None:
         count = max(1, bucket.size_bytes // BUCKET_BYTES)
-        chunks = Summand(flat).split(count)
         if codec := self._replicas.codec:  # the flags must stay exact
             residual = self._feed_back(bucket, values := flat[: -len(flags)])
             shapes = [parameter.shape for parameter in bucket.parameters if codec == "sparse"]
             summand = Summand(values, codec, residual, list(matrices_of(shapes)))
             chunks = [*summand.split(count), Summand(flags)]
+        else:
+            chunks = Summand(flat).split(count)
         stream = accelerator.current_stream(flat.device)
         for number, chunk in enumerate(chunks):
             tag = f"gradient bucket {self._started}.{number}"

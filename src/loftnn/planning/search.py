@@ -140,8 +140,9 @@ class _Referee:
         if best is None or not self._thorough or len(self._problem.ranks) > _LOCAL_SEARCH_DEVICES:
             return best
         self._budget = max(self._budget, _SIMULATED_PIECES // 3)
+        by_count = {estimator.microbatches: estimator for estimator in estimators}
         for plan in self._leaders(estimators[0].problem):
-            self._descend(plan, {estimator.microbatches: estimator for estimator in estimators})
+            self._descend(plan, by_count)
         best = min(filter(None, self._fitted.values()), key=seconds_of)
         affordable = 80 * _pieces(best) < _SIMULATED_PIECES
         return MemoryFitter(best, self._problem).tuned(best) if affordable else best

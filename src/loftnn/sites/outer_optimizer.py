@@ -274,9 +274,7 @@ class OuterOptimizer:
         if pushed and own and self._cosine(pair.base, model, other) < _OPPOSED_COSINE:
             pair.opposed_rounds = _OPPOSED_ROUNDS
         elif not (pushed and own):  # such work is left out only at the end, and never a third's
-            direct = abs(clock[site] - self.clock[site]) + abs(
-                clock[self.site] - self.clock[self.site]
-            )
+            direct = sum(abs(clock[n] - self.clock[n]) for n in (site, self.site))
             if not (head.get("has stopped") and 0 < direct == pushed + own):
                 return False
         pair.opposed_rounds -= 1
