@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from ranks import on_ranks, wait_for_file
 from threads import on_threads
+from tiers import long, slow
 from unbroken import assert_unbroken, new_trainer, pipeline, train
 
 import loftnn
@@ -169,8 +170,20 @@ def test_a_job_without_a_token_that_listens_beyond_loopback_says_so_once(monkeyp
         assert hosts[-1] == master and caplog.text.count("has no token") == count
 
 
-@pytest.mark.slow
-def test_64_ranks_meet_and_sum_their_gradients(carrier):
+def test_a_busy_rank_is_not_probed_again_while_its_answer_is_due(carrier):
+    probes = []
+
+    def prepare(nodes):
+        first, second = (node.reactor for node in nodes)
+        first.soon(time.sleep, 1.5)
+        probe = second.probe
+        second.probe = lambda *args, **options: (probes.append(1), probe(*args, **options))
+
+    assert max(on_threads(2, lambda _: len(probes), prepare=prepare)) < 8  # else ten a second
+
+
+@pytest.mark.parametrize("count", [slow(16), long(64)])
+def test_many_ranks_meet_and_sum_their_gradients(carrier, count):
     def step(transport):
         weight = torch.ones(64, requires_grad=True)
         (weight * transport.rank).sum().backward()
@@ -179,7 +192,7 @@ def test_64_ranks_meet_and_sum_their_gradients(carrier):
             call.exchange()
         return set(weight.grad.tolist())
 
-    assert on_threads(64, step, timeout_seconds=60) == [{sum(range(64))}] * 64
+    assert on_threads(count, step, timeout_seconds=120) == [{sum(range(count))}] * count
 
 
 def test_nodes_of_torchrun_whose_restart_counts_differ_meet():

@@ -1,10 +1,14 @@
-"""Putting some cases of a test into `make test-slow`."""
+"""Putting some cases of a test into `make test-slow` or `make test-long`."""
 
 import pytest
 
 
 def slow(*values, **options):
     return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def long(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.long, **options)
 
 
 def quick_only(quick, cases):

@@ -61,6 +61,8 @@ class Dialler:
         peer.dials += 1
         if not (peer.in_contact and peer.dials & (peer.dials - 1) and peer.dials % _DIALS_APART):
             for address in self._addresses(peer):
+                if self._is_dialling(peer.rank, address):  # probes would slow a busy rank further
+                    continue
                 on_refused = functools.partial(self._on_refused, peer, address)
                 on_open = functools.partial(self.dial, peer.rank)
                 self._reactor.probe(address, on_open, on_refused, careful=peer.rebuffs > 0)
@@ -77,10 +79,7 @@ class Dialler:
 
     def dial(self, rank: int, address: Address, lane: str = "", via: int | None = None) -> None:
         key, peer = (rank, address, lane), self._peers[rank]
-        earlier = self._pending.get(key)
-        if (earlier and time.monotonic() < earlier.opened_at + STALL_SECONDS) or (
-            not lane and self._is_reached(peer)
-        ):
+        if self._is_dialling(*key) or (not lane and self._is_reached(peer)):
             return
         new = self._pending[key] = self._reactor.dial(address, self.greeting(rank, lane, via))
 
@@ -154,6 +153,10 @@ class Dialler:
             new.on_close = functools.partial(self._halves.pop, key, None)  # type: ignore[assignment]
             if not lane:
                 target.post(encode(["", {"kind": "call", "rank": rank}]))
+
+    def _is_dialling(self, rank: int, address: Address, lane: str = "") -> bool:
+        earlier = self._pending.get((rank, address, lane))
+        return bool(earlier and time.monotonic() < earlier.opened_at + STALL_SECONDS)
 
     def _is_reached(self, peer: Peer) -> bool:
         own = peer.dialled
