@@ -3,6 +3,7 @@
 venv/bin/python benchmarks/pretrained.py [CLUSTER/MODEL...] [--systems NAME...] [--rounds N]
 
 Results stay in build/bench/. Delete that folder to search anew for the best schedule.
+The system Before is the LoftNN of the checkout that the variable BEFORE names.
 """
 
 import argparse
@@ -21,7 +22,7 @@ import torch
 import torch.distributed as dist
 from slow_links import RESULTS, cluster_file, emulate, keep, result_file, say
 from torch.distributed import pipelining
-from turns import System
+from turns import System, earlier_source
 
 import loftnn
 from loftnn.trees import tensors_in
@@ -29,7 +30,7 @@ from loftnn.units import format_table
 
 CELLS = [f"{c}/{m}" for c in ("edge", "continuum") for m in ("smol", "lora", "t5", "vit")]
 CELLS.insert(6, "continuum/lora-x4")
-SYSTEMS = ("One device", "DDP", "Pipelining", "int8", "int4")  # each takes turns with LoftNN
+SYSTEMS = ("One device", "DDP", "Pipelining", "int8", "int4", "Before")  # each beside LoftNN
 V_SHAPED = ("ZBVZeroBubble", "DualPipeV")
 HOPELESS_SECONDS = 60  # a system whose bytes alone need longer is not run
 
@@ -145,7 +146,8 @@ def measure(cell, names, rounds):
     """On each device. Two systems at a time stay in memory: LoftNN, and one to compare with."""
     cluster, model_name = loftnn.Cluster.load(cluster_file(cell)), cell.partition("/")[2]
     ranks, result = range(len(cluster.members)), json.loads(result_file(cell).read_text())
-    new_system = functools.partial(System, lambda: hub_models.workload(model_name), ranks)
+    workload = functools.partial(hub_models.workload, model_name)
+    new_system = functools.partial(System, workload, ranks)
     if "Pipelining" in names and "schedule" not in result:
         result["schedule"] = search(new_system, result, cluster, hub_models.ROWS[model_name])
         keep(cell, result)
@@ -156,6 +158,7 @@ def measure(cell, names, rounds):
         "Pipelining": (torch_pipelining, *result.get("schedule", ())),
         "int8": (systems.with_loftnn, None, "int8"),
         "int4": (systems.with_loftnn, None, "int4"),
+        "Before": (systems.with_loftnn,),
     }
     ours = new_system()
     plan = ours.build(systems.with_loftnn)
@@ -165,11 +168,11 @@ def measure(cell, names, rounds):
     for name in names:
         if name == "DDP" and result["ddp_bound"] > HOPELESS_SECONDS / 2:
             continue
-        other = new_system()
+        other = new_system(name == "Before")
         if plan := other.build(*builds[name]):
             say(plan.explanation)
         other.seconds(1)
-        turns = rounds if name == "One device" else min(rounds, 3)
+        turns = min(rounds, 3) if name in ("DDP", "Pipelining") else rounds
         result["pairs"][name] = [(other.seconds(1), ours.seconds(1)) for _ in range(turns)]
         other.close()
         keep(cell, result)
@@ -222,6 +225,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if unknown := set(arguments.cells) - set(CELLS):
         parser.error(f"there is no cell {min(unknown)}. Choose among {', '.join(CELLS)}")
+    if "Before" in arguments.systems:
+        earlier_source()
     torch.set_num_threads(1)
     if loftnn.is_available():
         sys.exit(measure(arguments.cells[0], arguments.systems, arguments.rounds))

@@ -3,9 +3,11 @@
 venv/bin/python benchmarks/slow_links.py [CLUSTER/MODEL...] [--systems NAME...] [--rounds N]
 
 Results and each peer's best settings stay in build/bench/. Delete that folder to search anew.
+The system Before is the LoftNN of the checkout that the variable BEFORE names.
 """
 
 import argparse
+import functools
 import itertools
 import json
 import operator
@@ -20,7 +22,7 @@ import bounds
 import numpy as np
 import systems
 import torch
-from turns import System
+from turns import System, earlier_source
 
 import loftnn
 from loftnn.tools.figures import COLOURS, GREY, new_figure, save
@@ -32,7 +34,7 @@ CLUSTERS = ("lan", "edge", "continuum", "starlink", "narrow", "thin")
 WITHOUT_PEERS = ("narrow", "thin")
 CELLS = [f"{cluster}/{model}" for cluster in CLUSTERS for model in ("gpt", "resnet")]
 OURS = {"LoftNN": "exact", "int8": "int8", "int4": "int4"}
-SYSTEMS = ("One device", "DDP", "DDP fp16", "Pipelining", "DeepSpeed", *OURS, "By hand")
+SYSTEMS = ("One device", "DDP", "DDP fp16", "Pipelining", "DeepSpeed", *OURS, "By hand", "Before")
 CUTS_TRIED, MICROBATCHES = 3, (8, 4, 16, 24)
 SLOW_SECONDS = 12  # where DDP needs longer for a step, that one step is its time
 LABEL_BOX = {"color": "white", "pad": 0}
@@ -78,7 +80,8 @@ def start(name, model_name, cluster, setting, processes):
             stages = [loftnn.Stage(0, ranks, [member.speed for member in cluster.members])]
         order, options = ranks, loftnn.Plan(stages, rest[0], channels_last=True)
     if tuple(order) not in processes:
-        processes[tuple(order)] = System(lambda: systems.workload(model_name), list(order))
+        workload = functools.partial(systems.workload, model_name)
+        processes[tuple(order)] = System(workload, list(order), name == "Before")
     system = processes[tuple(order)]
     return system, system.build(
         *{
@@ -91,6 +94,7 @@ def start(name, model_name, cluster, setting, processes):
             "int8": (systems.with_loftnn, options, "int8"),
             "int4": (systems.with_loftnn, options, "int4"),
             "By hand": (systems.with_loftnn, options),
+            "Before": (systems.with_loftnn, options),
         }[name]
     )
 
@@ -201,10 +205,17 @@ def report(cells):
             shares.append([cell, OURS[name], shown(gain), shown(least), resource, share, error])
         times.append([cell, *(shown(medians.get(name)) for name in SYSTEMS)])
         pairs = [(name, ("DDP", "Pipelining")) for name in ("LoftNN", "int8")]
-        pairs += [("LoftNN", SYSTEMS[:5]), ("LoftNN", ["By hand"]), ("int4", ["int8"])]
+        pairs += [("LoftNN", SYSTEMS[:5]), ("LoftNN", ["By hand"]), ("LoftNN", ["Before"])]
+        pairs += [("int4", ["int8"])]
         ratios.append([cell, *(shown(speed_up(seconds, *pair)) for pair in pairs)])
     print(format_table(["Seconds a step", *SYSTEMS], times), end="\n\n")
-    headings = ["Over DDP, pipelining", "With int8", "Over all peers", "Over by hand"]
+    headings = [
+        "Over DDP, pipelining",
+        "With int8",
+        "Over all peers",
+        "Over by hand",
+        "Over before",
+    ]
     print(format_table(["Speed-up", *headings, "int4 over int8"], ratios), end="\n\n")
     headings = ["Codec", "Over one device", "Bound", "Set by", "Of the bound", "Prediction"]
     print(format_table(["LoftNN", *headings], sorted(shares)))
@@ -235,6 +246,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     if unknown := set(arguments.cells) - set(CELLS):
         parser.error(f"there is no cell {min(unknown)}. Choose among {', '.join(CELLS)}")
+    if "Before" in (arguments.systems or ()):
+        earlier_source()
     torch.set_num_threads(1)
     if loftnn.is_available():
         sys.exit(measure(arguments.cells[0], arguments.systems, arguments.rounds))
@@ -247,7 +260,7 @@ if __name__ == "__main__":
                 json.dumps({"cuts": cuts, "cut_bytes": sizes, "settings": {}})
             )
         is_alone = cell.startswith(WITHOUT_PEERS)
-        names = arguments.systems or (["One device", *OURS] if is_alone else SYSTEMS)
+        names = arguments.systems or (["One device", *OURS] if is_alone else SYSTEMS[:-1])
         print(f"\n{cell}", flush=True)
         emulate(cell, __file__, cell, f"--rounds={arguments.rounds}", "--systems", *names)
     charted = report(arguments.cells or CELLS)

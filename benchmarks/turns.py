@@ -6,7 +6,10 @@ import io
 import itertools
 import multiprocessing
 import os
+import pickle
+import sys
 import time
+from pathlib import Path
 
 import torch.distributed as dist
 
@@ -16,13 +19,14 @@ _ports = itertools.count(29600)
 class System:
     """Every device makes the same calls. In its process group, the devices are in `order`.
 
-    `workload` is a function that loads the model and its batch.
+    `workload` is a function that loads the model and its batch. With `before`, the system has
+    the LoftNN of the checkout that the variable BEFORE names.
     """
 
-    def __init__(self, workload, order):
+    def __init__(self, workload, order, before=False):
         self._pipe, theirs = multiprocessing.Pipe()
         self._process = multiprocessing.get_context("fork").Process(
-            target=_serve, args=(theirs, workload, order, next(_ports)), daemon=True
+            target=_serve, args=(theirs, workload, order, next(_ports), before), daemon=True
         )
         self._process.start()
         theirs.close()
@@ -44,7 +48,26 @@ class System:
         return self._pipe.recv()
 
 
-def _serve(pipe, workload, order, port):
+def earlier_source():
+    source = Path(os.environ.get("BEFORE", ""), "src").resolve()
+    if not (os.environ.get("BEFORE") and (source / "loftnn").is_dir()):
+        sys.exit("Set BEFORE to another checkout of LoftNN, as `git worktree add` makes one.")
+    return source
+
+
+def _import_earlier(workload):
+    """Forgets LoftNN and the workloads. Gives `workload` as imported anew."""
+    pickled = pickle.dumps(workload)
+    for name in list(sys.modules):
+        if name.partition(".")[0] in ("loftnn", "systems", "hub_models"):
+            del sys.modules[name]
+    sys.path.insert(0, str(earlier_source()))
+    os.environ["LOFTNN_CACHE_DIR"] = str(earlier_source().parent / "build" / "cache")
+    return pickle.loads(pickled)
+
+
+def _serve(pipe, workload, order, port, before):
+    workload = _import_earlier(workload) if before else workload
     device = int(os.environ["RANK"])
     store = dist.TCPStore(os.environ["MASTER_ADDR"], port, len(order), is_master=device == 0)
     os.environ["RANK"] = str(order.index(device))
