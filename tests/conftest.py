@@ -64,10 +64,8 @@ def pytest_runtest_makereport(item):
 
 
 def pytest_collection_modifyitems(items):
-    """A quick fault test is slow on the second carrier, unless it is about the network itself."""
+    """On the second carrier a fault test is in a later tier, unless it is about the network."""
     for item in items:
-        is_second = "[zeromq" in item.name and item.path.parent.name != "net"
-        if is_second and {mark.name for mark in item.iter_markers()} & {"faults", "system"} == {
-            "faults"
-        }:
-            item.add_marker("slow")
+        marks = {mark.name for mark in item.iter_markers()}
+        if "[zeromq" in item.name and item.path.parent.name != "net" and "faults" in marks:
+            item.add_marker("long" if "system" in marks else "slow")

@@ -6,6 +6,7 @@ import torch
 from launching import ROOT, losses, run, torchrun
 from ranks import on_ranks
 from reference import assert_covered, assert_same_gradients
+from tiers import long
 
 import loftnn
 
@@ -14,7 +15,9 @@ SHORT = sorted(path for path in EXAMPLES.glob("*.py") if not re.match("mnist|dig
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("example", SHORT, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "example", [long(x) if x.stem in ("dpo", "gan") else x for x in SHORT], ids=lambda x: x.stem
+)
 def test_the_examples_learn_and_exit_cleanly(example):
     """Two of them never call cleanup()."""
     done = run(*torchrun(3), example)
@@ -48,6 +51,7 @@ def test_mnist_replicas_have_the_gradients_of_the_reference_under_each_algorithm
 
 
 @pytest.mark.system
+@pytest.mark.long
 def test_mnist_replicas_print_both_losses():
     output = run(*torchrun(4), EXAMPLES / "mnist_replicas.py", "--no-dropout", "--epochs=1").stdout
     pairs = [
@@ -57,6 +61,7 @@ def test_mnist_replicas_print_both_losses():
 
 
 @pytest.mark.system
+@pytest.mark.long
 def test_a_driver_and_four_workers_pass_ninety_percent_on_mnist():
     done = run(*torchrun(5), EXAMPLES / "mnist_workers.py")
     assert float(re.findall(r"accuracy ([\d.]+)%", done.stdout)[-1]) > 90

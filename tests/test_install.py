@@ -7,10 +7,11 @@ import sysconfig
 import pytest
 import tiny
 from launching import ROOT, losses, run
+from tiers import long
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", long("git")])
 def test_an_install_outside_the_checkout_trains(tmp_path, source):
     requirement = f"git+{ROOT.as_uri()}"
     if source == "wheel":

@@ -9,6 +9,7 @@ import torch
 import transformers as hf
 from ranks import on_ranks
 from reference import plan_of, sgd, trainer_for
+from tiers import long
 
 import loftnn
 from loftnn.errors import InputError
@@ -23,7 +24,7 @@ def trainer_of(model, ids, plan, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["llama", "t5"])
+@pytest.mark.parametrize("name", ["llama", long("t5")])
 def test_greedy_sampled_and_beam_tokens_are_the_plain_model_s(name):
     @on_ranks(3)
     def _(rank):
@@ -77,7 +78,7 @@ def test_what_generate_cannot_do_is_named():
     ("name", "kind", "cut"),
     [
         ("distilbert/distilgpt2", hf.AutoModelForCausalLM, "transformer.h.3"),
-        ("google-t5/t5-small", hf.AutoModelForSeq2SeqLM, "decoder.block.2"),
+        long("google-t5/t5-small", hf.AutoModelForSeq2SeqLM, "decoder.block.2"),
     ],
 )
 def test_a_hub_model_on_meta_writes_the_plain_model_s_tokens(name, kind, cut):

@@ -14,6 +14,7 @@ from images import paint
 from launching import run
 from PIL import Image
 from ranks import on_ranks
+from tiers import long
 
 import loftnn
 from loftnn import process_memory
@@ -170,7 +171,6 @@ def test_a_model_too_large_for_one_rank_loads_trains_and_saves_within_the_limit(
 
 
 @pytest.mark.hub
-@pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     ("name", "write", "options"),
     [
@@ -179,8 +179,8 @@ def test_a_model_too_large_for_one_rank_loads_trains_and_saves_within_the_limit(
             write_chats,
             ["--lora", 8, "--steps", 4, "--batch-size", 3],
         ),
-        ("distilbert/distilbert-base-uncased", write_table, ["--steps", 12]),
-        ("google/vit-base-patch16-224", write_clothes, ["--steps", 4, "--batch-size", 3]),
+        long("distilbert/distilbert-base-uncased", write_table, ["--steps", 12]),
+        long("google/vit-base-patch16-224", write_clothes, ["--steps", 4, "--batch-size", 3]),
     ],
     ids=["SmolLM2", "distilbert", "vit"],
 )

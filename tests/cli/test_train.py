@@ -107,6 +107,7 @@ def test_bad_options_are_refused_before_any_rank_starts(arguments, message):
 
 @pytest.mark.system
 @pytest.mark.faults
+@pytest.mark.long
 def test_sigterm_saves_and_resume_ends_where_an_unbroken_run_does(tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     # At the default rate, rounding alone parts two runs by 0.01, also in plain PyTorch.

@@ -127,6 +127,7 @@ def test_a_method_that_cannot_be_traced_runs_as_written_and_the_rest_is_cut():
 
 
 @pytest.mark.hub
+@pytest.mark.long
 def test_wav2vec2_as_it_comes_is_cut_between_its_blocks():
     @on_ranks(2)
     def results(rank):

@@ -11,6 +11,7 @@ import torch
 import transformers as hf
 from ranks import on_ranks
 from reference import assert_same_gradients, owned, plan_of, sgd, trainer_for
+from tiers import long
 from torch.optim.lr_scheduler import StepLR
 
 import loftnn
@@ -44,7 +45,7 @@ def folder(tmp_path_factory):
     )
 
 
-@pytest.mark.parametrize("kind", ["int8", "nf4", "nested nf4", "torchao"])
+@pytest.mark.parametrize("kind", ["int8", long("nf4"), "nested nf4", "torchao"])
 def test_a_quantized_model_trains_in_stages_as_in_one_process(kind, folder, tmp_path):
     @on_ranks(2)
     def _(rank):

@@ -193,6 +193,7 @@ class Sentiment(lightning.LightningModule):
 
 
 @pytest.mark.hub
+@pytest.mark.long
 def test_distilbert_gives_its_one_process_losses_on_three_ranks(tmp_path):
     def run(strategy, out, resume=None):
         ids = torch.randint(1000, 9000, (12, 8), generator=torch.Generator().manual_seed(0))

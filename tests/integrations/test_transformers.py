@@ -8,6 +8,7 @@ import transformers as hf
 from ranks import on_ranks
 from reference import plan_of
 from safetensors.torch import load_file
+from tiers import long
 
 from loftnn.errors import InputError
 from loftnn.integrations.transformers import Trainer
@@ -63,7 +64,7 @@ def assert_close(found, expected, tolerance=2e-4):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("adapted", [False, True], ids=["all weights", "lora"])
+@pytest.mark.parametrize("adapted", [False, long(True)], ids=["all weights", "lora"])
 def test_a_language_model_logs_and_saves_as_in_one_process_also_after_a_resume(adapted, tmp_path):
     def new_model():
         model = tiny.model("llama")
@@ -154,6 +155,7 @@ def test_an_argument_that_cannot_be_honoured_is_named(arguments, tmp_path):
 
 
 @pytest.mark.hub
+@pytest.mark.long
 def test_distilgpt2_gives_its_one_process_losses_on_three_ranks(tmp_path):
     def run(kind, out, resume=None, **own):
         name, still = "distilbert/distilgpt2", {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}

@@ -179,6 +179,7 @@ def test_with_recovery_a_new_device_joins_and_a_host_and_a_guest_come_back(devic
 
 @pytest.mark.system
 @pytest.mark.faults
+@pytest.mark.long
 def test_a_bare_device_joins_a_finetune_that_runs(devices, tmp_path):
     (tmp_path / "host").mkdir()
     tiny.save("llama", tmp_path / "host" / "model")

@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 from launching import ISOLATED, LOFTNN, losses, run
+from tiers import long
 
 pytestmark = pytest.mark.system
 
@@ -34,7 +35,9 @@ for rank in $ranks; do wait $rank; done
 
 
 @pytest.mark.parametrize(
-    "master", ["10.98.0.10", "master"], ids=["address", "name that rank 0 resolves to loopback"]
+    "master",
+    [long("10.98.0.10"), "master"],
+    ids=["address", "name that rank 0 resolves to loopback"],
 )
 def test_three_hosts_train_together_with_only_the_five_variables(master):
     command = [*LOFTNN, "train", "gpt", "--steps", "20", "--parallelism", "pipeline"]

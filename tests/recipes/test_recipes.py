@@ -97,6 +97,7 @@ def test_each_vision_model_takes_the_recipes_batches(tmp_path, name):
 
 
 @pytest.mark.system
+@pytest.mark.long
 def test_resnet_learns_fashion_mnist_under_torchrun():
     options = [
         "--model",

@@ -107,6 +107,7 @@ def with_loss(loss_fn, rows=ROWS, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_each_kind_of_coupled_loss_is_exact_under_a_hybrid_plan():
     @on_ranks(3)
     def results(rank):

@@ -23,6 +23,7 @@ def detr():
     return Task(model, {"pixel_values": zoo.pictures(64), "labels": labels}, None, zoo.own_loss)
 
 
+@pytest.mark.long
 def test_detr_with_labels_trains_as_one_process_does_and_a_split_is_told_of():
     @on_ranks(2)
     def _(rank):

@@ -8,7 +8,7 @@ import torch
 import transformers
 from ranks import on_ranks
 from reference import assert_covered, assert_same_gradients, backward, prepare, wrapper_for
-from tiers import quick_only
+from tiers import long, quick_only
 
 import loftnn
 
@@ -47,7 +47,7 @@ def test_every_gradient_matches_with_a_first_a_middle_and_a_last_stage_replicate
         assert_covered(plan)
 
 
-@pytest.mark.parametrize("maker", [models.gpt, models.unet, models.swin_v2])
+@pytest.mark.parametrize("maker", [models.gpt, models.unet, long(models.swin_v2)])
 @pytest.mark.slow
 def test_random_plans_give_the_gradients_of_one_process(maker):
     @on_ranks(5)

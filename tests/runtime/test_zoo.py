@@ -11,6 +11,7 @@ import zoo
 from outcomes import EXACT, outcome
 from ranks import on_ranks
 from reference import plan_of, trainer_for
+from tiers import long
 
 import loftnn
 
@@ -29,6 +30,7 @@ TOLD = {
     "Faster R-CNN": (f"{NO_CUT}.*a list of samples", f"FasterRCNN {MIXES}"),
     "RetinaNet": (f"{NO_CUT}.*a list of samples", f"RetinaNet {MIXES}"),
 }
+IN_CI = {"Mistral", "ViT", "ConvNeXt", "DeBERTa-v2", "CLIP with its own loss", "Faster R-CNN"}
 
 
 def pipeline_for(task):
@@ -42,7 +44,7 @@ def pipeline_for(task):
     return plan_of([min(cuts, key=lambda n: abs(2 * n - len(layers)))], [[1], [1]], 2)
 
 
-@pytest.mark.parametrize("name", zoo.ZOO)
+@pytest.mark.parametrize("name", [name if name in IN_CI else long(name) for name in zoo.ZOO])
 def test_a_model_of_the_zoo_is_exact_or_told_of(name):
     @on_ranks(2)
     def results(rank):

@@ -29,6 +29,7 @@ def test_three_sites_that_are_never_all_in_contact_end_with_one_model(tmp_path):
 
 @pytest.mark.system
 @pytest.mark.faults
+@pytest.mark.long
 def test_the_train_command_follows_contact_windows(tmp_path):
     train = [*LOFTNN, "train", "gpt", "--steps=60", "--wait=100", "--out", tmp_path]
     orbit = CLUSTERS / "orbit.toml"

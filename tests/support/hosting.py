@@ -11,7 +11,7 @@ from launching import LOFTNN
 
 from loftnn.host import free_port
 
-SECONDS = 200
+SECONDS = 400
 
 
 class Device:

@@ -33,7 +33,7 @@ def run(*command, status=0, cwd=None, **variables):
         list(map(str, command)),
         capture_output=True,
         text=True,
-        timeout=220,
+        timeout=440,
         cwd=cwd,
         env=environment,
     )

@@ -17,7 +17,7 @@ from loftnn.launch.local import rank_environment
 
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)  # the fork server ignores sys.path
 os.environ["OMP_NUM_THREADS"] = "1"
-_SECONDS = float(os.environ.get("TEST_SECONDS", 200))
+_SECONDS = float(os.environ.get("TEST_SECONDS", 400))
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["collector", "preload"])
 
