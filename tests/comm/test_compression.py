@@ -1,6 +1,7 @@
 """Compression loses a little, on the links where it is asked for, and never spoils a step."""
 
 import copy
+import dataclasses
 import math
 from pydoc_data.topics import topics
 
@@ -273,3 +274,16 @@ def test_sparse_sums_deliver_all_in_the_end_whatever_the_rows_and_whoever_has_gr
             net(inputs, int(rank == 0 or step % 5 == 4)).mean().backward()
             total += 0 if heads[0].weight.grad is None else heads[0].weight.grad[0]
         torch.testing.assert_close(total, values[0] / 3, rtol=0, atol=0.01)
+
+
+def test_a_compression_that_can_have_no_effect_is_told_of():
+    @on_ranks(2)
+    def _(rank):
+        pipeline = plan_of([2], [[1], [1]], 2)
+        for plan in (pipeline, dataclasses.replace(pipeline, compressed_links=[(0, 1)])):
+            with pytest.warns(match="is for the sums of replicas"):
+                trainer_for(build(models.mlp), plan, compression="sparse").close()
+        with pytest.warns(match="each site has one rank.*sync-compression"):
+            trainer_for(
+                build(models.mlp), None, compression="int8", sites=loftnn.Sites([[0], [1]])
+            ).close()

@@ -52,7 +52,8 @@ def test_a_resumed_run_is_the_unbroken_one_and_fewer_replicas_get_all_that_is_he
             trainer.load(tmp_path)
             torch.testing.assert_close(total_held_back(trainer, "0.weight"), held)
         with trainer_for(build(wide, 12), plan_of([], [[1, 1]], 1)) as trainer:
-            trainer.load(tmp_path)
+            with pytest.warns(match="had held back. They are dropped"):
+                trainer.load(tmp_path)
             assert trainer.step(task.inputs, task.targets) == pytest.approx(losses[0])
         assert loftnn.read_weights(tmp_path).keys() == twin.state_dict().keys()
 

@@ -1,6 +1,7 @@
 import itertools
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from loftnn.planning.explain import explained_plan
 from loftnn.planning.gains import compression_table
 from loftnn.planning.search import find_plan
 from loftnn.planning.simulator import Simulator
+from loftnn.units import format_seconds
 
 TWO_STAGES = [Stage(0, [0]), Stage(1, [1])]
 RATIOS = {
@@ -258,7 +260,11 @@ def test_the_table_of_gains_has_each_codec_with_what_limits_it():
     speeds = {row[0]: float(row[2]) for row in rows[1:]}
     assert speeds["Plain bytes"] < speeds["Exact coding"] == 1 < speeds["bf16"] < speeds["int8"]
     assert speeds["int4"] >= speeds["int8"] and speeds["sparse"] > 1.3  # by replicas
-    assert rows[2][3].startswith("the link") and rows[5][3].startswith("computing")
+    assert rows[2][4].startswith("the link") and rows[5][4].startswith("computing")
+    assert rows[2][3] == "0 > 1" and rows[6][3] == "0, 1"
+    asked = replace(problem, cost_model=problem.cost_model.with_costs(compression="int8"))
+    seconds = explained_plan(asked.with_options(compression="int8")).predicted_step_seconds
+    assert rows[4][1] == format_seconds(seconds)
 
 
 def test_the_planner_compresses_the_slow_link_and_leaves_the_fast_one():

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import multiprocessing.util
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -77,6 +78,12 @@ class Trainer:
         scheduler_interval: str = "step",
     ) -> None:
         _check(recovery, sites)
+        if compression and sites and not any(ranks[1:] for ranks in sites.ranks):
+            warnings.warn(
+                "compression= is for the links inside a site, and each site has one rank. Between "
+                "sites, set Sites(compression=), or --sync-compression.",
+                stacklevel=2,
+            )
         quantized.expose(model)
         process, state, budget = checked_process(process_config), ModelState(model), MemoryBudget()
         job = self._join(

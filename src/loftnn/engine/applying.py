@@ -59,7 +59,7 @@ def check_plan(plan: Plan, planner: Planner) -> CheckedPlan:
         if plan.compressed_links and not compression:
             raise PlanError("The plan has compressed_links. Pass compression=, or drop them.")
         is_unused = all(len(group) == 1 for group in replicas_of(plan)) and bool(plan.stages[1:])
-        if compression == "sparse" and is_unused and plan.compressed_links is None:
+        if compression == "sparse" and is_unused:
             warnings.warn(
                 "compression='sparse' is for the sums of replicas, and the plan has none. Use "
                 "'int8' or 'int4' for the activations between its stages.",

@@ -172,7 +172,7 @@ class Planner:
         if asked not in (None, self.compression):
             raise PlanError(
                 f"The plan is for compression={asked!r}, and training was given "
-                f"{self.compression!r}. Pass the same to both, or plan again."
+                f"{self.compression!r}. Give training that compression too, or plan without it."
             )
         return self.compression
 

@@ -3,6 +3,7 @@
 Each replica has a residual of its own, so a checkpoint has an entry for each.
 """
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,8 +44,6 @@ def scattered(call: Call, engine: Engine, reader: Reader | None, source: int) ->
 
     Fewer replicas add up those of the others. A rank that sends no sparse sums gets none.
     """
-    if engine.settings.compression != "sparse":
-        return {}
     stored = reader and [key for key in reader.facts["entries"] if "/residual/" in key]
     keys, wanting = zip(
         *call.exchange([stored, engine.executor.residuals is not None]), strict=True
@@ -55,6 +54,13 @@ def scattered(call: Call, engine: Engine, reader: Reader | None, source: int) ->
         ranks = _replicas(engine, name)
         if wanting[sink := ranks[int(replica) % len(ranks)]]:
             moves.append(Move(key, None, source, sink))
+    if len(moves) < len(keys[source]):
+        warnings.warn(
+            "The checkpoint has gradients that compression='sparse' had held back. They are "
+            "dropped where this run sends no sparse sums. To keep them, resume with that "
+            "compression and with replicas.",
+            stacklevel=2,
+        )
     found: dict[str, Any] = {}
     read: Any = reader and (lambda key, _: reader.entry(key))
     for key, _, (_, value) in transfer(call, moves, engine.state, read):

@@ -69,6 +69,8 @@ def explained_plan(problem: Problem) -> Plan:
     if plan.compression:
         links = [f"{sender} to {receiver}" for sender, receiver in plan.compressed_links or ()]
         where = f"from rank {_brief(links, ', ')}" if links else "no link, since it pays on none"
+        if plan.compression == "sparse" and not Splits.of(plan).replicas:
+            where = "no link, since it is for the sums of replicas, and the best plan has none"
         lines.append(f"{plan.compression} compresses {where}.")
     if plan.coded_links:
         links = [f"{sender} to {receiver}" for sender, receiver in plan.coded_links]
@@ -117,6 +119,11 @@ def _brief(values: list[str], separator: str) -> str:
     if len(values) <= 4:
         return separator.join(values)
     return f"{separator.join(values[:2])}{separator}... ({len(values)})"
+
+
+def stages_in_brief(plan: Plan) -> str:
+    """The ranks of each stage, as in `0, 1 > 2`."""
+    return _brief([_brief([*map(str, stage.ranks)], ", ") for stage in plan.stages], " > ")
 
 
 def _table(plan: Plan, problem: Problem, simulation: Simulation, peaks: Mapping[int, int]) -> str:
