@@ -20,7 +20,7 @@ import numpy as np
 import systems
 import torch
 import torch.distributed as dist
-from slow_links import RESULTS, cluster_file, emulate, keep, result_file, say
+from slow_links import RESULTS, cluster_file, emulate, in_turn, keep, result_file, say
 from torch.distributed import pipelining
 from turns import System, earlier_source
 
@@ -235,11 +235,7 @@ if __name__ == "__main__":
         if not result_file(cell).exists():
             facts = facts_of(cell.partition("/")[2])  # this also downloads the model
             result_file(cell).write_text(json.dumps({**facts, "pairs": {}}))
-        names = {
-            *arguments.systems,
-            *({"One device"} - json.loads(result_file(cell).read_text())["pairs"].keys()),
-        }
         print(f"\n{cell}", flush=True)
-        chosen = sorted(names, key=SYSTEMS.index)
+        chosen = in_turn(cell, arguments.systems, SYSTEMS)
         emulate(cell, __file__, cell, f"--rounds={arguments.rounds}", "--systems", *chosen)
     report(arguments.cells or CELLS)

@@ -35,6 +35,7 @@ WITHOUT_PEERS = ("narrow", "thin")
 CELLS = [f"{cluster}/{model}" for cluster in CLUSTERS for model in ("gpt", "resnet")]
 OURS = {"LoftNN": "exact", "int8": "int8", "int4": "int4"}
 SYSTEMS = ("One device", "DDP", "DDP fp16", "Pipelining", "DeepSpeed", *OURS, "By hand", "Before")
+AT_ONCE = 3  # systems in memory beside LoftNN. Each holds 0.7 GB for each device
 CUTS_TRIED, MICROBATCHES = 3, (8, 4, 16, 24)
 SLOW_SECONDS = 12  # where DDP needs longer for a step, that one step is its time
 LABEL_BOX = {"color": "white", "pad": 0}
@@ -144,36 +145,62 @@ def emulate(cell, *arguments, **variables):
     subprocess.run([*launcher, sys.executable, *arguments], check=True, env=given)
 
 
+def in_turn(cell, names, order):
+    """Those systems in that order, and one device if the cell's results still lack it."""
+    measured = json.loads(result_file(cell).read_text())["pairs"].keys()
+    return sorted({*names, *({"One device"} - measured)}, key=order.index)
+
+
 def keep(cell, result):
     if os.environ["RANK"] == "0":
         result_file(cell).write_text(json.dumps(result))
 
 
 def measure(cell, names, rounds):
-    """On each device."""
+    """On each device. The systems take turns with LoftNN, a few at a time."""
     cluster, model_name = loftnn.Cluster.load(cluster_file(cell)), cell.partition("/")[2]
-    result, running, predicted = json.loads(result_file(cell).read_text()), {}, {}
-    settings, seconds = result["settings"], {name: [] for name in names}
-    # Each process holds about 0.5 GB: search before any system stays, and end a slow one early.
+    result = json.loads(result_file(cell).read_text())
+    settings, pairs = result["settings"], result["pairs"]
     for name in names:
         if name in ("Pipelining", "DeepSpeed", "By hand") and name not in settings:
             settings[name] = search(name, model_name, cluster, result["cuts"])
             keep(cell, result)
-    for name in names:
-        running[name], plan = start(name, model_name, cluster, settings.get(name), {})
-        if name.startswith("DDP") and (step := running[name].seconds(1)) > SLOW_SECONDS:
-            seconds[name].append(step)
-            running.pop(name).close()
+
+    def started(name):
+        system, plan = start(name, model_name, cluster, settings.get(name), {})
         if plan and plan.explanation:
-            running[name].seconds(1)  # the heap still grows in the second step
+            system.seconds(1)  # the heap still grows in the second step
             # At once, since the machine's speed changes while the other systems start.
-            predicted[name] = plan.predicted_step_seconds / running[name].seconds(3)
-            say(plan.explanation)
-    for _, (name, system) in itertools.product(range(rounds), running.items()):
-        if not name.startswith("DDP"):
-            system.seconds(1)  # its caches and its TCP windows have gone cold
-        seconds[name].append(system.seconds(1 if name.startswith("DDP") else 2))
-    keep(cell, {**result, "seconds": seconds, "predicted": predicted})
+            result["predicted"][name] = plan.predicted_step_seconds / system.seconds(3)
+            say(f"{name}\n{plan.explanation}")
+        return system
+
+    def turn(name, system):
+        if name.startswith("DDP"):
+            return system.seconds(1)
+        system.seconds(1)  # its caches and its TCP windows have gone cold
+        return system.seconds(2)
+
+    ours, others = started("LoftNN"), [name for name in names if name != "LoftNN"]
+    for first in range(0, len(others), AT_ONCE):
+        running = {name: started(name) for name in others[first : first + AT_ONCE]}
+        pairs |= {name: [] for name in running}
+        for _ in range(rounds):
+            own = turn("LoftNN", ours) if running else None
+            for name in list(running):
+                pairs[name].append((seconds := turn(name, running[name]), own))
+                if name.startswith("DDP") and seconds > SLOW_SECONDS:
+                    running.pop(name).close()
+        for system in running.values():
+            system.close()
+        keep(cell, result)
+
+
+def on_one_scale(pairs):
+    """Each system's time in each round, had LoftNN always taken its median beside one device."""
+    ours = statistics.median(own for _, own in pairs["One device"])
+    seconds = {name: [ours * other / own for other, own in found] for name, found in pairs.items()}
+    return {**seconds, "LoftNN": [ours] * max(map(len, pairs.values()))}
 
 
 def speed_up(seconds, ours, peers):
@@ -194,9 +221,9 @@ def report(cells):
     times, ratios, shares, charted = [], [], [], {}
     for cell in cells:
         result = json.loads(result_file(cell).read_text())
-        seconds, cluster = result["seconds"], loftnn.Cluster.load(cluster_file(cell))
+        seconds, cluster = on_one_scale(result["pairs"]), loftnn.Cluster.load(cluster_file(cell))
         medians = charted[cell] = {n: statistics.median(found) for n, found in seconds.items()}
-        for name in OURS.keys() & medians.keys() if "One device" in medians else ():
+        for name in OURS.keys() & medians.keys():
             gain, alone = speed_up(seconds, name, ["One device"]), medians["One device"]
             least, resource = bounds.bound(cluster, alone, result["cut_bytes"][OURS[name]])
             medians["Limit"], _ = bounds.bound(cluster, alone, 0)
@@ -256,11 +283,11 @@ if __name__ == "__main__":
         if not result_file(cell).exists():
             cuts = promising_cuts(cell.partition("/")[2], loftnn.Cluster.load(cluster_file(cell)))
             sizes = bounds.cut_bytes(systems.workload(cell.partition("/")[2]))
-            result_file(cell).write_text(
-                json.dumps({"cuts": cuts, "cut_bytes": sizes, "settings": {}})
-            )
+            empty = {"settings": {}, "pairs": {}, "predicted": {}}
+            result_file(cell).write_text(json.dumps({"cuts": cuts, "cut_bytes": sizes, **empty}))
         is_alone = cell.startswith(WITHOUT_PEERS)
         names = arguments.systems or (["One device", *OURS] if is_alone else SYSTEMS[:-1])
+        names = in_turn(cell, names, ("One device", *OURS, "Before", *SYSTEMS))
         print(f"\n{cell}", flush=True)
         emulate(cell, __file__, cell, f"--rounds={arguments.rounds}", "--systems", *names)
     charted = report(arguments.cells or CELLS)
