@@ -23,6 +23,7 @@ _context.set_forkserver_preload(["collector", "preload"])
 
 
 def _main(payload, rank, environment, pipe):
+    os.environ.clear()  # the fork server has the variables of whichever test came first
     os.environ.update(environment)
     try:
         pipe.send_bytes(pickle.dumps((None, pickle.loads(payload)(rank))))
