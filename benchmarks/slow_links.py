@@ -35,7 +35,8 @@ WITHOUT_PEERS = ("narrow", "thin")
 CELLS = [f"{cluster}/{model}" for cluster in CLUSTERS for model in ("gpt", "resnet")]
 OURS = {"LoftNN": "exact", "int8": "int8", "int4": "int4"}
 SYSTEMS = ("One device", "DDP", "DDP fp16", "Pipelining", "DeepSpeed", *OURS, "By hand", "Before")
-AT_ONCE = 3  # systems in memory beside LoftNN. Each holds 0.7 GB for each device
+# Systems in memory beside LoftNN. Stopping and continuing an idle one takes 2% of a core.
+AT_ONCE = 2
 CUTS_TRIED, MICROBATCHES = 3, (8, 4, 16, 24)
 SLOW_SECONDS = 12  # where DDP needs longer for a step, that one step is its time
 LABEL_BOX = {"color": "white", "pad": 0}
