@@ -50,6 +50,18 @@ def test_a_load_that_passes_with_the_measuring_changes_no_plan():
 
 
 @pytest.mark.slow
+def test_a_rank_that_was_measured_too_slow_gets_its_share_though_the_step_is_as_predicted():
+    @on_ranks(2)
+    def _(rank):
+        drift._PREDICTABLE_SECONDS, drift._LONGEST_PAUSE = 0, 10**6
+        with slowable_trainer(slowness := [30 if rank else 6]) as trainer:
+            assert shares(trainer)[1] <= 3
+            slowness[0] = 6
+            train(trainer, 12)
+            assert shares(trainer)[1] > 3
+
+
+@pytest.mark.slow
 def test_a_slowed_rank_leads_to_a_new_plan_and_the_same_weights():
     @on_ranks(2)
     def _(rank):

@@ -1,13 +1,14 @@
 """Planning again when the devices or the links are no longer as they were measured."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from loftnn.engine import training_state
-from loftnn.engine.drift import Drift, move_seconds
+from loftnn.engine.drift import Drift, move_seconds, step_over_busy
 from loftnn.engine.engine import Engine
 from loftnn.engine.hooks import StepHook
 from loftnn.engine.planner import planning_rank, with_global_ranks
@@ -16,7 +17,7 @@ from loftnn.errors import InputError
 from loftnn.plan import Plan, PlanOptions
 from loftnn.planning.cost_model import Problem
 from loftnn.planning.search import find_plan, seconds_of
-from loftnn.planning.simulator import simulated_seconds
+from loftnn.planning.simulator import Simulator, simulated_seconds
 from loftnn.state.transfer import parts_of
 from loftnn.units import format_seconds
 
@@ -33,31 +34,41 @@ class Replanner(StepHook):
         self._drift: Drift | None = None
         self._executor: object = None  # whose steps `_drift` has seen
         self._rows = 0
-        self._seconds: float | None = None  # of the last step
+        self._step_over_busy: float | None = None
+        self._seconds: list[float] | None = None  # of the last step, and as its passes imply
 
-    def status(self) -> float | None:
+    def status(self) -> list[float] | None:
         return self._seconds
 
     def after_step(self, rows: int, seconds: float) -> None:
-        self._rows, self._seconds = rows, seconds
+        ratio = self._step_over_busy
+        implied = ratio * self._engine.executor.busy_seconds if ratio else math.inf
+        self._rows, self._seconds = rows, [seconds, implied]
 
     def before_step(self, statuses: Sequence[Any] | None) -> None:
         engine = self._engine
         if statuses is None:  # the ranks may have changed, and a new one knows nothing of the past
-            self._drift = self._seconds = None
+            self._drift = self._seconds = self._step_over_busy = None
         elif (
             statuses[1:]
             and None not in statuses
             and engine.planner.cost_model
             and not engine.tracer
         ):
-            if self._drift and engine.executor is not self._executor:  # the split check's doing
-                self._drift = None
-            self._executor = engine.executor
-            self._drift = self._drift or Drift(engine.plan.predicted_step_seconds or 0.0)
+            # Another executor is the split check's doing.
+            if not self._drift or engine.executor is not self._executor:
+                self._drift = Drift(engine.plan.predicted_step_seconds or 0.0)
+                self._follow_plan()
             # The rank that came last has waited for no other's data loader.
-            if self._drift.is_due(min(statuses), engine.planner.workload.rows / self._rows):
+            seconds, implied = map(min, zip(*statuses, strict=True))
+            if self._drift.is_due(seconds, implied, engine.planner.workload.rows / self._rows):
                 self._check(self._drift)
+
+    def _follow_plan(self) -> None:
+        engine = self._engine
+        self._executor, problem = engine.executor, engine.planner.problem(self._options)
+        simulation = Simulator(engine.executor.plan, problem.cost_model, problem.rows).run()
+        self._step_over_busy = step_over_busy(simulation, engine.job.rank)
 
     def _check(self, drift: Drift) -> None:
         engine, old, start = self._engine, self._engine.executor.plan, time.perf_counter()
@@ -79,7 +90,7 @@ class Replanner(StepHook):
             drift.checked(call.exchange(time.perf_counter() - start)[0])
         engine.plan = replace(engine.plan, predicted_step_seconds=now)
         if pays and move_to(engine, replace(new, predicted_step_seconds=then)):
-            self._executor = engine.executor
+            self._follow_plan()
             drift.expect(then)
             if engine.job.rank == 0:
                 log.warning(text, format_seconds(then), format_seconds(now))

@@ -74,6 +74,7 @@ class Executor:
         self._pieces = functools.lru_cache(64)(self._cut)
         self._instructions = functools.lru_cache(64)(self._schedule)
         self._warned = False
+        self.busy_seconds = 0.0  # of this rank's passes in the last step; infinite on a GPU
 
     @property
     def residuals(self) -> dict[torch.Tensor, torch.Tensor] | None:
@@ -113,7 +114,7 @@ class Executor:
         for work in filter(self._exactness.is_due, works):
             with self._call(work) as call:
                 self._exactness.examine(call, work)
-        gathered, result = self._exactness.gathered_loss(works), None
+        gathered, result, self.busy_seconds = self._exactness.gathered_loss(works), None, 0.0
         if gathered and works[0].backward and (works[1:] or not all_in_flight(self.plan)):
             # Counters and generators of the model must be as they were for the second pass.
             with surroundings.restored(self._state), substituted(self._state, {}):
@@ -205,6 +206,7 @@ class Executor:
                     transaction.buffers.restore()
                 self._merge_buffers(call, stages, transaction, pieces)
                 own, kept = self._summarise(own, stages, runner, transaction), runner.outputs
+                self.busy_seconds += own.busy_seconds * len(pieces)
                 error = next((piece.error for piece in runner.losses if piece.error), None)
             if work.delivers:
                 at_once = [[{replicas_of(plan)[-1][0]: range(batch.inputs.rows)}]]
