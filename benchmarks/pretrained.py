@@ -13,6 +13,7 @@ import json
 import statistics
 import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import bounds
 import hub_models
@@ -233,7 +234,8 @@ if __name__ == "__main__":
     RESULTS.mkdir(parents=True, exist_ok=True)
     for cell in (arguments.cells or CELLS) if arguments.rounds else ():
         if not result_file(cell).exists():
-            facts = facts_of(cell.partition("/")[2])  # this also downloads the model
+            with ProcessPoolExecutor(1) as apart:  # this process would keep the model's memory
+                facts = apart.submit(facts_of, cell.partition("/")[2]).result()  # and downloads it
             result_file(cell).write_text(json.dumps({**facts, "pairs": {}}))
         print(f"\n{cell}", flush=True)
         chosen = in_turn(cell, arguments.systems, SYSTEMS)

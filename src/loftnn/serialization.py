@@ -4,6 +4,7 @@ A list, a string, a number and None stay as they are. Any other value becomes an
 key, which names its kind. Checkpoints hold this form, so an existing kind must never change.
 """
 
+import functools
 import math
 from collections import Counter, UserDict
 from collections.abc import Collection, Sequence
@@ -39,35 +40,32 @@ def to_json(
     Its tensors are appended to `tensors`, or written out as numbers without that list. `classes`
     lets more kinds pass: dataclasses, named tuples, enums, `range`, `frozenset` and arrays.
     """
-
-    def encode(value: Any) -> Any:
-        if isinstance(value, np.generic):
-            value = value.item()
-        if isinstance(value, float) and not math.isfinite(value):
-            return {"float": str(value)}
-        if isinstance(value, (type(None), bool, int, float, str)):
-            return value
-        if type(value) in classes:
-            return {type(value).__name__: encode(_arguments(value))}
-        if isinstance(value, torch.dtype):
-            return {"dtype": dtype_name(value)}
-        if isinstance(value, Tensor):
-            if tensors is None:
-                return {"numbers": encode([value.tolist(), value.dtype])}
-            tensors.append(value.detach().to_dense())
-            return {"tensor": [len(tensors) - 1, value.sparse_dim() if value.is_sparse else 0]}
-        if isinstance(value, (dict, UserDict)):
-            items = [encode(list(item)) for item in value.items()]
-            return {"Counter" if isinstance(value, Counter) else "dict": items}
-        if isinstance(value, (list, tuple, set)):
-            items, kind = list(map(encode, value)), "set" if isinstance(value, set) else "tuple"
-            return items if isinstance(value, list) else {kind: items}
-        raise InputError(
-            f"{what} holds a {type(value).__name__}, which LoftNN cannot store without pickle. "
-            "Keep to tensors, numbers and strings, in lists, tuples and dicts."
-        )
-
-    return encode(value)
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if isinstance(value, (type(None), bool, int, float, str)):
+        return value
+    encode = functools.partial(to_json, what=what, tensors=tensors, classes=classes)
+    if type(value) in classes:
+        return {type(value).__name__: encode(_arguments(value))}
+    if isinstance(value, torch.dtype):
+        return {"dtype": dtype_name(value)}
+    if isinstance(value, Tensor):
+        if tensors is None:
+            return {"numbers": encode([value.tolist(), value.dtype])}
+        tensors.append(value.detach().to_dense())
+        return {"tensor": [len(tensors) - 1, value.sparse_dim() if value.is_sparse else 0]}
+    if isinstance(value, (dict, UserDict)):
+        items = [encode(list(item)) for item in value.items()]
+        return {"Counter" if isinstance(value, Counter) else "dict": items}
+    if isinstance(value, (list, tuple, set)):
+        items, kind = list(map(encode, value)), "set" if isinstance(value, set) else "tuple"
+        return items if isinstance(value, list) else {kind: items}
+    raise InputError(
+        f"{what} holds a {type(value).__name__}, which LoftNN cannot store without pickle. "
+        "Keep to tensors, numbers and strings, in lists, tuples and dicts."
+    )
 
 
 def from_json(data: Any, tensors: Sequence[Any] = (), classes: Collection[type] = ()) -> Any:

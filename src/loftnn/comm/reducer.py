@@ -128,8 +128,10 @@ class Reduction:
         """Waits for the sums, and puts them into `.grad`."""
         for bucket in self._buckets[self._started :]:
             self._start(bucket)
-        for wait in (wait for bucket in self._buckets for wait in bucket.sums):
-            wait()
+        for bucket in self._buckets:
+            for wait in bucket.sums:
+                wait()
+            bucket.sums.clear()  # they refer to this object, and the cycle would keep the gradients
         found = [bucket.flags != 0 for bucket in self._buckets]  # a GPU is waited for only once
         flags = iter(torch.cat(found).tolist() if found else ())
         for bucket in self._buckets:

@@ -1,5 +1,6 @@
 """Telling how a loss reduces over samples, by watching the torch calls that compute it."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -87,7 +88,11 @@ class LossWatcher(TorchFunctionMode):
 
     def track(self, outputs: Sequence[Any], dims: Sequence[int | None], targets: Batch) -> None:
         """Follows the samples from here on. `dims` has their dimension in each output."""
-        self.tracker = RowTracker(self._rows, lambda x: isinstance(x, Tensor) and self.of(x).is_sum)
+        # A weak reference, since a cycle would keep the whole step's objects.
+        watcher = weakref.proxy(self)
+        self.tracker = RowTracker(
+            self._rows, lambda x: isinstance(x, Tensor) and watcher.of(x).is_sum
+        )
         for leaf, dim in zip(outputs, dims, strict=True):
             for tensor in tensors_in(leaf):
                 self.tracker.add(tensor, dim, tensor in self._reduced)
