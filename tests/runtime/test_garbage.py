@@ -14,13 +14,17 @@ from unbroken import CUTS, batch, new_trainer
 from loftnn import Plan, Stage
 
 
-@pytest.mark.parametrize("compression", [None, "int8"])
-def test_steps_evaluations_and_predictions_leave_no_garbage(compression):
+def contrastive(outputs, _targets):
+    return (outputs @ outputs.T).logsumexp(1).mean()
+
+
+@pytest.mark.parametrize("options", [{}, {"compression": "int8", "loss_fn": contrastive}])
+def test_steps_evaluations_and_predictions_leave_no_garbage(options):
     stages = [Stage(0, [0], deferred=2), Stage(CUTS[0], [1, 2]), Stage(CUTS[2], [0])]
 
     @on_ranks(3)
     def left(_rank):
-        with new_trainer(Plan(stages, 2), compression=compression) as trainer:
+        with new_trainer(Plan(stages, 2), **options) as trainer:
             for flags in (0, 0, gc.DEBUG_SAVEALL):
                 gc.set_debug(flags)
                 inputs, targets = batch(trainer.steps, rows=128)

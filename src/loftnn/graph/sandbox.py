@@ -121,7 +121,7 @@ def substituted(state: ModelState, tensors: Mapping[str, Tensor]) -> Iterator[No
             if isinstance(copied, (dict, list)):
                 for key in list(copied) if isinstance(copied, dict) else range(len(copied)):
                     if isinstance(copied[key], Tensor):
-                        copied[key] = stand_in(copied[key])
+                        copied[key] = others.get(id(copied[key]), copied[key])
         elif id(value) not in others and isinstance(value, randomness.GENERATORS):
             others[id(value)] = copy.deepcopy(value)
         return others.get(id(value), value)
@@ -142,4 +142,3 @@ def substituted(state: ModelState, tensors: Mapping[str, Tensor]) -> Iterator[No
             vars(module).update(attributes)
         for container in empty:
             container.clear()
-        others.clear()  # `stand_in` refers to itself, and would keep the tensors until a collection

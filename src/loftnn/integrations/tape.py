@@ -110,18 +110,8 @@ class Tape:
     def run(self, call: Answer, tensors: Sequence[Tensor]) -> list[Any]:
         """Gives the result of each call."""
         values, inputs = dict[fx.Node, Any](), iter(tensors)
-
-        def resolved(value: Any) -> Any:
-            if isinstance(value, slice):
-                return slice(*map(resolved, (value.start, value.stop, value.step)))
-            if isinstance(value, tuple):
-                return tuple(map(resolved, value))
-            if isinstance(value, (list, dict)):
-                return map_nodes(resolved, value, object)
-            return values[value] if isinstance(value, fx.Node) else value
-
         for node in self._nodes:
-            args, kwargs = resolved(node.args), resolved(node.kwargs)
+            args, kwargs = _resolved(values, node.args), _resolved(values, node.kwargs)
             target: Any = node.target
             if node.op == "placeholder":
                 values[node] = next(inputs)
@@ -132,6 +122,17 @@ class Tape:
             else:
                 values[node] = target(*args, **kwargs)
         return [values[node] for node in self._nodes if node.op == "call_module"]
+
+
+def _resolved(values: dict[fx.Node, Any], value: Any) -> Any:
+    inner = functools.partial(_resolved, values)
+    if isinstance(value, slice):
+        return slice(*map(inner, (value.start, value.stop, value.step)))
+    if isinstance(value, tuple):
+        return tuple(map(inner, value))
+    if isinstance(value, (list, dict)):
+        return map_nodes(inner, value, object)
+    return values[value] if isinstance(value, fx.Node) else value
 
 
 def record(
