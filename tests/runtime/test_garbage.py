@@ -22,7 +22,8 @@ def contrastive(outputs, _targets):
 def test_steps_evaluations_and_predictions_leave_no_garbage(options):
     stages = [Stage(0, [0], deferred=2), Stage(CUTS[0], [1, 2]), Stage(CUTS[2], [0])]
 
-    @on_ranks(3)
+    # Importing Lightning turns this on, and then each optimizer step of torch loads a library.
+    @on_ranks(3, PYTORCH_NVML_BASED_CUDA_CHECK="0")
     def left(_rank):
         with new_trainer(Plan(stages, 2), **options) as trainer:
             for flags in (0, 0, gc.DEBUG_SAVEALL):

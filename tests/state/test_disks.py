@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import signal
+import time
 
 import pytest
 import tiny
@@ -119,8 +120,13 @@ def test_after_a_load_that_fails_halfway_no_step_is_taken_until_one_succeeds(tmp
             optimizer = trainer._engine.optimizer
             if rank:
                 optimizer.restore_state = lambda *_: 1 / 0
+            else:  # so it hears of the failure before it has changed anything itself
+                transport = trainer._engine.job.transport
+                take = transport.take_summary
+                transport.take_summary = lambda *key: time.sleep(0.05) or take(*key)
             with pytest.raises(ZeroDivisionError if rank else loftnn.LoftError):
                 trainer.load(tmp_path)
+            assert trainer._engine.is_half_loaded
             for refused in (lambda: train(trainer, 9), lambda: trainer.save(tmp_path)):
                 with pytest.raises(CheckpointError, match="A load has failed halfway"):
                     refused()

@@ -170,6 +170,9 @@ def load(engine: Engine, path: Path) -> None:
         progress = Progress(**stored, version=engine.progress.version, run=offer.run)
         groups = checked_groups(engine, store, Header(progress, facts["progress"]["groups"]))
         call.exchange()
+    # In the same call, a quick rank's failure could stop a slow one before it gets here.
+    engine.holds_version, engine.is_half_loaded = False, True
+    with engine.job.call("taking up a checkpoint") as call:
         try:
             overwrite(engine, store, groups, engine.progress)
             residuals.put(engine, held)
