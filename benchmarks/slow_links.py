@@ -162,7 +162,7 @@ def measure(cell, names, rounds):
     cluster, model_name = loftnn.Cluster.load(cluster_file(cell)), cell.partition("/")[2]
     result = json.loads(result_file(cell).read_text())
     settings, pairs = result["settings"], result["pairs"]
-    for name in names:
+    for name in names:  # before any system stays in memory
         if name in ("Pipelining", "DeepSpeed", "By hand") and name not in settings:
             settings[name] = search(name, model_name, cluster, result["cuts"])
             keep(cell, result)
@@ -187,7 +187,9 @@ def measure(cell, names, rounds):
         running = {name: started(name) for name in others[first : first + AT_ONCE]}
         pairs |= {name: [] for name in running}
         for _ in range(rounds):
-            own = turn("LoftNN", ours) if running else None
+            if not running:
+                break
+            own = turn("LoftNN", ours)
             for name in list(running):
                 pairs[name].append((seconds := turn(name, running[name]), own))
                 if name.startswith("DDP") and seconds > SLOW_SECONDS:

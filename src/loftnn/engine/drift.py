@@ -18,6 +18,7 @@ _PREDICTABLE_SECONDS = 0.2  # a shorter step is mostly overhead
 # Seconds of training for each second of measuring: after a false alarm, and without any alarm.
 _FIRST_PAUSE, _LONGEST_PAUSE = 15, 240
 _LEAST_GAIN = 0.13  # a core's pace on a shared host swings by about as much
+_PASSES = COMPUTING - {Op.SERVE, Op.UPDATE}  # what `Executor.busy_seconds` counts
 _BUSIEST = 0.8  # of the highest load
 _LEAST_HORIZON_SECONDS, _SWITCH_SECONDS = 120.0, 1.0
 
@@ -83,7 +84,7 @@ def step_over_busy(simulation: Simulation, rank: int) -> float | None:
     """The predicted step's time over that of the rank's passes, if it is among the busiest."""
     busy = defaultdict[int, float](float)
     for span in simulation.spans:
-        if span.instruction.op in COMPUTING - {Op.SERVE, Op.UPDATE}:
+        if span.instruction.op in _PASSES:
             busy[span.rank] += span.seconds
     is_busiest = busy[rank] > _BUSIEST * max(busy.values())
     return simulation.step_seconds / busy[rank] if is_busiest else None
