@@ -1,6 +1,6 @@
 """Fine-tuning pretrained models: LoftNN beside one device, DDP and torch's pipeline schedules.
 
-venv/bin/python benchmarks/pretrained.py [CLUSTER/MODEL...] [--systems NAME...] [--rounds N]
+venv/bin/python benchmarks/pretrained.py [CLUSTER/MODEL[/CODEC]...] [--systems NAME...]
 
 Results stay in build/bench/. Delete that folder to search anew for the best schedule.
 The system Before is the LoftNN of the checkout that the variable BEFORE names.
@@ -30,10 +30,14 @@ from loftnn.trees import tensors_in
 from loftnn.units import format_table
 
 CELLS = [f"{c}/{m}" for c in ("edge", "continuum") for m in ("smol", "lora", "t5", "vit")]
-CELLS.insert(6, "continuum/lora-x4")
-SYSTEMS = ("One device", "DDP", "Pipelining", "int8", "int4", "Before")  # each beside LoftNN
+CELLS[6:6] = ["continuum/lora/int8", "continuum/lora/int4", "continuum/lora-x4"]
+SYSTEMS = ("One device", "DDP", "Pipelining", "Before")  # each beside LoftNN
 V_SHAPED = ("ZBVZeroBubble", "DualPipeV")
 HOPELESS_SECONDS = 60  # a system whose bytes alone need longer is not run
+
+
+def model_and_codec(cell):
+    return (*cell.split("/"), None)[1:3]
 
 
 def as_tuple(values):
@@ -145,7 +149,7 @@ def search(new_system, result, cluster, rows):
 
 def measure(cell, names, rounds):
     """On each device. Two systems at a time stay in memory: LoftNN, and one to compare with."""
-    cluster, model_name = loftnn.Cluster.load(cluster_file(cell)), cell.partition("/")[2]
+    cluster, (model_name, codec) = loftnn.Cluster.load(cluster_file(cell)), model_and_codec(cell)
     ranks, result = range(len(cluster.members)), json.loads(result_file(cell).read_text())
     workload = functools.partial(hub_models.workload, model_name)
     new_system = functools.partial(System, workload, ranks)
@@ -157,12 +161,10 @@ def measure(cell, names, rounds):
         "One device": (systems.one_device, max(ranks, key=lambda r: cluster.members[r].speed)),
         "DDP": (systems.ddp, False),
         "Pipelining": (torch_pipelining, *result.get("schedule", ())),
-        "int8": (systems.with_loftnn, None, "int8"),
-        "int4": (systems.with_loftnn, None, "int4"),
-        "Before": (systems.with_loftnn,),
+        "Before": (systems.with_loftnn, None, codec),
     }
     ours = new_system()
-    plan = ours.build(systems.with_loftnn)
+    plan = ours.build(systems.with_loftnn, None, codec)
     say(plan.explanation)
     ours.seconds(2)  # the heap still grows
     result["predicted"] = plan.predicted_step_seconds
@@ -194,7 +196,8 @@ def report(cells):
         times = {name: f"{ratio * ours:.2f}" for name, ratio in ratios.items()}
         times.setdefault("DDP", f"over {result['ddp_bound']:.0f}")
         lone = ratios["One device"] * ours
-        least, resource = bounds.bound(cluster, lone, result["cut_bytes"]["exact"])
+        _, codec = model_and_codec(cell)
+        least, resource = bounds.bound(cluster, lone, result["cut_bytes"][codec or "exact"])
         limit = lone / least
         peers = [ratios[name] for name in ("DDP", "Pipelining") if name in ratios]
         errors.append(result["predicted"] / ours - 1)
@@ -220,24 +223,26 @@ def report(cells):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cells", nargs="*", metavar="CLUSTER/MODEL")
-    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=SYSTEMS[:3])
+    parser.add_argument("cells", nargs="*", metavar="CLUSTER/MODEL[/CODEC]")
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS)
     parser.add_argument("--rounds", type=int, default=5, help="0 reports the last results")
     arguments = parser.parse_args()
     if unknown := set(arguments.cells) - set(CELLS):
         parser.error(f"there is no cell {min(unknown)}. Choose among {', '.join(CELLS)}")
-    if "Before" in arguments.systems:
+    if "Before" in (arguments.systems or ()):
         earlier_source()
     torch.set_num_threads(1)
     if loftnn.is_available():
         sys.exit(measure(arguments.cells[0], arguments.systems, arguments.rounds))
     RESULTS.mkdir(parents=True, exist_ok=True)
     for cell in (arguments.cells or CELLS) if arguments.rounds else ():
+        model_name, codec = model_and_codec(cell)
         if not result_file(cell).exists():
             with ProcessPoolExecutor(1) as apart:  # this process would keep the model's memory
-                facts = apart.submit(facts_of, cell.partition("/")[2]).result()  # and downloads it
+                facts = apart.submit(facts_of, model_name).result()  # and downloads it
             result_file(cell).write_text(json.dumps({**facts, "pairs": {}}))
         print(f"\n{cell}", flush=True)
-        chosen = in_turn(cell, arguments.systems, SYSTEMS)
+        usual = SYSTEMS[:1] if codec else SYSTEMS[:3]  # the peers are in the cell without a codec
+        chosen = in_turn(cell, arguments.systems or usual, SYSTEMS)
         emulate(cell, __file__, cell, f"--rounds={arguments.rounds}", "--systems", *chosen)
     report(arguments.cells or CELLS)
