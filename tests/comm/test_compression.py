@@ -108,19 +108,34 @@ def test_the_chunks_of_a_sparse_summand_send_or_hold_back_all_and_decode_alike(s
 
 
 @pytest.mark.parametrize("overflow", [False, True])
-def test_a_sparse_sum_brings_the_strongest_directions_and_the_biases_at_once(overflow):
+def test_a_sparse_sum_brings_the_strongest_directions_at_once(overflow):
     torch.manual_seed(0)
-    parts = torch.randn(768, 12) @ torch.randn(12, 384), torch.randn(768) / 1000
-    given = torch.cat([part.flatten() for part in parts])
-    given[5] = math.inf if overflow else given[5]
-    summand = Summand(given.clone(), "sparse", None, list(matrices_of(x.shape for x in parts)))
+    given = torch.randn(768, 12) @ torch.randn(12, 384)
+    given[0, 5] = math.inf if overflow else given[0, 5]
+    summand = Summand(given.flatten().clone(), "sparse", None, list(matrices_of([given.shape])))
     assert Layout.of(summand.encode()).size_bytes < 0.04 * given.nbytes
-    weight, bias = summand.values.split([part.numel() for part in parts])
-    assert (bias - parts[1]).norm() < 0.01 * parts[1].norm()
     if overflow:
-        assert weight.isinf().nonzero().tolist() == [[5]]
+        assert summand.values.isinf().nonzero().tolist() == [[5]]
     else:
-        assert (weight - parts[0].flatten()).norm() < 0.02 * parts[0].norm()
+        assert (summand.values - given.flatten()).norm() < 0.02 * given.norm()
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_sparse_sum_brings_all_values_of_adapters_biases_and_narrow_layers_at_once(count):
+    narrow = [(8, 576), (1536, 16), (768,), (40_000,), (96, 384), (64, 3, 7, 7), (), (0, 0)]
+
+    @on_ranks(count)
+    def _(rank):
+        weights = nn.ParameterList(torch.zeros(shape) for shape in [(256, 512), *narrow])
+        seeded = torch.Generator().manual_seed(0)
+        given = [torch.randn(weight.shape, generator=seeded) for weight in weights]
+        model = nn.ModuleList([weights])
+        model.forward = lambda _: sum((w * g).sum() for w, g in zip(weights, given, strict=True))
+        process = loftnn.ProcessConfiguration.from_env()
+        net = loftnn.DataParallel(model, process, compression="sparse")
+        net(torch.ones(1)).backward()
+        close = [torch.allclose(w.grad, g, 0, 0.7) for w, g in zip(weights, given, strict=True)]
+        assert close == [False] + [True] * len(narrow)
 
 
 def test_factors_overflow_nothing_and_leave_unused_rows_at_zero():
@@ -129,7 +144,7 @@ def test_factors_overflow_nothing_and_leave_unused_rows_at_zero():
     for values in (
         table,
         (table * 6e4 / table.abs().max()).half(),
-        torch.full((512,), 65504).half(),
+        torch.full((64, 64), 65504).half(),
     ):
         summand = Summand(
             values.flatten().clone(), "sparse", None, list(matrices_of([values.shape]))
@@ -268,12 +283,12 @@ def test_sparse_sums_deliver_all_in_the_end_whatever_the_rows_and_whoever_has_gr
         net = loftnn.DataParallel(heads, process, compression="sparse", all_reduce="star")
         values = torch.randn(1, 1024, generator=torch.manual_seed(0))
         total = torch.zeros(1024)
-        for step in range(200):  # only the first step has a gradient to bring, and not on rank 0
+        for step in range(40):  # only the first step has a gradient to bring, and not on rank 0
             net.zero_grad()
             inputs = values.expand(1 + 9 * (step % 2), -1) * (step == 0)
             net(inputs, int(rank == 0 or step % 5 == 4)).mean().backward()
             total += 0 if heads[0].weight.grad is None else heads[0].weight.grad[0]
-        torch.testing.assert_close(total, values[0] / 3, rtol=0, atol=0.01)
+        torch.testing.assert_close(total, values[0] / 3, rtol=0, atol=1e-4)
 
 
 def test_a_compression_that_can_have_no_effect_is_told_of():

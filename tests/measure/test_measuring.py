@@ -63,6 +63,20 @@ def test_the_measured_bytes_are_those_of_the_model(starlink):
 
 
 @pytest.mark.slow
+def test_a_sparse_sum_is_priced_as_int4_as_far_as_the_trained_weights_are_narrow(starlink):
+    model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Linear(512, 8))
+
+    def sparse_over_int4():
+        sample = torch.randn(8, 512), torch.randint(8, (8,))
+        problem = problem_for(ModelState(model), sample, starlink, loftnn.PlanOptions())
+        ratios = problem.cost_model.costs.size_ratios
+        return ratios["sparse"][0] / ratios["int4"][0]
+
+    assert sparse_over_int4() < 0.35
+    model[0].requires_grad_(False)
+    assert sparse_over_int4() == 1
+
+
 def test_a_saved_plan_trains_its_model_and_refuses_another(starlink, tmp_path):
     with torch.device("meta"):
         task = models.gpt(8)

@@ -15,7 +15,6 @@ from torch import Tensor
 USUAL_BYTES_PER_VALUE = 0.09
 
 _MOST_RANK, _MOST_VALUES = 16, 1 / 8  # the factors have up to that part of a matrix's values
-_LONGEST_VECTOR = 1 << 15  # up to which a bias or the like has a factor that holds all of it
 _LEVELS = 127
 _one_qr = threading.Lock()  # the first call on a GPU loads a library, and two at once raise
 
@@ -29,24 +28,33 @@ class Matrix(NamedTuple):
 
     @property
     def rank(self) -> int:
-        if self.columns == 1:
-            return int(self.rows <= _LONGEST_VECTOR)
-        affordable = _MOST_VALUES * self.rows * self.columns / (self.rows + self.columns)
+        affordable = _MOST_VALUES * self.rows * self.columns / (self.rows + self.columns or 1)
         return min(_MOST_RANK, int(affordable))
 
     def of(self, flat: Tensor) -> Tensor:
         return flat[self.start :][: self.rows * self.columns].view(self.rows, self.columns)
 
 
+def is_narrow(shape: Sequence[int]) -> bool:
+    """Whether full factors would be too large for it, as for a bias or a LoRA adapter.
+
+    With fewer directions, Adam learns more slowly. So a sparse sum sends all its values, as int4.
+    """
+    return _as_matrix(0, shape).rank < _MOST_RANK
+
+
 def matrices_of(shapes: Iterable[Sequence[int]]) -> Iterator[Matrix]:
     """Yields those that are worth factors, of tensors that lie one after the other."""
     start = 0
     for shape in shapes:
-        sizes = [size for size in shape if size != 1]
-        matrix = Matrix(start, math.prod(sizes[:1]), math.prod(sizes[1:]))
-        start += matrix.rows * matrix.columns
-        if start > matrix.start and matrix.rank:
+        if (matrix := _as_matrix(start, shape)).rank:
             yield matrix
+        start += math.prod(shape)
+
+
+def _as_matrix(start: int, shape: Sequence[int]) -> Matrix:
+    sizes = [size for size in shape if size != 1]
+    return Matrix(start, math.prod(sizes[:1]), math.prod(sizes[1:]))
 
 
 def within(matrices: Iterable[Matrix], first: int, end: int) -> Iterator[Matrix]:

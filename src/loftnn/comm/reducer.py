@@ -13,7 +13,7 @@ from torch import Tensor
 from loftnn import accelerator
 from loftnn.comm.all_reduce import Route, all_reduce
 from loftnn.comm.call import Call
-from loftnn.comm.low_rank import matrices_of
+from loftnn.comm.low_rank import is_narrow, matrices_of
 from loftnn.comm.summand import Summand
 from loftnn.errors import LoftError
 from loftnn.net.packing import view_in_order
@@ -78,6 +78,7 @@ class Replicas:
 
 @dataclass
 class _Bucket:
+    codec: str | None
     parameters: list[Tensor] = field(default_factory=list)
     size_bytes: int = 0
     # Once it is started: a view for each gradient, two flags for each (some rank has it dense,
@@ -87,15 +88,16 @@ class _Bucket:
     sums: list[Callable[[], object]] = field(default_factory=list)
 
 
-def _into_buckets(parameters: Iterable[Tensor]) -> list[_Bucket]:
+def _into_buckets(parameters: Iterable[Tensor], codec: str | None) -> list[_Bucket]:
     buckets: list[_Bucket] = []
-    filling: dict[torch.dtype, _Bucket] = {}
+    filling: dict[tuple[torch.dtype, str | None], _Bucket] = {}
     for parameter in parameters:
-        bucket = filling.setdefault(parameter.dtype, _Bucket())
+        own = "int4" if codec == "sparse" and is_narrow(parameter.shape) else codec
+        bucket = filling.setdefault(kind := (parameter.dtype, own), _Bucket(own))
         bucket.parameters.append(parameter)
         bucket.size_bytes += parameter.nbytes
         if bucket.size_bytes >= BUCKET_BYTES:
-            buckets.append(filling.pop(parameter.dtype))
+            buckets.append(filling.pop(kind))
     return [*buckets, *filling.values()]
 
 
@@ -111,7 +113,7 @@ class Reduction:
     ) -> None:
         self._call, self._replicas, self._scale = call, replicas, scale
         replicas.check()
-        self._buckets = _into_buckets(parameters)
+        self._buckets = _into_buckets(parameters, replicas.codec)
         self._ready: set[Tensor] = set()
         self._started = 0
 
@@ -194,7 +196,7 @@ class Reduction:
 
     def _start_chunks(self, bucket: _Bucket, flat: Tensor, flags: Tensor) -> None:
         count = max(1, bucket.size_bytes // BUCKET_BYTES)
-        if codec := self._replicas.codec:  # the flags must stay exact
+        if codec := bucket.codec:  # the flags must stay exact
             residual = self._feed_back(bucket, values := flat[: -len(flags)])
             shapes = [parameter.shape for parameter in bucket.parameters if codec == "sparse"]
             summand = Summand(values, codec, residual, list(matrices_of(shapes)))

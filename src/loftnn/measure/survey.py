@@ -255,6 +255,13 @@ def _base_bytes(blocks: Blocks) -> float:
     return max(0, process_memory.held_bytes(device) - here) + coming + copies + _RUNTIME_BYTES
 
 
+def _narrow_share(blocks: Blocks) -> float:
+    """The share of the trained values that a sparse sum sends as int4."""
+    trained = [weight for weight in blocks.state.weights() if weight.requires_grad]
+    narrow = sum(weight.numel() for weight in trained if low_rank.is_narrow(weight.shape))
+    return narrow / max(1, sum(weight.numel() for weight in trained))
+
+
 def _costs(
     target: MeasurementTarget, sizes: BlockMemory, measured: Mapping[str, tuple[Timings, float]]
 ) -> BlockCosts:
@@ -267,7 +274,11 @@ def _costs(
         for codec in (None, *get_args(Compression))
     }
     factors = low_rank.USUAL_BYTES_PER_VALUE / target.dtype.itemsize
-    ratios["sparse"] = [ratio + factors for ratio in ratios["sparse"]]
+    narrow = _narrow_share(blocks)
+    ratios["sparse"] = [
+        (1 - narrow) * (sparse + factors) + narrow * int4
+        for sparse, int4 in zip(ratios["sparse"], ratios["int4"], strict=True)
+    ]
     return BlockCosts(
         blocks.layer_names,
         blocks.starts,
