@@ -1,6 +1,7 @@
 """Budgets change what is kept, and nothing else."""
 
 import copy
+import itertools
 import warnings
 
 import models
@@ -13,6 +14,7 @@ from reference import (
     assert_covered,
     assert_same_gradients,
     backward,
+    check_training,
     owned,
     plan_of,
     trainer_for,
@@ -74,6 +76,21 @@ def test_recomputation_gives_the_same_gradients_and_buffers(name):
         expected = train(1.0)
         for budget in (0.5, 0.0) if name != "batch norm" else (0.2,):
             torch.testing.assert_close(train(budget), expected, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("width", [384, 512])  # a square weight's transpose has its shape
+def test_replicas_that_recompute_large_matrices_get_one_process_s_gradients(width):
+    def large(rows):
+        sizes = itertools.pairwise([8, 384, width, 384, width, 384, 10])
+        model = nn.Sequential(*(m for pair in sizes for m in (nn.Linear(*pair), nn.Tanh())))
+        return Task(model, torch.randn(rows, 8, dtype=torch.float64), torch.randint(10, (rows,)))
+
+    @on_ranks(3)
+    def results(rank):
+        check_training(build(large, 12), plan_of([], [[1, 1, 1]], 2, budget=0.0))
+        return check_training(build(large, 12), plan_of([2], [[1], [1, 1]], 3, budget=0.0))
+
+    assert_covered(results)
 
 
 def test_batch_norm_is_updated_once_for_each_piece_and_alike_on_replicas():

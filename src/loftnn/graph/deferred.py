@@ -1,5 +1,6 @@
 """Computing the gradients of weights: later than those of inputs, or straight into `.grad`."""
 
+import contextvars
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ _Use = tuple[Any, Tensor, Tensor]  # of a weight: how, the output's gradient, an
 _Pending = dict[Tensor, list[_Use]]
 _CONVOLUTION_DEFAULTS: list[Any] = [[1], [0], [1], 1]  # stride, padding, dilation, groups
 _LEAST_ADDED_IN_PLACE = 1 << 17  # numbers; for a smaller matrix, autograd's own way is quicker
+_had_hooks = contextvars.ContextVar[dict[Tensor, bool]]("had_hooks")
 
 
 def add_in_place(operation: Any, *args: Any, **kwargs: Any) -> Any:
@@ -26,6 +28,24 @@ def add_in_place(operation: Any, *args: Any, **kwargs: Any) -> Any:
     Autograd would make a new tensor for each microbatch, and add that in a pass of its own.
     """
     return _swap(None, operation, args, kwargs)
+
+
+def choosing_once(swap: Callable[..., Any]) -> Callable[..., Any]:
+    """A `swap` for both passes of one checkpoint, which treats each weight alike in them.
+
+    The second runs during backward, when a weight may have a hook that it lacked in the first.
+    Backward would then get the tensors that another operation has saved.
+    """
+    had_hooks: dict[Tensor, bool] = {}
+
+    def same(operation: Any, *args: Any, **kwargs: Any) -> Any:
+        token = _had_hooks.set(had_hooks)
+        try:
+            return swap(operation, *args, **kwargs)
+        finally:
+            _had_hooks.reset(token)
+
+    return same
 
 
 def _swap(pending: _Pending | None, operation: Any, args: Any, kwargs: Any) -> Any:
@@ -90,7 +110,8 @@ def _is_ours(weight: Tensor) -> bool:
         and isinstance(weight, nn.Parameter)  # else another stage may wait for its gradient
         and weight.requires_grad
         and weight.is_floating_point()
-        and not weight._post_accumulate_grad_hooks  # a sum over replicas may wait for it
+        # A sum over replicas may wait for it.
+        and not _had_hooks.get({}).setdefault(weight, bool(weight._post_accumulate_grad_hooks))
     )
 
 

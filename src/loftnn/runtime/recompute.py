@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from loftnn.graph.deferred import choosing_once
 from loftnn.graph.nodes import Kind, Node
 from loftnn.graph.partition import Partition, StageCode
 from loftnn.graph.state import ModelState
@@ -45,7 +46,7 @@ class RecomputingCode:
                 produced, outputs = checkpoint(
                     self._run,
                     code,
-                    swap,
+                    swap and choosing_once(swap),
                     len(inputs),
                     *inputs,
                     *given,
