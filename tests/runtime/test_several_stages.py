@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+import warnings
 
 import models
 import pytest
@@ -15,6 +16,7 @@ from reference import TOLERANCE, assert_covered, check_step, trainer_for
 import loftnn
 from loftnn import Plan, Stage
 from loftnn.errors import PlanError
+from loftnn.graph import deferred
 
 
 def returning(home=(0,), away=(1,), microbatches=3, **options):
@@ -61,11 +63,13 @@ def test_a_returning_plan_has_the_gradients_of_one_process_down_to_a_last_batch_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("maker", [models.gpt2, models.unet])
+@pytest.mark.parametrize("maker", [models.gpt, models.gpt2, models.unet])
 def test_random_plans_with_shared_ranks_give_the_gradients_of_one_process(maker):
     @on_ranks(4)
     def results(rank):
         draw, found = random.Random(maker.__name__), []
+        deferred._LEAST_ADDED_IN_PLACE = 0  # as for the matrices of a real model
+        warnings.filterwarnings("ignore", ".*recomputes nothing")
         for _ in range(6):
             task = build(maker, rows=draw.randint(5, 12))
             groups = draw.choice([[[0], [1]], [[0, 1], [2], [3]], [[3, 0], [1, 2]], [[2]]])
@@ -74,7 +78,8 @@ def test_random_plans_with_shared_ranks_give_the_gradients_of_one_process(maker)
             for start in [0, *sorted(draw.sample(range(1, count), 4))]:
                 ranks = draw.choice(groups)
                 shares = [draw.randint(1, 4) for _ in ranks]
-                stages.append(Stage(start, ranks, shares, deferred=draw.choice([None, 0, 3])))
+                budget, later = draw.choice([1.0, 0.5, 0.0]), draw.choice([None, 0, 3])
+                stages.append(Stage(start, ranks, shares, budget, deferred=later))
             twin = copy.deepcopy(task.model)
             with trainer_for(task, Plan(stages, 3)) as trainer:
                 used = any(rank in stage.ranks for stage in stages)

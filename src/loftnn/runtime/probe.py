@@ -1,7 +1,6 @@
 """Running a few rows on stand-in weights, whole or in pieces, and noting what comes out."""
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
@@ -25,11 +24,11 @@ from loftnn.runtime import outputs
 from loftnn.runtime.loss import Objective, PieceLoss, combine, summarise
 from loftnn.runtime.loss_reduction import LossWatcher
 from loftnn.runtime.observation import Observation, Watch
+from loftnn.runtime.projection import Projection, pattern
 from loftnn.runtime.spilling import spilling
 from loftnn.runtime.work import GlobalBatch, Purpose, Work
 from loftnn.trees import flatten, map_tensors, tensors_in
 
-_DIRECTIONS = 4  # onto which a gradient is projected
 # A step scales its gradients after backward, which a backward pass that is not linear would miss.
 _PIECES_FACTOR = 4.0
 
@@ -98,10 +97,10 @@ class Probe:
             watch_modules(state.modules.values(), watch.enter, watch.leave)
             try:
                 factor = _PIECES_FACTOR if whole else 1.0
-                trained = self._watch_gradients(tensors, found, factor)
+                projection = Projection(self._trained(tensors), factor, found.gradients)
                 joined, losses = self._forward(counts, ending, whole, as_replicas, watch)
                 if not with_sizes:
-                    _backward(self._root(ending, joined, losses, watch), factor, trained, watch)
+                    _backward(self._root(ending, joined, losses, watch), projection, watch)
             except Exception as error:
                 found.error, found.running = error.with_traceback(None), watch.running
             finally:
@@ -164,7 +163,7 @@ class Probe:
         zero = torch.zeros((), device=self._device)
         if ending is Ending.OUTPUTS:
             roots = [x.flatten() for x in tensors_in(joined) if x.requires_grad and not x.is_sparse]
-            return sum(((x * _pattern(len(x), n, x)).real.sum() for n, x in enumerate(roots)), zero)
+            return sum(((x * pattern(len(x), n, x)).real.sum() for n, x in enumerate(roots)), zero)
         if ending is Ending.PIECE_LOSSES:
             factor = combine(summarise(losses))[1]
             root = sum((x.value.sum() * x.scale * factor for x in losses if x.scale), zero)
@@ -180,10 +179,8 @@ class Probe:
         assert self.batch.targets is not None
         return self._widened(self.batch.targets.piece(rows, self._device))
 
-    def _watch_gradients(
-        self, tensors: dict[str, Tensor], found: Observation, factor: float
-    ) -> list[Tensor]:
-        """Has each gradient projected and freed. Small frozen weights count too: they may thaw."""
+    def _trained(self, tensors: dict[str, Tensor]) -> dict[Tensor, str]:
+        """The weights whose gradients count, and their names. Small frozen ones may thaw."""
         names = {}
         for name in self._state.parameters:
             weight = tensors[name]
@@ -191,21 +188,7 @@ class Probe:
                 weight.dim() == 1 and weight.is_floating_point() and SCALES not in name
             ):
                 names[weight.requires_grad_()] = name
-
-        def project(name: str, weight: Tensor) -> None:
-            with torch._C.DisableTorchFunction():
-                assert weight.grad is not None
-                gradient, weight.grad = weight.grad.to_dense(), None
-                rows = gradient.reshape(len(gradient) if gradient.dim() else 1, -1)
-                rows = rows @ _pattern(rows.shape[1], 0, rows)
-                directions = _pattern(_DIRECTIONS * len(rows), 1, rows).view(_DIRECTIONS, -1)
-                earlier = found.gradients.get(name, 0)
-                found.gradients[name] = earlier + directions @ rows / factor
-
-        # A hook that referred to the weights would keep their pools until a collection.
-        for weight in filter(torch.numel, names):
-            weight.register_post_accumulate_grad_hook(functools.partial(project, names[weight]))
-        return list(names)
+        return names
 
     def _widened(self, batch: Batch) -> Batch:
         def widen(tensor: Tensor) -> Tensor:
@@ -216,10 +199,11 @@ class Probe:
         return batch.with_tensors(list(map(widen, batch.tensors)))
 
 
-def _backward(root: Tensor, factor: float, weights: list[Tensor], watch: Watch) -> None:
-    if root.requires_grad and weights:
+def _backward(root: Tensor, projection: Projection, watch: Watch) -> None:
+    if root.requires_grad and (weights := projection.names):
+        projection.follow_uses(root)
         watch.begin_backward()
-        seed = torch.full_like(root, factor)
+        seed = torch.full_like(root, projection.factor)
         start, *ends = map(torch.autograd.graph.get_gradient_edge, (root, *weights))
         # Given edges, torch keeps the mode for what is computed again. Patches are by thread.
         with torch.autograd.set_multithreading_enabled(False), watch:
@@ -230,13 +214,6 @@ def _bare(nest: Any) -> Any:
     """The outputs without their history, and without objects that may hold on to it."""
     leaves, structure = flatten(map_tensors(lambda x: x.detach().clone(), nest))
     return structure.build(x if isinstance(x, Tensor) or is_plain(x) else None for x in leaves)
-
-
-def _pattern(size: int, seed: int, like: Tensor) -> Tensor:
-    values = torch.randn(
-        min(size, 8191) or 1, generator=torch.Generator().manual_seed(seed), device="cpu"
-    )
-    return values.to(like).repeat(-(-size // len(values)))[:size]
 
 
 def _merged(
