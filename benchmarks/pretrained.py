@@ -1,6 +1,6 @@
 """Fine-tuning pretrained models: LoftNN beside one device, DDP and torch's pipeline schedules.
 
-venv/bin/python benchmarks/pretrained.py [CLUSTER/MODEL[/CODEC]...] [--systems NAME...]
+venv/bin/python benchmarks/pretrained.py [CLUSTER/MODEL[/CODEC]...] [--systems NAME...] [--rounds N]
 
 Results stay in build/bench/. Delete that folder to search anew for the best schedule.
 The system Before is the LoftNN of the checkout that the variable BEFORE names.

@@ -15,8 +15,8 @@ from loftnn.state.transfer import parts_of
 
 
 def wide(rows):
-    model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 10))
-    return Task(model, torch.randn(rows, 256, dtype=torch.float64), torch.randint(10, (rows,)))
+    model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 64))
+    return Task(model, torch.randn(rows, 256, dtype=torch.float64), torch.randint(64, (rows,)))
 
 
 def sparse_trainer(task, replicas):
@@ -40,7 +40,7 @@ def test_a_resumed_run_is_the_unbroken_one_and_fewer_replicas_get_all_that_is_he
         with sparse_trainer(task, 3) as trainer:
             trainer.step(task.inputs, task.targets)
             sent, held = task.model[0].weight.grad, total_held_back(trainer, "0.weight")
-            assert held.norm() > 0.1 * sent.norm()
+            assert held.norm() > 0.3 * sent.norm()
             torch.testing.assert_close(sent + held, twin[0].weight.grad)
             trainer.save(tmp_path)
             losses = [trainer.step(task.inputs, task.targets) for _ in range(3)]

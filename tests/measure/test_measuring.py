@@ -62,7 +62,6 @@ def test_the_measured_bytes_are_those_of_the_model(starlink):
     assert adam.cost_model.costs.optimizer_bytes_per_byte == pytest.approx(2, abs=0.05)
 
 
-@pytest.mark.slow
 def test_a_sparse_sum_is_priced_as_int4_as_far_as_the_trained_weights_are_narrow(starlink):
     model = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.Linear(512, 8))
 
@@ -77,6 +76,7 @@ def test_a_sparse_sum_is_priced_as_int4_as_far_as_the_trained_weights_are_narrow
     assert sparse_over_int4() == 1
 
 
+@pytest.mark.slow
 def test_a_saved_plan_trains_its_model_and_refuses_another(starlink, tmp_path):
     with torch.device("meta"):
         task = models.gpt(8)
