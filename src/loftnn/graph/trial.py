@@ -116,21 +116,27 @@ def without_saving(on_saved: Callable[[Tensor], object] = id) -> Any:
     )
 
 
+def backward_nodes(outputs: Sequence[Any]) -> set[Any]:
+    """The autograd nodes that backward from those outputs would get to."""
+    pending: list[Any] = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn]
+    seen = set(pending)
+    while pending:
+        following = {later for later, _ in pending.pop().next_functions if later is not None} - seen
+        seen |= following
+        pending += following
+    return seen
+
+
 def reached_by_backward(outputs: Sequence[Any], tensors: dict[str, Tensor]) -> set[str]:
     """The names of the parameters, and of the custom functions, that backward would get to."""
     names = {id(tensor): name for name, tensor in tensors.items()}
-    pending: list[Any] = [x.grad_fn for x in outputs if isinstance(x, Tensor) and x.grad_fn]
-    seen, reached = set(pending), set()
-    while pending:
-        node = pending.pop()
+    reached = set()
+    for node in backward_nodes(outputs):
         if isinstance(node, torch.autograd.function.BackwardCFunction):
             if not type(node).__name__.startswith("GeneratedBackward"):  # an operator's own
                 reached.add(type(node).__name__)
         elif id(getattr(node, "variable", None)) in names:
             reached.add(names[id(node.variable)])
-        following = {later for later, _ in node.next_functions if later is not None} - seen
-        seen |= following
-        pending += following
     return reached
 
 

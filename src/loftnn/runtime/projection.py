@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from loftnn.graph.trial import backward_nodes
+
 _DIRECTIONS = 4
 
 _Add = Callable[[str, Tensor | None], None]
@@ -32,13 +34,8 @@ class Projection:
         """
         plain = (w for w in self.names if w.numel() and not w._backward_hooks)
         ends = {torch.autograd.graph.get_gradient_edge(w).node: self.names[w] for w in plain}
-        waiting: list[Any] = [root.grad_fn] if root.grad_fn else []
-        seen = {None, *waiting}
-        while waiting:
-            node = waiting.pop()
+        for node in backward_nodes([root]):
             sources = [source for source, _ in node.next_functions]
-            waiting += set(sources) - seen
-            seen.update(sources)
             if uses := {place: ends[x] for place, x in enumerate(sources) if x in ends}:
                 node.register_hook(functools.partial(_from_node, self._add, uses))
 
