@@ -82,11 +82,13 @@ def summing(process, algorithm):
     """A step that is nearly all sum, and the same without its sum."""
     torch.manual_seed(0)
     model = nn.Linear(SUMMED_BYTES // 4000, 1000, bias=False)
-    net, row = loftnn.DataParallel(model, process, all_reduce=algorithm), model.weight[:1].detach()
+    net = loftnn.DataParallel(model, process, all_reduce=algorithm)
+    # Under a plain sum all rows of the gradient would be equal, and exact coding would send one.
+    row, slopes = torch.randn(1, model.in_features), torch.randn(1, model.out_features)
 
     def step():
         net.zero_grad()
-        net(row).sum().backward()
+        net(row).backward(slopes)
 
     def local_step():
         with net.no_sync():
@@ -100,9 +102,7 @@ def ring(process):
     seconds = statistics.median(whole) - statistics.median(local)
     bound = 2 * (1 - 1 / process.world_size) * 8 * SUMMED_BYTES / BITS_PER_SECOND
     if process.rank == 0:
-        print(
-            f"{process.world_size} ranks: {seconds:.2f} s, {seconds / bound - 1:.1%} over the bound"
-        )
+        print(f"{process.world_size} ranks: {seconds:.2f} s, {seconds / bound:.1%} of the bound")
 
 
 def sites(process):
